@@ -1,0 +1,1 @@
+"""Kernels and losses. Needs torch alone."""

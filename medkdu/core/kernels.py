@@ -1,0 +1,54 @@
+"""Kernel matrices of a prior, always in float64."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from medkdu.errors import InputError
+
+
+def squared_distances(rows: Tensor) -> Tensor:
+    """(n, p) -> (n, n). Centred first: far from zero, the expansion below would cancel to noise."""
+    centred = rows - rows.mean(0)
+    gram = centred @ centred.T
+    norms = gram.diagonal()
+    return norms[:, None] + norms[None, :] - 2 * gram
+
+
+def _rbf(prior: Tensor, sigma: float) -> Tensor:
+    return torch.exp(squared_distances(prior).clamp_min(0) / (-2 * sigma**2))
+
+
+def _laplacian(prior: Tensor, sigma: float) -> Tensor:
+    return torch.exp(torch.cdist(prior, prior, p=1) / -sigma)
+
+
+def _cosine(prior: Tensor, sigma: float) -> Tensor:
+    unit = normalize(prior, dim=1, eps=1e-300)
+    return unit @ unit.T
+
+
+KERNELS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "rbf": _rbf,
+    "laplacian": _laplacian,
+    "cosine": _cosine,
+}
+
+
+def default_ridge(n: int) -> float:
+    """The paper's nλ, with λ = 0.01 / √n."""
+    return 0.01 * n**0.5
+
+
+def kernel_matrix(prior: Tensor, kernel: str, sigma: float) -> Tensor:
+    """A float64 prior, (n, p) or (n,) -> (n, n), with no gradient."""
+    rows = prior.detach().reshape(len(prior), -1)
+    broken = ~rows.isfinite().all(1)
+    if broken.any():
+        raise InputError(
+            f"The prior is not finite in row(s) {broken.nonzero().flatten().tolist()[:8]}. "
+            "Fill in the missing values, or leave those samples out."
+        )
+    return KERNELS[kernel](rows, sigma)

@@ -1,0 +1,33 @@
+"""The errors that users are meant to read, and helpers that word them."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad input. The message names the file, the cause and the remedy."""
+
+
+class TrainingError(RuntimeError):
+    """Training could not go on. The last good checkpoint is kept."""
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """Join items with commas, cutting a long list short."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A suggestion with a leading space, or nothing when no choice is close."""
+    folded = {choice.casefold(): choice for choice in choices}
+    close = get_close_matches(word.casefold(), folded, n=1, cutoff=0.7)
+    return f' Did you mean "{folded[close[0]]}"?' if close else ""
+
+
+def refuse(problems: Sequence[str], most: int = 20) -> None:
+    """Raise one error for all the problems, if there are any."""
+    if problems:
+        rest = [f"... and {len(problems) - most} more."] if len(problems) > most else []
+        raise InputError("\n".join([*problems[:most], *rest]))

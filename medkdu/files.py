@@ -1,0 +1,96 @@
+"""Atomic writes, and the versioned JSON, CSV and tensor files that a run is stored in."""
+
+import csv
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from medkdu.errors import InputError
+
+FORMAT = 1
+PARTIAL = ".partial"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    text = json.dumps({"format": FORMAT, **content}, indent=1, ensure_ascii=False, allow_nan=False)
+    write_text(path, text + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return _versioned(path, json.loads(path.read_bytes()))
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise _damaged(path, error) from error
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
+    """Write a safetensors file whose metadata holds `header` as JSON."""
+    # safetensors copies raw memory, so a strided array would be stored scrambled.
+    packed = {name: np.require(array, requirements="C") for name, array in tensors.items()}
+    write_bytes(path, save(packed, metadata={"medkdu": json.dumps({"format": FORMAT, **header})}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            header = _versioned(path, json.loads((file.metadata() or {}).get("medkdu", "null")))
+            return {name: file.get_tensor(name) for name in file.keys()}, header  # noqa: SIM118
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise _damaged(path, error) from error
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with atomic(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(map(_inert, header))
+        writer.writerows(map(_inert, row) for row in rows)
+
+
+def _inert(cell: object) -> object:
+    """Keep a spreadsheet from running text as a formula."""
+    risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if risky and not re.fullmatch(r"[+-][\d.]+", str(cell)) else cell
+
+
+def _versioned(path: Path, content: Any) -> dict[str, Any]:
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise InputError(f"{path}: this file was not written by medkdu. Check the path.")
+    if content["format"] > FORMAT:
+        raise InputError(f"{path}: format {content['format']} is from a newer medkdu. Upgrade to open it.")
+    return content
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path}: the file is damaged ({error}). Restore it, or delete it to have it made again.")
