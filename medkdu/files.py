@@ -1,12 +1,13 @@
 """Atomic writes, and the versioned JSON, CSV and tensor files that a run is stored in."""
 
+import codecs
 import csv
 import json
 import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,28 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
+
+
+def read_text(path: Path) -> str:
+    """A user's text file, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif 0 in raw[:2]:
+        encodings = ["utf-16-le" if raw[0] else "utf-16-be"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        with suppress(UnicodeDecodeError):
+            text = raw.decode(encoding).rstrip("\x1a")
+            if "\0" not in text:
+                return text
+    raise InputError(f"{path}: this is not a text file. Check the path, or save the file as UTF-8.")
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -1,0 +1,117 @@
+"""Reads YAML without its guesses, and validates it with errors in the user's terms.
+
+Plain YAML turns the site NO into false and 010 into 8, and lets a repeated key win. Here every
+scalar but null stays text, and the schema alone decides what is a number.
+"""
+
+from collections.abc import Hashable
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from medkdu.errors import InputError, did_you_mean, listing, refuse
+from medkdu.files import read_text
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        str_strip_whitespace=True,
+    )
+
+
+S = TypeVar("S", bound=Section)
+
+
+class _TextLoader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f'the key "{key.value}" is given twice'
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{source}{line}: {error.problem}. Correct the YAML: indent with spaces, give each key once, "
+            "and quote text that holds a colon or starts with *."
+        ) from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{source}: this is not YAML ({error}). Check the path.") from error
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    content = parse_yaml(read_text(path), str(path))
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: expected lines of the form `key: value`. Check the path.")
+    return content
+
+
+def shipped(folder: str) -> dict[str, Path]:
+    """The YAML files in `configs` or `sites`, by name."""
+    home = Path(str(files(f"medkdu.{folder}") / "__init__.py")).parent
+    return {path.stem: path for path in sorted(home.glob("*.yaml"))}
+
+
+def find_yaml(name: str, folder: str, beside: Path = Path()) -> Path:
+    """A path to a YAML file, or the name of one that ships in `folder`."""
+    known = shipped(folder)
+    path = beside / Path(name).expanduser()
+    if path.is_file():
+        return path
+    bare = name.removeprefix(f"{folder}/").removesuffix(".yaml")
+    if bare in known:
+        return known[bare]
+    raise InputError(
+        f"{name}: no such file, and none of that name in {folder}/ ({listing(known, 30)})." + did_you_mean(name, known)
+    )
+
+
+def validate(schema: type[S], content: dict[str, Any], source: str) -> S:
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        refuse([f"{source}: {_explain(schema, problem)}" for problem in error.errors()])
+        raise
+
+
+def _explain(schema: type[BaseModel], problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        known = list(_section_at(schema, problem["loc"][:-1]).model_fields)
+        hint = did_you_mean(str(problem["loc"][-1]), known)
+        return f'unknown key "{key}".{hint} The keys there are: {listing(known, 30)}.'
+    if problem["type"] == "missing":
+        return f"{key} is missing. Add it."
+    if problem["type"] == "value_error":
+        return f"{key + ': ' if key else ''}{problem['ctx']['error']}"
+    wanted = "Input should be `key: value` lines" if problem["type"] == "model_type" else problem["msg"]
+    return f"{key} is {problem['input']!r}. {wanted.replace('Input', 'It', 1)}."
+
+
+def _section_at(schema: type[BaseModel], location: tuple[Any, ...]) -> type[BaseModel]:
+    for part in location:
+        kinds = [schema.model_fields[part].annotation] if part in schema.model_fields else []
+        for kind in kinds:
+            kinds.extend(get_args(kind))
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                schema = kind
+    return schema
