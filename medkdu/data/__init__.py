@@ -1,0 +1,1 @@
+"""Tables, cohorts, features and the cache of prepared images."""

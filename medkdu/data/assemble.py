@@ -1,0 +1,140 @@
+"""Builds a `Cohort` from tables: finds the columns, applies the site file, and checks the rows."""
+
+from collections.abc import Mapping
+from difflib import SequenceMatcher
+from itertools import combinations
+from pathlib import Path
+
+import pandas as pd
+
+from medkdu.config.schema import Columns, Data
+from medkdu.data.cohort import Cohort
+from medkdu.data.sites import SiteFile, canonical_names, load_site_file, recognise
+from medkdu.data.spelling import is_missing, person_key, site_key, tidy, usual_spellings, value_key
+from medkdu.data.tables import ROLES, find_column, need_column
+from medkdu.errors import InputError, did_you_mean, listing, refuse
+
+
+def assemble(section: str, data: Data, tables: Mapping[Path, pd.DataFrame]) -> Cohort:
+    """`samples` also gets table and item, each row's file and its position there, for a layout to use."""
+    label, site_file = load_site_file(data.sites) if data.sites not in (None, "auto") else ("", SiteFile())
+    columns = site_file.columns.model_copy(update=data.columns.model_dump(exclude_none=True))
+    samples = pd.concat([identify(path, cells, columns, section) for path, cells in tables.items()], ignore_index=True)
+    if data.sites == "auto":
+        return assemble(section, data.model_copy(update={"sites": recognise(samples["site"])}), tables)
+    source = listing(tables, 3)
+    cells = pd.concat(tables.values(), ignore_index=True).fillna("")
+    declared = set(map(value_key, data.missing))
+    blank = cells.map(lambda text: is_missing(text) or (bool(declared) and value_key(text) in declared))
+    cells = cells.mask(blank)
+    for name, groups in site_file.values.items():
+        if column := find_column(cells, name):
+            names = canonical_names(groups, value_key)
+            cells[column] = [names.get(value_key(x), x) if isinstance(x, str) else x for x in cells[column]]
+
+    cohort = _exclude(Cohort(section, data, source, samples, cells, site_file), label)
+    cohort = _name_sites(cohort, label)
+    _check_rows(cohort)
+    return cohort.take(cohort.ids.argsort()).warn(*_doubtful_subjects(cohort))
+
+
+def identify(path: Path, cells: pd.DataFrame, columns: Columns, section: str) -> pd.DataFrame:
+    """Who and where each row is. A sample's id is its own column, or study/participant/session/run."""
+    found = {role: role_column(path, cells, columns, role, section) for role in ROLES}
+    if found["subject"] is None and found["id"] is None:
+        raise InputError(
+            f"{path}: no column names the subjects. Call one participant_id, or set "
+            f"{section}.columns.subject to one of: {listing(cells, 40)}."
+        )
+    found["participant"] = found.pop("subject") or found["id"]
+    found["run"] = find_column(cells, "run")
+    samples = pd.DataFrame({role: cells[name] if name else "" for role, name in found.items()}, dtype=object)
+    for role in ("id", "participant", "session", "run", "study", "path"):
+        samples[role] = samples[role].mask(samples[role].map(is_missing), "")
+    for role in ("id", "participant", "session", "study"):
+        samples[role] = samples[role].map(tidy)
+    studies = usual_spellings(samples["study"], value_key)
+    samples["study"] = [studies[value_key(study)] for study in samples["study"]]
+
+    def joined(*roles: str) -> list[str]:
+        return ["/".join(filter(None, parts)) for parts in samples[list(roles)].to_numpy()]
+
+    samples["subject"] = joined("study", "participant")
+    if found["id"] in (None, found["participant"]):
+        samples["id"] = joined("study", "participant", "session", "run")
+    samples["where"] = [f"{path}, row {row}" for row in cells.index]
+    return samples.assign(table=path, item=range(len(cells)))
+
+
+def role_column(path: Path, cells: pd.DataFrame, columns: Columns, role: str, section: str) -> str | None:
+    name = getattr(columns, role)
+    if name is None:
+        return find_column(cells, *ROLES[role])
+    return None if name == "none" else need_column(cells, name, path, f"{section}.columns.{role}")
+
+
+def _exclude(cohort: Cohort, label: str) -> Cohort:
+    for rule in cohort.site_file.exclude:
+        column = cohort.text(rule.column, f"exclude, in {label}").fillna("")
+        out = column.map(value_key).isin([value_key(value) for value in rule.values]).to_numpy()
+        if out.any():
+            note = f"{label} excludes {out.sum()} scan(s) ({listing(sorted(cohort.ids[out]))}): {rule.reason}"
+            cohort = cohort.take(~out).warn(note)
+    if not len(cohort):
+        raise InputError(f"{cohort.source}: {label} excludes every row. Check its `exclude` list.")
+    return cohort
+
+
+def _name_sites(cohort: Cohort, label: str) -> Cohort:
+    samples, declared = cohort.samples, cohort.site_file.sites
+    names = canonical_names(declared, site_key)
+    if not declared:
+        names = usual_spellings((tidy(site) for site in samples["site"] if not is_missing(site)), site_key)
+    sites = [names.get(site_key(site), "") for site in samples["site"]]
+    unknown = samples[[not new and not is_missing(old) for new, old in zip(sites, samples["site"], strict=True)]]
+    refuse(
+        [
+            f'{row.where}: site "{row.site}" is not in {label}.{did_you_mean(row.site, declared)} '
+            f"Correct it, or name a site file that lists it with {cohort.section}.sites=FILE."
+            for row in unknown.drop_duplicates("site").itertuples()
+        ]
+    )
+    samples["site"] = sites
+    alike = [] if declared else [pair for pair in combinations(sorted(set(sites)), 2) if _misspelt(*pair)]
+    return cohort.warn(
+        *(
+            f'The sites "{a}" and "{b}" are spelled alike. If they are one hospital it leaks across folds: '
+            "correct the table, or give an alias in a site file."
+            for a, b in alike
+        )
+    )
+
+
+def _misspelt(a: str, b: str) -> bool:
+    a, b = site_key(a), site_key(b)
+    numbered = a[:-1] == b[:-1] or [*filter(str.isdigit, a)] != [*filter(str.isdigit, b)]
+    return not numbered and SequenceMatcher(None, a, b).ratio() > 0.82
+
+
+def _check_rows(cohort: Cohort) -> None:
+    samples = cohort.samples
+    unnamed = samples[(samples["id"] == "") | (samples["participant"] == "")]
+    refuse([f"{where}: the id is missing. Fill it in, or remove the row." for where in unnamed["where"]])
+    problems = [
+        f'{rows["where"].iloc[1]}: the id "{name}" is also at {rows["where"].iloc[0]}. Remove the repeat, '
+        "or add a session column if the person was scanned more than once."
+        for name, rows in samples[samples.duplicated("id", keep=False)].groupby("id")
+    ]
+    refuse(problems)
+
+
+def _doubtful_subjects(cohort: Cohort) -> list[str]:
+    subjects = cohort.samples.drop_duplicates("subject")
+    alike = subjects[subjects["participant"].map(person_key).duplicated(keep=False)]
+    if alike.empty:
+        return []
+    names = sorted(alike["subject"], key=lambda name: (person_key(name.rpartition("/")[2]), name))
+    return [
+        f"{cohort.source}: these ids are alike, and count as different people: {listing(names)}. "
+        f"If the study column names visits and not cohorts, set {cohort.section}.columns.study=none."
+    ]

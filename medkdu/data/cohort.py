@@ -1,0 +1,110 @@
+"""A checked table of samples."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from medkdu.config.schema import Data
+from medkdu.data.sites import SiteFile
+from medkdu.data.spelling import as_number
+from medkdu.data.tables import find_column, need_column, unify
+from medkdu.errors import refuse
+
+# Codes that stand for "not recorded" in many clinical tables.
+_CODES = (-1, -9, -99, -999, -9999, -99999, 999, 9999, 99999)
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Samples sorted by id, so that the order of a table's rows can change nothing.
+
+    Attributes:
+        section: The recipe's name for it, `data` or `pretrain_data`.
+        source: Its table or tables, for messages.
+        samples: id, subject, participant, study, session, site and path as text, empty where unknown;
+            item, the position in a stack or -1; and where, the table and row for messages.
+        cells: The table's own columns as text, row for row with `samples`, NaN where missing.
+    """
+
+    section: str
+    data: Data
+    source: str
+    samples: pd.DataFrame
+    cells: pd.DataFrame
+    site_file: SiteFile = field(default_factory=SiteFile)
+    warnings: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.samples["id"].to_numpy(str)
+
+    @property
+    def subjects(self) -> np.ndarray:
+        return self.samples["subject"].to_numpy(str)
+
+    @property
+    def sites(self) -> np.ndarray:
+        return self.samples["site"].to_numpy(str)
+
+    @property
+    def missing_remedy(self) -> str:
+        return f"Correct it, or list it under {self.section}.missing if it means that there is no value."
+
+    def take(self, rows: np.ndarray) -> Self:
+        return replace(
+            self,
+            samples=self.samples.iloc[rows].reset_index(drop=True),
+            cells=self.cells.iloc[rows].reset_index(drop=True),
+        )
+
+    def warn(self, *warnings: str) -> Self:
+        return replace(self, warnings=(*self.warnings, *warnings))
+
+    def has(self, name: str) -> bool:
+        return find_column(self.cells, name) is not None
+
+    def text(self, name: str, key: str) -> pd.Series:
+        """A column in one spelling a value. `key` is the recipe key that asked for it."""
+        return unify(self.cells[need_column(self.cells, name, self.source, key)])
+
+    def values(self, name: str, key: str) -> pd.Series:
+        """A column as floats if it holds numbers, and otherwise as text."""
+        return typed(self.text(name, key), self.samples["where"], self.missing_remedy)
+
+    def attributes(self, names: Sequence[str], key: str) -> pd.DataFrame:
+        """Several such columns, indexed by id."""
+        return pd.DataFrame({name: self.values(name, key) for name in names}, self.samples.index).set_axis(self.ids)
+
+
+def typed(column: pd.Series, places: Mapping[int, str], remedy: str) -> pd.Series:
+    """Floats or text. A stray word among numbers is refused, since it would turn them into categories."""
+    present = column.dropna().astype(str)
+    numbers = present.map(as_number).astype(float)
+    numeric = present.str.fullmatch(r"[-+−]?[\d.,' ]*\d.{0,8}") | numbers.notna()
+    if numbers.isna().any() and numeric.mean() <= 0.5:
+        return column
+    refuse(
+        [
+            f'{places[row]}: "{present[row]}" in column "{column.name}" is not a plain number such as 1234.5. ' + remedy
+            for row in present.index[~np.isfinite(numbers)]
+        ]
+    )
+    usual = numbers[~numbers.isin(_CODES)]
+    if usual.nunique() > 1:
+        span = usual.max() - usual.min()
+        odd = (numbers < usual.min() - span) | (numbers > usual.max() + span)
+        if column.name == "age" and usual.median() > 5:
+            odd |= numbers < 0
+        refuse(
+            [
+                f'{places[row]}: {present[row]} in column "{column.name}" looks like a code, not a value. ' + remedy
+                for row in numbers.index[odd]
+            ]
+        )
+    return numbers.reindex(column.index)

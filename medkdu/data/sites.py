@@ -1,0 +1,65 @@
+"""Site files: a cohort's canonical site names, spellings, exclusions and folds."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from medkdu.config.documents import Section, find_yaml, read_yaml, shipped, validate
+from medkdu.config.fields import Groups, Spellings
+from medkdu.config.schema import Columns, Format
+from medkdu.data.spelling import site_key, value_key
+from medkdu.errors import listing
+from medkdu.files import FORMAT
+
+
+class Exclusion(Section):
+    column: str
+    values: Spellings
+    reason: str
+
+
+class SiteFile(Section):
+    format: Format = FORMAT
+    columns: Columns = Columns()
+    sites: Groups = Field(default_factory=dict)
+    values: dict[str, Groups] = Field(default_factory=dict)
+    exclude: tuple[Exclusion, ...] = ()
+    folds: dict[str, int] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        canonical_names(self.sites, site_key)
+        for groups in self.values.values():
+            canonical_names(groups, value_key)
+        if self.folds and set(self.folds) != set(self.sites):
+            odd = sorted(set(self.folds) ^ set(self.sites))
+            raise ValueError(f"`folds` and `sites` must list the same sites, and differ in: {listing(odd)}.")
+        return self
+
+
+def canonical_names(groups: Mapping[str, Iterable[str]], key: Callable[[str], str]) -> dict[str, str]:
+    """The key of every spelling -> its canonical name."""
+    names: dict[str, str] = {}
+    for name, spellings in groups.items():
+        for spelling in (name, *spellings):
+            if names.setdefault(key(spelling), name) != name:
+                raise ValueError(f'"{spelling}" stands for both "{names[key(spelling)]}" and "{name}". Keep one.')
+    return names
+
+
+def load_site_file(name: str) -> tuple[str, SiteFile]:
+    """The file, and what to call it in messages."""
+    path = find_yaml(name, "sites")
+    label = f"sites/{path.name}" if path in shipped("sites").values() else str(path)
+    return label, validate(SiteFile, read_yaml(path), label)
+
+
+def recognise(sites: Iterable[str]) -> str | None:
+    """The shipped site file that knows more than half of these sites, if there is one."""
+    keys = set(map(site_key, sites))
+    for name in sorted(shipped("sites").keys() - {"template", "demo"}):
+        known = canonical_names(load_site_file(name)[1].sites, site_key)
+        if len(keys & known.keys()) > len(keys) / 2:
+            return name
+    return None

@@ -1,0 +1,1 @@
+"""3D brain MRI: readers, data-set layouts, preparation, augmentation and a simulator."""

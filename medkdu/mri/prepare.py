@@ -1,0 +1,67 @@
+"""Puts a volume on the recipe's grid and normalises it."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from nibabel.affines import apply_affine, from_matvec, voxel_sizes
+
+from medkdu.config.schema import Data, Image
+from medkdu.data.modality import Prepared
+from medkdu.errors import InputError
+from medkdu.mri.volumes import Volume, read_array, read_volume
+
+
+def prepare(path: Path, item: int, data: Data, image: Image) -> Prepared:
+    if path.suffix.lower() == ".npy":
+        assert data.orientation, "the layout has checked this"
+        assert data.voxel_mm
+        volume, centre = read_array(path, item, data.orientation, data.voxel_mm), None
+    else:
+        volume, centre = read_volume(path), image.centre
+    grid = _grid(volume, image, centre)
+
+    notes, lost = dict(volume.notes), _share_outside(volume, grid, image.shape)
+    if lost > 0.5:
+        remedy = "If it is not in the recipe's space, register it or set image.centre=null." if centre else ""
+        raise InputError(
+            f"{path}: {lost:.0%} of the signal lies outside the recipe's grid. "
+            + (remedy or "Check its voxel size, or raise image.shape or image.spacing.")
+        )
+    if lost > 0.05:
+        notes["part of the signal lies outside the grid and was cut. Check the image keys."] = f"{lost:.0%}"
+
+    voxels = _resample(volume, grid, image.shape)
+    if voxels.min() == voxels.max():
+        raise InputError(f"{path}: nothing of the scan is left on the recipe's grid. Check the image keys.")
+    if image.normalise == "zscore":
+        voxels = ((voxels - voxels.mean(dtype=float)) / voxels.std(dtype=float)).astype(np.float32)
+    sizes = "×".join(f"{size:.3g}" for size in voxel_sizes(volume.affine))
+    return Prepared(voxels[None], f"{'×'.join(map(str, volume.voxels.shape))} voxels of {sizes} mm", notes)
+
+
+def _grid(volume: Volume, image: Image, centre: tuple[float, ...] | None) -> np.ndarray:
+    """The affine of an RAS grid whose voxel `shape // 2` lies at `centre`, or at the scan's middle."""
+    spacing, shape = np.array(image.spacing), np.array(volume.voxels.shape)
+    if centre is None:
+        # At equal spacing the middle is put on a voxel, so that nothing needs interpolating.
+        middle = np.where(np.isclose(voxel_sizes(volume.affine), spacing, rtol=1e-3), shape // 2, (shape - 1) / 2)
+        centre = apply_affine(volume.affine, middle)
+    return from_matvec(np.diag(spacing), np.array(centre) - spacing * (np.array(image.shape) // 2))
+
+
+def _share_outside(volume: Volume, grid: np.ndarray, shape: tuple[int, ...]) -> float:
+    step = max(1, max(volume.voxels.shape) // 64)
+    weights = np.abs(volume.voxels[::step, ::step, ::step])
+    points = apply_affine(np.linalg.solve(grid, volume.affine), np.argwhere(weights) * step)
+    outside = ((points < -0.5) | (points > np.array(shape) - 0.5)).any(1)
+    return float(weights[weights != 0][outside].sum() / (weights.sum() or 1))
+
+
+def _resample(volume: Volume, grid: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Linear, smoothed first where it shrinks, and zero outside the scan. It crops and pads too."""
+    import torchio as tio
+
+    scan = tio.ScalarImage(tensor=torch.from_numpy(volume.voxels)[None], affine=volume.affine)
+    shrinks = bool((voxel_sizes(grid) > 1.01 * voxel_sizes(volume.affine)).any())
+    return tio.Resample((shape, grid), antialias=shrinks, copy=False)(scan).numpy()[0]
