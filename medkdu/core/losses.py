@@ -41,9 +41,7 @@ class KernelDecoupledUniformity(nn.Module):
         ridge: ρ. None is the paper's 0.01·√n.
     """
 
-    def __init__(
-        self, kernel: str = "rbf", sigma: float = 5.0, t: float = 2.0, ridge: float | None = None
-    ) -> None:
+    def __init__(self, kernel: str = "rbf", sigma: float = 5.0, t: float = 2.0, ridge: float | None = None) -> None:
         super().__init__()
         if kernel not in KERNELS:
             raise InputError(f"Unknown kernel {kernel!r}. Choose one of: {', '.join(KERNELS)}.")

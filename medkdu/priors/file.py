@@ -1,0 +1,115 @@
+"""Features that the user brings: a table, an .npz, or another run's embedding. Joined by id."""
+
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from medkdu.config.schema import Config
+from medkdu.data.cache import Scans
+from medkdu.data.cohort import Cohort, typed
+from medkdu.data.features import Features
+from medkdu.data.spelling import is_missing, person_key, tidy, value_key
+from medkdu.data.tables import ROLES, find_column, need_column, read_cells
+from medkdu.errors import InputError, listing
+from medkdu.priors.base import Prior, Transform
+
+
+class FilePrior(Prior):
+    def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
+        super().__init__(config, cohorts)
+        path = config.prior.path
+        if path is None:
+            raise InputError("prior.kind=file needs the file. Add prior.path=FILE.")
+        if not path.is_file():
+            raise InputError(f"{path}: no such file. Check prior.path.")
+        self.seen = None
+        if path.suffix == ".safetensors":
+            features = Features.load(path)
+            keys, values = pd.DataFrame({"id": features.ids}), pd.DataFrame(features.values)
+            self.seen = None if features.fitted_on is None else frozenset(features.fitted_on)
+        elif path.suffix.lower() in (".npz", ".npy"):
+            keys, values = _read_npz(path)
+        else:
+            keys, values = _read_table(path, config.prior.columns, cohorts[0])
+        if config.prior.columns and values.columns.dtype.kind == "i":
+            raise InputError(f"{path}: its features have no names to choose by. Remove prior.columns.")
+        if self.seen is None:
+            self.warnings.append(
+                f"{path.name} does not say what it was fitted on. If that includes a held-out site, "
+                "the scores are too good."
+            )
+        samples = pd.concat([cohort.samples for cohort in cohorts], ignore_index=True)
+        if (shared := samples["id"][samples["id"].duplicated()]).size:
+            raise InputError(f"{path}: both cohorts use the ids {listing(shared)}. Make them distinct.")
+        self._table = values.iloc[_join(path, keys, samples)].set_axis(samples["id"])
+        broken = self._table.index[~np.isfinite(self._table.to_numpy()).all(1)]
+        if broken.size:
+            raise InputError(f"{path}: a value is missing or not finite for {listing(broken)}. Fill it in.")
+
+    def given(self, cohort: Cohort) -> pd.DataFrame:
+        return self._table.loc[cohort.ids]
+
+    def fit(self, train: Scans, folder: Path) -> Transform:
+        return lambda scans: self.given(scans.cohort).to_numpy()
+
+
+def _read_npz(path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    wanted = "Save it with numpy.savez(path, ids=list_of_text, features=matrix), one row per id."
+    try:
+        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as file:
+            ids, values = file["ids"].astype(str), file["features"].astype(float)
+    except (KeyError, ValueError, OSError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path}: ids and features cannot be read from it ({error}). {wanted}") from error
+    if ids.ndim != 1 or values.shape[:1] != ids.shape or not values.size:
+        raise InputError(f"{path}: ids has shape {ids.shape} and features {values.shape}. {wanted}")
+    return pd.DataFrame({"id": ids}), pd.DataFrame(values.reshape(len(ids), -1))
+
+
+def _read_table(path: Path, chosen: Sequence[str], cohort: Cohort) -> tuple[pd.DataFrame, pd.DataFrame]:
+    cells = read_cells(path)
+    cells = cells.mask(cells.map(is_missing))
+    custom = cohort.site_file.columns.model_dump() | cohort.data.columns.model_dump(exclude_none=True)
+    found = {role: find_column(cells, *filter(None, [custom[role], *names])) for role, names in ROLES.items()} | {
+        "run": find_column(cells, "run")
+    }
+    if not found["id"] and not found["subject"]:
+        raise InputError(f"{path}: no column says whose each row is. Call one id or participant_id.")
+    parts = {"participant": found["subject"]} | {role: found[role] for role in ("study", "session", "run")}
+    if found["id"] and not (found["id"] == found["subject"] and found["session"]):
+        parts = {"id": found["id"]}
+    keys = pd.DataFrame({role: cells[name].fillna("") for role, name in parts.items() if name})
+
+    names = [need_column(cells, name, path, "prior.columns") for name in chosen]
+    names = names or [name for name in cells if name not in found.values()]
+    places = {row: f"{path}, row {row}" for row in cells.index}
+    values = pd.DataFrame({name: typed(cells[name], places, "Correct it.") for name in names})
+    if not names or (text := [name for name in names if values[name].dtype != float]):
+        cause = f"the column(s) {listing(text)} hold text" if names else "there are no feature columns"
+        raise InputError(f"{path}: {cause}. Name the numeric ones with prior.columns.")
+    return keys, values
+
+
+def _join(path: Path, keys: pd.DataFrame, samples: pd.DataFrame) -> np.ndarray:
+    """Each sample's row in the file. A row for a participant serves all of that participant's scans."""
+    roles = [role for role in keys if samples[role].any()]
+    if roles == ["id"] and not samples["id"].isin(keys["id"].map(tidy)).any():
+        keys, roles = keys.rename(columns={"id": "participant"}), ["participant"]
+
+    def joined(table: pd.DataFrame) -> pd.Index:
+        parts = [table[role].map(value_key if role == "study" else tidy) for role in roles]
+        return pd.Index(["/".join(row) for row in zip(*parts, strict=True)])
+
+    have, wanted = joined(keys), joined(samples)
+    if have.has_duplicates:
+        raise InputError(f"{path}: more than one row is for {listing(have[have.duplicated()])}. Keep one each.")
+    if (samples["subject"].groupby(wanted).nunique() > 1).any():
+        raise InputError(f"{path}: some ids belong to several studies. Add a study column.")
+    rows = have.get_indexer(wanted)
+    if (absent := wanted[rows < 0]).size:
+        near = [key for key in have if person_key(key) == person_key(absent[0])]
+        hint = f' Ids are text: "{near[0]}" is not "{absent[0]}".' if near else ""
+        raise InputError(f"{path}: there is no row for {listing(absent)}.{hint} It needs one for every scan.")
+    return rows

@@ -1,0 +1,35 @@
+"""Principal components of the images."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn.functional import avg_pool3d
+
+from medkdu.core.seeds import generator
+from medkdu.data.cache import Scans
+from medkdu.priors.base import Prior, Transform
+
+# Together these keep the fitted matrix near 1 GiB, whatever the cohort.
+_MOST_SCANS = 2000
+_MOST_VOXELS = 2**17
+
+
+class PCAPrior(Prior):
+    def fit(self, train: Scans, folder: Path) -> Transform:
+        from sklearn.decomposition import PCA
+
+        rows = torch.randperm(len(train), generator=generator(self.config.seed, "pca"))[:_MOST_SCANS]
+        matrix = np.stack([_coarse(train, row) for row in sorted(rows.tolist())])
+        dim = min(self.config.prior.dim, len(matrix) - 1, matrix.shape[1])
+        pca = PCA(dim, svd_solver="randomized", random_state=self.config.seed, copy=False).fit(matrix)
+        return lambda scans: np.stack(
+            [pca.components_ @ (_coarse(scans, row) - pca.mean_) for row in range(len(scans))]
+        )
+
+
+def _coarse(scans: Scans, row: int) -> np.ndarray:
+    image = scans[row]
+    factor = math.ceil((image.numel() / _MOST_VOXELS) ** (1 / 3))
+    return avg_pool3d(image, factor, ceil_mode=True).flatten().numpy()

@@ -1,0 +1,30 @@
+"""Features of unaugmented scans."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from medkdu.config.schema import Train
+from medkdu.console import progress
+from medkdu.data.cache import Scans
+from medkdu.errors import TrainingError
+from medkdu.training.hardware import choose_hardware
+
+_VOXELS_AT_ONCE = 2**22
+
+
+@torch.no_grad()
+def embed(module: nn.Module, scans: Scans, settings: Train, title: str) -> np.ndarray:
+    """One row per scan, in eval mode and fp32, so that a row depends on its own scan alone."""
+    hardware = choose_hardware(settings.model_copy(update={"precision": "fp32"}))
+    hardware.place(module.eval())
+    batches = torch.arange(len(scans)).split(max(1, _VOXELS_AT_ONCE // scans.mapped(0).size))
+    parts = []
+    with progress(title, len(batches)) as advance:
+        for rows in batches:
+            parts.append(module(torch.stack([scans[row] for row in rows.tolist()]).to(hardware.device)).cpu())
+            advance("")
+    features = torch.cat(parts).numpy()
+    if not np.isfinite(features).all():
+        raise TrainingError(f"{title}: the features are not finite. Lower the learning rate, with a new --out.")
+    return features
