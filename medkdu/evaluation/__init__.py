@@ -1,0 +1,1 @@
+"""Folds, probes and statistics. Arrays in, numbers out."""

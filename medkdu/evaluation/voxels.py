@@ -1,0 +1,32 @@
+"""A linear model on voxels, without ever holding the cohort's voxels in memory.
+
+An ℓ2-penalised linear model sees its inputs only through their inner products. So the scans'
+Gram matrix gives coordinates, at most one per training scan, on which a probe equals one on voxels.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+_VALUES_AT_ONCE = 2**25
+
+
+def gram_matrix(mapped: Callable[[int], np.ndarray], n: int) -> np.ndarray:
+    """Inner products of `n` memory-mapped images, a slab of voxels at a time."""
+    gram, width = np.zeros((n, n)), max(1, _VALUES_AT_ONCE // n)
+    size = mapped(0).size
+    for start in range(0, size, width):
+        slab = np.empty((n, min(width, size - start)))
+        for row in range(n):
+            slab[row] = mapped(row).reshape(-1)[start : start + width]
+        gram += slab @ slab.T
+    return gram
+
+
+def coordinates(gram: np.ndarray, train: np.ndarray) -> np.ndarray:
+    """Every scan in an orthonormal basis of the centred training scans. `train` is a mask."""
+    products = gram[:, train] - gram[train][:, train].mean(0)
+    products -= products.mean(1, keepdims=True)
+    spectrum, vectors = np.linalg.eigh(products[train])
+    kept = spectrum > 1e-10 * spectrum[-1]
+    return products @ (vectors[:, kept] / np.sqrt(spectrum[kept]))
