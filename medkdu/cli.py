@@ -1,0 +1,104 @@
+"""The command line. Heavy imports wait until a command runs, so that --help is instant."""
+
+import io
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from medkdu.console import say
+from medkdu.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from medkdu.config.schema import Config
+    from medkdu.study.api import Step
+    from medkdu.study.folder import RunFolder
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Recipe = Annotated[str, typer.Argument(help="A YAML file, or a shipped recipe such as bipolar or ixi-cpu.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as data.root=scans.")
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"medkdu {version('medkdu')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    show: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show it.")] = False,
+) -> None:
+    """Pretrain image encoders with Kernel Decoupled Uniformity, and score them on unseen hospitals."""
+
+
+@app.command()
+def demo(out: Out = Path("runs/demo")) -> None:
+    """Simulate a multi-site MRI cohort and run a whole study on it."""
+    from medkdu.study.demo import demo
+    from medkdu.training.hardware import reuse_large_buffers
+
+    reuse_large_buffers()
+    _show(demo(out))
+
+
+@app.command()
+def check(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Read the data and check the design, without training."""
+    config = _load(recipe, overrides)
+    from medkdu.study.api import check
+
+    print(f"Ready to run, with {len(check(config).warnings)} warning(s).")
+
+
+def _add_step(name: str, until: "Step", summary: str) -> None:
+    @app.command(name, help=summary)
+    def step(recipe: Recipe, out: Out, overrides: Overrides = None) -> None:
+        config = _load(recipe, overrides)
+        from medkdu.study.api import advance
+        from medkdu.training.hardware import reuse_large_buffers
+
+        reuse_large_buffers()
+        folder = advance(config, out, until)
+        if until == "evaluate":
+            _show(folder)
+        else:
+            print(f"Done as far as {name}: {folder.path}")
+
+
+_add_step("run", "evaluate", "Run a whole study. Run it again to resume.")
+_add_step("prior", "prior", "Go as far as fitting the prior.")
+_add_step("pretrain", "pretrain", "Go as far as pretraining the encoder.")
+_add_step("embed", "embed", "Go as far as embedding the cohort.")
+_add_step("evaluate", "evaluate", "Go on to the scores, model and report.")
+
+
+def _load(recipe: str, overrides: list[str] | None) -> "Config":
+    from medkdu.config.recipes import load_recipe, parse_overrides
+
+    return load_recipe(recipe, parse_overrides(overrides or []))
+
+
+def _show(folder: "RunFolder") -> None:
+    from medkdu.files import read_json
+    from medkdu.report.findings import summary
+
+    results = read_json(folder.results)
+    print(summary(results))
+    print(f"\nReport, with {len(results['warnings'])} warning(s): {folder.report}")
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a batch job's log may be ASCII
+    try:
+        app(prog_name="medkdu")
+    except (InputError, TrainingError) as error:
+        say(f"Error: {error}", style="red")
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,164 @@
+"""The report's plots, each returned as a data URI."""
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, ParamSpec
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from sklearn.metrics import roc_curve
+
+from medkdu.evaluation.metrics import CHANCE, LOWER_IS_BETTER
+from medkdu.evaluation.targets import Target
+from medkdu.report.findings import METRIC_NAMES, Record, label
+
+P = ParamSpec("P")
+
+# Okabe and Ito's colours, each with its own marker for print. The method takes the default.
+_LOOKS = {
+    "random": ("#8a8a8a", "s"),
+    "prior": ("#009e73", "D"),
+    "raw": ("#d55e00", "^"),
+    "demographics": ("#cc79a7", "v"),
+}
+_METHOD_LOOK = ("#0072b2", "o")
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # names are users' text, and may hold a $
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+}
+
+
+def _embedded(draw: Callable[P, Figure]) -> Callable[P, str]:
+    @wraps(draw)
+    def render(*args: P.args, **kwargs: P.kwargs) -> str:
+        buffer = io.BytesIO()
+        with mpl.rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables still show such names
+            draw(*args, **kwargs).savefig(buffer, format="png", dpi=140)
+        return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+    return render
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 22 else f"{name[:10]}…{name[-11:]}"
+
+
+def _panels(count: int, height: float = 2.6) -> tuple[Figure, list[Axes]]:
+    columns = min(count, 4 if count != 5 else 3)
+    rows = math.ceil(count / columns)
+    figure = Figure((9, height * rows + 0.3))
+    return figure, [figure.add_subplot(rows, columns, at + 1) for at in range(count)]
+
+
+@_embedded
+def views(pictures: Mapping[str, Sequence[np.ndarray]]) -> Figure:
+    figure = Figure((9, min(5.0, 30 / len(pictures))), layout="compressed")
+    grid = figure.subplots(3, len(pictures), squeeze=False)
+    for column, (site, images) in zip(grid.T, pictures.items(), strict=True):
+        column[0].set_title(_short(site), fontsize=8)
+        for axes, image in zip(column, images, strict=True):
+            axes.imshow(image, cmap="gray", vmin=images[0].min(), vmax=images[0].max())
+            axes.set(xticks=[], yticks=[])
+    for axes, name in zip(grid[:, 0], ("prepared scan", "view 1", "view 2"), strict=True):
+        axes.set_ylabel(name)
+    return figure
+
+
+@_embedded
+def curves(losses: Mapping[str, Mapping[str, Sequence[float]]]) -> Figure:
+    figure, panels = _panels(len(losses))
+    for axes, (objective, fits) in zip(panels, losses.items(), strict=True):
+        for name, values in fits.items():
+            axes.plot(range(1, len(values) + 1), values, marker=".", markersize=4, label=name)
+        axes.set(title=objective, xlabel="epoch", ylabel="training loss")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if len(fits) <= 10:
+        panels[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+@_embedded
+def by_site(scores: Sequence[Record]) -> Figure:
+    """One metric of every model: the mean, then each site, with intervals."""
+    metric, sites = scores[0]["metric"], list(scores[0]["by_site"])
+    figure = Figure((9, 1.1 + 0.62 * (len(sites) + 1)))
+    axes = figure.add_subplot()
+    for offset, score in zip(np.linspace(-0.3, 0.3, len(scores)), scores, strict=True):
+        colour, marker = _LOOKS.get(score["model"], _METHOD_LOOK)
+        heights = np.arange(len(sites) + 1) + offset
+        low, high = np.array([score["ci95"], *score["by_site_ci95"].values()]).T
+        axes.hlines(heights, low, high, colour, linewidth=1.3)
+        axes.plot(
+            [score["value"], *score["by_site"].values()],
+            heights,
+            marker,
+            color=colour,
+            ms=4.5,
+            label=label(score),
+        )
+    axes.axhspan(-0.5, 0.5, color="#eef2f6", zorder=0)
+    axes.hlines(np.arange(len(sites)) + 0.5, 0, 1, "#dddddd", linewidth=0.6, transform=axes.get_yaxis_transform())
+    if metric in CHANCE:
+        axes.axvline(CHANCE[metric], color="black", linestyle=":", linewidth=1)
+    axes.set_yticks(range(len(sites) + 1), ["mean of sites", *map(_short, sites)])
+    better = "lower" if metric in LOWER_IS_BETTER else "higher"
+    axes.set(ylim=(len(sites) + 0.5, -0.5), xlabel=f"{METRIC_NAMES[metric]} ({better} is better)")
+    figure.legend(loc="outside upper center", ncols=3 if scores[0]["marks"] else len(scores))
+    return figure
+
+
+@_embedded
+def predictions(target: Target, predicted: Mapping[str, np.ndarray], sites: np.ndarray, shown: Sequence[str]) -> Figure:
+    """A panel for each site, since pooling sites would mix their differences into the picture."""
+    figure, panels = _panels(len(shown))
+    draw = {"binary": _roc, "continuous": _scatter, "multiclass": _confusion}[target.kind]
+    for axes, site in zip(panels, shown, strict=True):
+        rows = target.known & (sites == site)
+        draw(axes, target, predicted, rows)
+        axes.set(title=f"{_short(site)} (n = {rows.sum()})", box_aspect=1)
+    if target.kind == "binary":
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(predicted))
+    return figure
+
+
+def _roc(axes: Axes, target: Target, predicted: Mapping[str, np.ndarray], rows: np.ndarray) -> None:
+    for model, values in predicted.items():
+        false, true, _ = roc_curve(target.values[rows], values[rows, 1])
+        colour, width = _LOOKS.get(model, _METHOD_LOOK)[0], 1 if model in _LOOKS else 2
+        axes.plot(false, true, color=colour, linewidth=width, zorder=2 + width, label=model)
+    axes.plot([0, 1], [0, 1], "k:", linewidth=1)
+    axes.set(xlabel="false positive rate", ylabel="true positive rate")
+
+
+def _scatter(axes: Axes, target: Target, predicted: Mapping[str, np.ndarray], rows: np.ndarray) -> None:
+    values = next(iter(predicted.values()))
+    both = np.concatenate([target.values[target.known], values[target.known]])
+    axes.plot([both.min(), both.max()], [both.min(), both.max()], "k:", linewidth=1)
+    axes.scatter(target.values[rows], values[rows], s=10, color=_METHOD_LOOK[0], alpha=0.6, linewidths=0)
+    axes.set(xlabel=f"true {_short(target.name)}", ylabel="predicted")
+
+
+def _confusion(axes: Axes, target: Target, predicted: Mapping[str, np.ndarray], rows: np.ndarray) -> None:
+    size = len(target.classes)
+    counts = np.zeros((size, size), int)
+    np.add.at(counts, (next(iter(predicted.values()))[rows].argmax(1), target.values[rows].astype(int)), 1)
+    axes.imshow(counts, cmap="Blues", vmin=0, vmax=1.8 * counts.max())
+    if size <= 10:
+        for (row, column), count in np.ndenumerate(counts):
+            axes.text(column, row, str(count), ha="center", va="center")
+        axes.set_xticks(range(size), map(_short, target.classes), rotation=45, ha="right")
+        axes.set_yticks(range(size), map(_short, target.classes))
+    axes.set(xlabel="true", ylabel="predicted")

@@ -1,0 +1,103 @@
+"""One self-contained HTML page."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from medkdu.data.spelling import header_key
+from medkdu.evaluation.targets import Target
+from medkdu.report import figures, findings
+from medkdu.report.findings import Record
+
+_MOST_PANELS = 24
+
+
+@dataclass(frozen=True)
+class Content:
+    """Arrays and `covariates` have a row per scored scan."""
+
+    title: str
+    results: Record
+    recipe: str
+    sites: np.ndarray
+    subjects: np.ndarray
+    targets: list[Target]
+    covariates: pd.DataFrame
+    predictions: dict[str, dict[str, np.ndarray]]
+    views: dict[str, list[np.ndarray]]
+    curves: dict[str, dict[str, list[float]]]
+
+
+def render(content: Content) -> str:
+    environment = Environment(
+        loader=PackageLoader("medkdu.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report.html.j2").render(
+        say=findings,
+        title=content.title,
+        results=content.results,
+        recipe=content.recipe,
+        cohort=_cohort(content),
+        views=figures.views(content.views),
+        curves=figures.curves(content.curves) if content.curves else None,
+        sections=[_section(content, target) for target in content.targets],
+    )
+
+
+def _cohort(content: Content) -> list[dict[str, object]]:
+    columns = {
+        target.name: pd.Series(target.values).map(dict(enumerate(target.classes)) if target.classes else float)
+        for target in content.targets
+    }
+    shown = set(map(header_key, columns))
+    columns |= {name: column for name, column in content.covariates.items() if header_key(name) not in shown}
+    groups = [(site, fold, content.sites == site) for site, fold in content.results["folds"].items()]
+    return [
+        {
+            "site": site,
+            "fold": fold,
+            "scans": rows.sum(),
+            "subjects": len(set(content.subjects[rows])),
+            "columns": {name: _describe(column[rows]) for name, column in columns.items()},
+        }
+        for site, fold, rows in [*groups, ("All", "", np.ones(len(content.sites), bool))]
+    ]
+
+
+def _describe(column: pd.Series) -> str:
+    present = column.dropna()
+    parts = [f"{count} {value}" for value, count in sorted(present.value_counts().items())[:12]]
+    if column.dtype == float and present.nunique() > 2:
+        parts = [f"{present.mean():.3g} ± {present.std():.3g}"]
+    return ", ".join(parts + [f"{column.isna().sum()} missing"] * int(column.hasnans))
+
+
+def _section(content: Content, target: Target) -> Record:
+    def having(kind: str, metric: str) -> list[Record]:
+        return [x for x in content.results[kind] if (x["target"], x["metric"]) == (target.name, metric)]
+
+    metrics = [
+        {
+            "name": metric,
+            "scores": having("scores", metric),
+            "against": {comparison["baseline"]: comparison for comparison in having("comparisons", metric)},
+            "figure": figures.by_site(having("scores", metric)),
+        }
+        for metric in target.metrics
+    ]
+    scored = list(having("scores", target.metrics[0])[0]["by_site"])
+    shown = sorted(sorted(scored, key=lambda site: -(content.sites == site).sum())[:_MOST_PANELS])
+    figure = figures.predictions(target, content.predictions[target.name], content.sites, shown)
+    return {
+        "target": target,
+        "metrics": metrics,
+        "figure": figure,
+        "panels": len(shown),
+        "sites": len(scored),
+    }

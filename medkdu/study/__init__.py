@@ -1,0 +1,1 @@
+"""A study from recipe to report: plan, prior, pretrain, embed, evaluate."""

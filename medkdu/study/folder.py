@@ -1,0 +1,113 @@
+"""The run folder: whose it is, and where things lie in it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from medkdu.config.documents import validate
+from medkdu.config.recipes import dump_recipe
+from medkdu.config.schema import Config
+from medkdu.errors import InputError, listing
+from medkdu.files import PARTIAL, read_json, write_json, write_text
+
+# Where things are and what runs them may change between a stop and a resume. What the files hold
+# may not, and the fingerprint sees to that.
+_PLACES = {"root": True, "table": True, "stack": True, "sites": True}
+_FREE: dict[str, Any] = {
+    "format": True,
+    "cache": True,
+    "data": _PLACES,
+    "pretrain_data": _PLACES,
+    "prior": {"path"},
+    "train": {"device", "workers"},
+}
+_ELSEWHERE = "Choose another --out."
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def simulated(self) -> Path:
+        """Where the demo keeps its scans."""
+        return self.path / "simulated"
+
+    def fit(self, name: str) -> Path:
+        return self.path / "fits" / name
+
+    def check(self, config: Config) -> None:
+        """Refuse a folder that holds anything but a run of this recipe. Writes nothing."""
+        require_outside_data(self.path, config, "the run", "Choose an --out outside it.")
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise InputError(f"{self.path}: this is a file, not a folder. {_ELSEWHERE}")
+        if not (self.path / "run.json").exists():
+            own = {self.simulated} if config.data.folder.parent == self.simulated else set()
+            others = sorted(p.name for p in set(self.path.iterdir()) - own if not p.name.startswith("."))
+            if others:
+                raise InputError(f"{self.path}: the folder holds other files ({listing(others, 4)}). {_ELSEWHERE}")
+            return
+        record = self.path / "run.json"
+        stored = _identity(validate(Config, read_json(record)["recipe"], str(record)))
+        wanted = _identity(config)
+        if changes := [
+            f"{key} is {stored[key]} there and {new} here" for key, new in wanted.items() if stored[key] != new
+        ]:
+            raise InputError(f"{self.path} holds a different run: {listing(changes, 4)}. {_ELSEWHERE}")
+
+    @contextmanager
+    def claim(self, config: Config, fingerprint: str) -> Iterator[None]:
+        """Hold the folder for one process, as a new run or as the run that it already is."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"{self.path}: another process is running here. Wait for it. {_ELSEWHERE}") from None
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot be written ({error.strerror}). {_ELSEWHERE}") from error
+        with lock:
+            self.check(config)
+            record = self.path / "run.json"
+            if not record.exists():
+                write_json(record, {"data": fingerprint, "recipe": config.model_dump(mode="json", exclude=_FREE)})
+            elif read_json(record)["data"] != fingerprint:
+                raise InputError(
+                    f"{self.path} holds a different run: the recipe is the same, but the scans, table, folds or "
+                    f"prior file are not. {_ELSEWHERE}"
+                )
+            for leftover in self.path.rglob(f".*{PARTIAL}"):
+                leftover.unlink()
+            write_text(self.path / "config.yaml", dump_recipe(config))
+            yield
+
+
+def require_outside_data(path: Path, config: Config, what: str, remedy: str) -> None:
+    for data in (config.data, config.pretrain_data):
+        if data.given and path.resolve().is_relative_to(data.folder.resolve()):
+            raise InputError(f"{path}: {what} would be written into the data folder {data.folder}. {remedy}")
+
+
+def _identity(config: Config) -> dict[str, Any]:
+    return dict(_flatten(config.model_dump(mode="json", exclude=_FREE)))
+
+
+def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

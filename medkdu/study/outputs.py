@@ -1,0 +1,145 @@
+"""Writes what a finished run is read by: results, predictions and the model."""
+
+import platform
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from medkdu.core.kernels import default_ridge
+from medkdu.evaluation.scores import score_models
+from medkdu.evaluation.targets import Target
+from medkdu.files import read_json, write_bytes, write_csv, write_json
+from medkdu.study import steps
+from medkdu.study.evaluate import Predictions, fit_on, save_probes
+from medkdu.study.folder import RunFolder
+from medkdu.study.plan import Fit, Plan
+from medkdu.training.hardware import choose_hardware
+
+_PACKAGES = ("medkdu", "torch", "monai", "torchio", "nibabel", "scikit-learn", "numpy")
+
+
+def results(plan: Plan, run: RunFolder, predictions: Predictions) -> dict[str, Any]:
+    config, cohort = plan.config, plan.cohort
+    scores, comparisons = [], []
+    for target in plan.targets:
+        found, paired = score_models(
+            target,
+            predictions[target.name],
+            cohort.sites,
+            cohort.subjects,
+            plan.folds,
+            config.eval.resamples,
+            config.seed,
+        )
+        scores += found
+        comparisons += paired
+    for score in scores:
+        score["marks"] = list(_marks(plan, score["model"], score["target"]))
+    fits = [_describe_fit(run, fit) for fit in plan.fits]
+    hardware = choose_hardware(config.train)
+    return {
+        "method": config.method,
+        "simulated": plan.simulated,
+        "scores": scores,
+        "comparisons": comparisons,
+        "targets": {target.name: _describe_target(target) for target in plan.targets},
+        "folds": plan.site_folds,
+        "shared_sites": plan.shared_sites,
+        "warnings": [*plan.warnings, *_kernel_warnings(plan, fits)],
+        "provenance": {
+            "data": plan.fingerprint(),
+            "seed": config.seed,
+            "scans": len(cohort),
+            "subjects": len(set(cohort.subjects)),
+            "fits": fits,
+            "device": str(hardware.device),
+            "precision": hardware.precision,
+        },
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
+    }
+
+
+def _marks(plan: Plan, model: str, target: str) -> Iterator[str]:
+    """What a reader must know wherever a score is shown."""
+    if model == "kdu" and target in plan.supervised:
+        yield "supervised"
+    if plan.shared_sites and model in (plan.config.method, "prior"):
+        yield "shared_sites"
+
+
+def _describe_target(target: Target) -> dict[str, Any]:
+    return {"kind": target.kind, "classes": list(target.classes), "scans": int(target.known.sum())}
+
+
+def _describe_fit(run: RunFolder, fit: Fit) -> dict[str, Any]:
+    path = run.fit(fit.name) / "kernel.json"
+    kernel = {key: value for key, value in read_json(path).items() if key != "format"} if path.exists() else None
+    sites = sorted(set(fit.train.cohort.sites.tolist()) - {""})
+    return {
+        "name": fit.name,
+        "scans": len(fit.train),
+        "sites": sites,
+        "folds": list(fit.folds),
+        "kernel": kernel,
+    }
+
+
+def _kernel_warnings(plan: Plan, fits: list[dict[str, Any]]) -> Iterator[str]:
+    loss = plan.config.loss
+    for name, kernel in ((fit["name"], fit["kernel"]) for fit in fits if fit["kernel"]):
+        n, share = kernel["batch_size"], kernel["share"]
+        kept = f"{name}: the kernel keeps {share:.0%} of a batch's degrees of freedom"
+        if share > 0.95 / (1 + (loss.ridge or default_ridge(n))):
+            yield f"{kept}, so the prior has almost no effect. Raise loss.sigma, or set it to auto."
+        elif share * n < 1.5:
+            yield f"{kept}, so its centroids nearly merge. Lower loss.sigma, or raise loss.share or the batch."
+        elif kernel["sigma"] and loss.sigma == "auto" and share < 0.9 * loss.share:
+            yield f"{kept}, not {loss.share:.0%}: the prior has too few distinct values for more."
+
+
+def write_predictions(plan: Plan, run: RunFolder, predictions: Predictions) -> None:
+    cohort = plan.cohort
+    who = list(zip(cohort.ids.tolist(), cohort.subjects.tolist(), cohort.sites.tolist(), plan.folds, strict=True))
+    rows, probabilities = [], []
+    for target in plan.targets:
+        for model, predicted in predictions[target.name].items():
+            for row in np.flatnonzero(target.known).tolist():
+                rows.append([*who[row], model, target.name, *_cells(target, row, predicted[row])])
+                if target.kind == "multiclass":
+                    pairs = zip(target.classes, predicted[row].tolist(), strict=True)
+                    probabilities += [[who[row][0], model, target.name, *pair] for pair in pairs]
+    header = ["id", "subject", "site", "fold", "model", "target", "truth", "prediction"]
+    write_csv(run.path / "predictions.csv", header, rows)
+    if probabilities:
+        write_csv(run.path / "probabilities.csv", ["id", "model", "target", "class", "probability"], probabilities)
+
+
+def _cells(target: Target, row: int, predicted: np.ndarray) -> tuple[object, object]:
+    truth = target.values[row]
+    if target.kind == "continuous":
+        return float(truth), float(predicted)
+    if target.kind == "binary":
+        return int(truth), float(predicted[1])
+    return target.classes[int(truth)], target.classes[predicted.argmax()]
+
+
+def write_model(plan: Plan, run: RunFolder, found: dict[str, Any]) -> None:
+    """The last fit's encoder, with probes fitted on every site."""
+    config, fit, folder = plan.config, plan.fits[-1], run.path / "model"
+    features, everyone = steps.embed(plan, run, fit).rows(plan.cohort.ids), np.ones(len(plan.cohort), bool)
+    probes = {target.name: fit_on(plan, target, features, everyone) for target in plan.targets}
+    save_probes(folder / "probes.safetensors", probes)
+    write_bytes(folder / "encoder.safetensors", (run.fit(fit.name) / "encoder.safetensors").read_bytes())
+    description = {
+        "modality": config.modality,
+        "preprocessing": {"version": plan.modality.version, **config.image.model_dump()},
+        "encoder": config.model.encoder,
+        "sites": list(plan.site_folds),
+        "estimated_by": [score for score in found["scores"] if score["model"] == config.method],
+    }
+    write_json(
+        folder / "model.json",
+        description | {key: found[key] for key in ("method", "targets", "simulated", "versions")},
+    )
