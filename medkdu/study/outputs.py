@@ -16,6 +16,7 @@ from medkdu.study.evaluate import Predictions, fit_on, save_probes
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import Fit, Plan
 from medkdu.training.hardware import choose_hardware
+from medkdu.training.loop import read_log
 
 _PACKAGES = ("medkdu", "torch", "monai", "torchio", "nibabel", "scikit-learn", "numpy")
 
@@ -47,7 +48,7 @@ def results(plan: Plan, run: RunFolder, predictions: Predictions) -> dict[str, A
         "targets": {target.name: _describe_target(target) for target in plan.targets},
         "folds": plan.site_folds,
         "shared_sites": plan.shared_sites,
-        "warnings": [*plan.warnings, *_kernel_warnings(plan, fits)],
+        "warnings": [*plan.warnings, *_vae_warnings(plan, run), *_kernel_warnings(plan, fits)],
         "provenance": {
             "data": plan.fingerprint(),
             "seed": config.seed,
@@ -84,6 +85,16 @@ def _describe_fit(run: RunFolder, fit: Fit) -> dict[str, Any]:
         "folds": list(fit.folds),
         "kernel": kernel,
     }
+
+
+def _vae_warnings(plan: Plan, run: RunFolder) -> Iterator[str]:
+    for fit in plan.fits:
+        history = read_log(run.fit(fit.name) / "vae")
+        if history and history[-1]["kl"] < 1:
+            yield (
+                f"{fit.name}: the VAE has collapsed. Its code holds {history[-1]['kl']:.2f} nats about a scan, so "
+                "the prior may be noise. Lower prior.beta, or raise prior.epochs."
+            )
 
 
 def _kernel_warnings(plan: Plan, fits: list[dict[str, Any]]) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Gathers what the report shows."""
 
-import csv
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from medkdu.study.evaluate import Predictions
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import Plan
 from medkdu.training.batches import Batches
+from medkdu.training.loop import read_log
 
 _MOST_SITES_PICTURED = 8
 
@@ -48,7 +48,6 @@ def _curves(plan: Plan, run: RunFolder) -> dict[str, dict[str, list[float]]]:
     curves: dict[str, dict[str, list[float]]] = {}
     for objective in (plan.config.prior.kind, plan.config.method):
         for fit in plan.fits:
-            if (path := run.fit(fit.name) / objective / "metrics.csv").exists():
-                rows = csv.DictReader(path.read_text().splitlines())
-                curves.setdefault(objective, {})[fit.name] = [float(row["loss"]) for row in rows]
+            if history := read_log(run.fit(fit.name) / objective):
+                curves.setdefault(objective, {})[fit.name] = [row["loss"] for row in history]
     return curves

@@ -1,5 +1,6 @@
 """The training loop of every objective."""
 
+import csv
 import time
 from collections.abc import Iterable
 from itertools import islice
@@ -77,6 +78,13 @@ def train(
     if not epochs:  # stopped between the last checkpoint and its log
         _write_log(folder, history)
     return history
+
+
+def read_log(folder: Path) -> History:
+    """A row per epoch, or none where nothing was trained."""
+    path = folder / "metrics.csv"
+    rows = csv.DictReader(path.read_text().splitlines() if path.exists() else [])
+    return [{name: float(value) for name, value in row.items()} for row in rows]
 
 
 def _write_log(folder: Path, history: History) -> None:

@@ -1,0 +1,91 @@
+"""Tiny simulated cohorts, and a recipe that runs on them in seconds."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import pytest
+
+import medkdu
+from medkdu import cli
+from medkdu.config.recipes import load_recipe
+from medkdu.files import read_tensors
+from medkdu.study.plan import make_plan
+
+TINY = Path(__file__).with_name("tiny.yaml")
+SITES = {"alpha": (6, 6), "beta": (7, 5), "gamma": (5, 7)}
+
+
+def save(path, voxels, affine=None, kind=nib.Nifti1Image):
+    nib.save(kind(voxels, np.diag([2.0, 2, 2, 1]) if affine is None else affine), path)
+    return path
+
+
+def write_cohort(root, sites=SITES, effect=2.0, prefix="p", seed=0):
+    """Each site has its own pattern, age brightens one corner, and the disease darkens another."""
+    random, rows = np.random.default_rng(seed), []
+    (root / "scans").mkdir(parents=True)
+    for site, (controls, patients) in sites.items():
+        pattern = random.normal(size=(8, 8, 8))
+        for ill in [0] * controls + [1] * patients:
+            name, age = f"{prefix}{len(rows):03d}", round(random.uniform(20, 80), 1)
+            voxels = 10 + 0.5 * pattern + random.normal(size=(8, 8, 8))
+            voxels[:3, :3, :3] += age / 10
+            voxels[5:, 5:, 5:] -= effect * ill
+            save(root / "scans" / f"{name}.nii.gz", voxels.astype(np.float32))
+            sex, volume = random.choice(["F", "M"]), round(random.normal(1400, 90), 1)
+            rows.append([name, site, ["control", "patient"][ill], age, sex, volume, f"scans/{name}.nii.gz"])
+    columns = ["participant_id", "site", "diagnosis", "age", "sex", "volume", "path"]
+    pd.DataFrame(rows, columns=columns).to_csv(root / "participants.tsv", sep="\t", index=False)
+    return root
+
+
+def table_of(root):
+    return pd.read_csv(root / "participants.tsv", sep="\t", dtype=object, keep_default_na=False)
+
+
+@contextmanager
+def editing(root):
+    table = table_of(root)
+    yield table
+    table.to_csv(root / "participants.tsv", sep="\t", index=False)
+
+
+def dotted(overrides):
+    return {key.replace("__", "."): value for key, value in overrides.items()}
+
+
+def tiny(root=None, **overrides):
+    return load_recipe(TINY, {"data.root": root, **dotted(overrides)})
+
+
+def plan_tiny(root, **overrides):
+    return make_plan(tiny(root, **overrides))
+
+
+def run_tiny(root, out, **overrides):
+    return medkdu.run(TINY, out=out, overrides={"data.root": root, **dotted(overrides)})
+
+
+def command(*words):
+    """The exit status of `medkdu WORDS`."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:  # noqa: PT012
+        patch.setattr("sys.argv", ["medkdu", *map(str, words)])
+        cli.main()
+    return stop.value.code
+
+
+def score(results, model, target, metric):
+    (found,) = [s for s in results["scores"] if (s["model"], s["target"], s["metric"]) == (model, target, metric)]
+    return found
+
+
+def same_tensors(a, b):
+    first, second = read_tensors(a)[0], read_tensors(b)[0]
+    return first.keys() == second.keys() and all(np.array_equal(first[key], second[key]) for key in first)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,58 @@
+import pytest
+import torch
+import torchio as tio
+from support import tiny
+
+from medkdu import InputError
+from medkdu.core.seeds import seeded
+from medkdu.mri.augment import Cutout, augmentation, cutout
+
+
+def test_cutout_is_one_whole_box_that_reaches_every_place():
+    starts = set()
+    with seeded(0):
+        for _ in range(200):
+            where = (cutout(torch.ones(1, 9, 12, 5), 0.25, 0.0)[0] == 0).nonzero()
+            assert len(where) == 3 * 3 * 2
+            assert (where.amax(0) - where.amin(0) + 1).tolist() == [3, 3, 2]
+            starts |= set(enumerate(where.amin(0).tolist()))
+    assert starts == {(axis, start) for axis, count in enumerate((7, 10, 4)) for start in range(count)}
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_cutout_composes_with_torchio_and_spares_labels_and_the_input(copy):
+    image, mask = torch.ones(1, 8, 8, 8), torch.ones(1, 8, 8, 8)
+    subject = tio.Subject(t1=tio.ScalarImage(tensor=image), mask=tio.LabelMap(tensor=mask))
+    result = tio.Compose([tio.RandomFlip(), Cutout(0.5, value=-1, copy=copy)], copy=copy)(subject)
+    assert (result.t1.data == -1).sum() == 64
+    assert result.mask.data.min() == image.min() == 1
+
+
+def test_named_transforms_run_in_order_with_their_arguments():
+    image = torch.rand(1, 8, 8, 8) + 1
+    steps = [{"RandomFlip": {"axes": ["LR"], "flip_probability": 1}}, {"cutout": {"fraction": 0.5}}]
+    view = augmentation(tiny(augment=steps))(image)
+    assert (view == 0).sum() == 64
+    assert torch.equal(view[view != 0], image.flip(1)[view != 0])
+
+
+def test_distances_are_in_millimetres():
+    shift = {"RandomAffine": {"scales": 0, "degrees": 0, "translation": [0, 0, 0, 0, 4, 4]}}
+    image = torch.zeros(1, 8, 8, 8)
+    image[0, 3, 3, 3] = 1
+    view = augmentation(tiny(augment=[shift]))(image)
+    assert (view > 0.5).nonzero().tolist() == [[0, 3, 3, 5]]
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ("RandomFlop", 'Did you mean "RandomFlip"'),
+        ({"RandomNoise": {"sd": 1}}, "Its arguments: mean, std"),
+        ({"Cutout": {"fraction": 2}}, "between 0 and 1"),
+        ({"Crop": {"cropping": 1, "p": 0.01}}, "changes the image's shape"),
+    ],
+)
+def test_a_bad_transform_is_refused_at_once(step, message):
+    with pytest.raises(InputError, match=message):
+        augmentation(tiny(augment=[step]))

@@ -1,0 +1,115 @@
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from medkdu import InputError
+from medkdu.config.documents import shipped
+from medkdu.config.recipes import dump_recipe, load_recipe, parse_overrides
+from medkdu.config.schema import Config
+from medkdu.data.sites import load_site_file
+
+
+def recipe(tmp_path, text, encoding="utf-8"):
+    path = tmp_path / "recipe.yaml"
+    path.write_text(text, encoding)
+    return path
+
+
+def test_bipolar_holds_the_papers_settings():
+    config = load_recipe("bipolar")
+    train = config.train
+    assert (config.method, config.prior.kind, config.loss.kernel, config.loss.t) == ("kdu", "vae", "rbf", 2)
+    assert (config.model.encoder, config.model.head_out, config.loss.ridge) == ("densenet121", 128, None)
+    assert (config.image.shape, config.image.spacing) == ((128,) * 3, (1.5,) * 3)
+    assert config.augment == ({"Cutout": {"fraction": 0.25}},)
+    assert (train.epochs, train.batch_size, train.views, config.eval.folds) == (50, 64, 2, 5)
+    assert (train.optimizer, train.lr, train.weight_decay) == ("adam", 1e-4, 5e-5)
+    assert (train.schedule, train.step_epochs, train.step_factor) == ("step", 10, 0.9)
+
+
+@pytest.mark.parametrize("name", shipped("configs"))
+def test_a_resolved_recipe_reads_back_the_same(name, tmp_path):
+    config = load_recipe(name, {"data.root": tmp_path / "no: way", "eval.covariates": ["010", "NO", "null"]})
+    assert load_recipe(recipe(tmp_path, dump_recipe(config))) == config
+
+
+@pytest.mark.parametrize("name", shipped("sites"))
+def test_shipped_site_files_are_valid(name):
+    _, site_file = load_site_file(name)
+    assert site_file.sites or site_file.exclude
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_yaml_guesses_nothing(tmp_path, encoding):
+    text = "seed: 010\ntrain: {lr: 1e-4}\nloss:\neval: {covariates: [NO, 1.10, âge]}"
+    config = load_recipe(recipe(tmp_path, text, encoding))
+    assert (config.seed, config.train.lr, config.eval.covariates) == (10, 1e-4, ("NO", "1.10", "âge"))
+
+
+def test_overrides_take_short_forms():
+    words = ["eval.targets=age,sex", "image.shape=64", "loss.ridge=null", "augment=[cutout, {RandomFlip: {p: 5e-1}}]"]
+    config = load_recipe("bipolar", parse_overrides(words))
+    assert [target.column for target in config.eval.targets] == ["age", "sex"]
+    assert (config.image.shape, config.image.spacing) == ((64, 64, 64), (1.5, 1.5, 1.5))
+    assert config.augment == ({"cutout": {}}, {"RandomFlip": {"p": 0.5}})
+
+
+def test_paths_count_from_where_they_were_written(tmp_path, monkeypatch):
+    path = recipe(tmp_path, "extends: bipolar\ndata: {root: scans, table: list.csv}\ntrain.epochs: 3")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    config = load_recipe(path, {"pretrain_data.root": "healthy"})
+    assert (config.data.root, config.data.table) == (tmp_path / "scans", tmp_path / "scans/list.csv")
+    assert config.pretrain_data.root == tmp_path / "elsewhere/healthy"
+    assert (config.train.epochs, config.train.weight_decay) == (3, 5e-5)
+
+
+def test_a_table_in_two_places_is_not_guessed(tmp_path, monkeypatch):
+    (tmp_path / "scans").mkdir()
+    (tmp_path / "t.csv").touch()
+    monkeypatch.chdir(tmp_path)
+    overrides = {"data.root": "scans", "data.table": "t.csv"}
+    assert load_recipe("bipolar", overrides).data.table == tmp_path / "t.csv"
+    (tmp_path / "scans/t.csv").touch()
+    with pytest.raises(InputError, match="Give the full path"):
+        load_recipe("bipolar", overrides)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {epoch: 3}", 'unknown key "train.epoch". Did you mean "epochs"'),
+        ("eval: {targets: [{column: a, clases: [x]}]}", 'Did you mean "classes"'),
+        ("seed: 1\nseed: 2", 'line 2: the key "seed" is given twice'),
+        ("train: {batch_size: 1}", "train.batch_size is '1'"),
+        ("train: {lr: nan}", "train.lr"),
+        ("loss: {sigma: wide}", 'loss.sigma: give a positive number or "auto"'),
+        ("prior: {kind: none}", "method=kdu needs a prior"),
+        ("prior: {columns: [age]}", "would ignore prior.columns"),
+        ("data: {orientation: LRS}", "no orientation"),
+        ("image: {shape: [1, 2]}", "one number or three"),
+        ("augment: [{Cutout: 0.3}]", "augment"),
+        ("format: 2", "format"),
+        ("extends: recipe.yaml", "extends itself"),
+        ("train:\n\tepochs: 3", "line 2"),
+        ("seed: !!python/name:os.getcwd", "line 1"),
+        ("- a", "key: value"),
+    ],
+)
+def test_bad_recipes_are_explained(tmp_path, text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_recipe(recipe(tmp_path, text))
+
+
+def test_every_key_is_documented():
+    def keys(model, prefix=""):
+        for name, field in model.model_fields.items():
+            if isinstance(field.default, BaseModel) and name != "pretrain_data":
+                yield from keys(type(field.default), f"{prefix}{name}.")
+            else:
+                yield prefix + name
+
+    page = (Path(__file__).parents[1] / "docs/recipes.md").read_text()
+    assert [key for key in keys(Config) if f"`{key}`" not in page] == []
