@@ -110,7 +110,7 @@ def test_a_site_file_declares_names_spellings_and_folds(root, tmp_path):
         table["site"] = table["site"].map({"alpha": "NA", "beta": "NO", "gamma": "010"})
         table.loc[12, "site"] = "Oslo"
         table.loc[[6, 7], "diagnosis"] = ["BD I", "bd ii"]
-        table.rename(columns={"site": "Hospital"}, inplace=True)
+        table["Hospital"] = table.pop("site")
     with pytest.raises(InputError, match="really called NA"):
         plan_tiny(root, data__columns__site="hospital")
     text = """
@@ -135,7 +135,7 @@ def test_a_site_file_declares_names_spellings_and_folds(root, tmp_path):
         ("age", "-9999", 'row 5: -9999 in column "age" looks like a code'),
         ("age", "-1", "looks like a code"),
         ("age", "89+", 'row 5: "89+" in column "age" is not a plain number'),
-        ("diagnosis", "patinet", "patinet"),
+        ("diagnosis", "patinet", 'only this row has "patinet" for "diagnosis". Did you mean "patient"?'),
     ],
 )
 def test_a_bad_cell_is_refused(root, column, value, message):

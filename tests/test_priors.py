@@ -51,9 +51,10 @@ def test_the_vae_learns_what_varies_between_scans(clean_root, tmp_path):
     assert np.corrcoef(design @ np.linalg.lstsq(design, age)[0], age)[0, 1] > 0.8
 
 
-def test_a_collapsed_vae_is_a_warning(clean_root, tmp_path):
-    results = run_tiny(clean_root, tmp_path, prior__beta=1e4, prior__epochs=30, prior__lr=0.1, eval__folds=2)
+def test_a_collapsed_vae_is_a_warning(clean_root, finished, tmp_path):
+    results = run_tiny(clean_root, tmp_path, prior__beta=1e4, prior__epochs=100, prior__lr=0.01, eval__folds=2)
     assert any("collapsed" in warning for warning in results["warnings"])
+    assert "collapsed" not in (finished / "results.json").read_text()
 
 
 @pytest.mark.parametrize("name", ["f.csv", "f.npz", "f.safetensors"])

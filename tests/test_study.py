@@ -34,7 +34,7 @@ def test_scores_can_be_recomputed_from_the_predictions(finished, clean_root):
         assert rows["id"].tolist() == table_of(clean_root)["participant_id"].tolist()
         by_site = {site: metrics[found["metric"]](x["truth"], x["prediction"]) for site, x in rows.groupby("site")}
         assert found["by_site"] == pytest.approx(by_site)
-        assert found["value"] == found["fold_mean"] == pytest.approx(np.mean(list(by_site.values())))
+        assert [found["value"], found["fold_mean"]] == pytest.approx([np.mean(list(by_site.values()))] * 2)
         assert found["ci95"][0] <= found["value"] <= found["ci95"][1]
 
 

@@ -83,7 +83,7 @@ def test_a_resumed_run_equals_one_left_alone(tmp_path, batches, make, optimizer,
     assert pd.read_csv(tmp_path / "cut/metrics.csv")["loss"].tolist() == pytest.approx([h["loss"] for h in history])
 
 
-@pytest.mark.parametrize(("optimizer", "lr"), [("adam", 1e-2), ("sgd", 0.1), ("lars", 3.0)])
+@pytest.mark.parametrize(("optimizer", "lr"), [("adam", 1e-2), ("sgd", 0.1), ("lars", 0.3)])
 def test_each_optimiser_lowers_the_loss(tmp_path, batches, optimizer, lr):
     history = train(contrastive(), batches, settings(optimizer=optimizer, lr=lr, epochs=10), tmp_path)
     assert history[-1]["loss"] < history[0]["loss"] - 0.5

@@ -53,7 +53,21 @@ def _read(spec: schema.Target, cohort: Cohort) -> Target:
             f"{where} should have two classes, and has: {listing(groups)}. Group or ignore the values, as in "
             f"{example}classes: {{control: [HC], case: [BD1, BD2]}}, ignore: [other]}}]'."
         )
+    if spec.kind == "auto" and not spec.classes and len(groups) > 2:
+        _refuse_stray_classes(text, cohort)
     return Target(spec.column, _class_numbers(text, groups, cohort), tuple(groups))
+
+
+def _refuse_stray_classes(text: pd.Series, cohort: Cohort) -> None:
+    """A typing error would otherwise turn a binary target into one with three classes."""
+    counts = text.map(text.value_counts())
+    refuse(
+        [
+            f'{cohort.samples["where"][row]}: only this row has "{value}" for "{text.name}".'
+            f"{did_you_mean(value, text[counts > 1].unique())} Correct it, or give the target an ignore list or a kind."
+            for row, value in text[counts == 1].items()
+        ]
+    )
 
 
 def _class_order(name: str) -> tuple[bool, float, str]:
