@@ -18,16 +18,17 @@ model:
   encoder: convnet
 loss:
   sigma: auto
+  share: 0.7
 prior:
   kind: vae
-  dim: 32
-  epochs: 15
+  dim: 96
+  epochs: 25
   batch_size: 16
   lr: 2e-3
 
 train:
   epochs: 30
-  batch_size: 64
+  batch_size: 32
   micro_batch: null
   optimizer: adamw
   lr: 2e-3

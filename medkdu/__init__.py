@@ -11,8 +11,8 @@ from medkdu.errors import InputError, TrainingError
 if TYPE_CHECKING:
     from medkdu.core.losses import DecoupledUniformity, KernelDecoupledUniformity
     from medkdu.data.tables import read_table
-    from medkdu.mri.volumes import read_image
     from medkdu.study.api import run
+    from medkdu.study.modalities import read_image
 
 __version__ = "0.1.0"
 
@@ -30,7 +30,7 @@ __all__ = [
 _HOMES = {
     "DecoupledUniformity": "medkdu.core.losses",
     "KernelDecoupledUniformity": "medkdu.core.losses",
-    "read_image": "medkdu.mri.volumes",
+    "read_image": "medkdu.study.modalities",
     "read_table": "medkdu.data.tables",
     "run": "medkdu.study.api",
 }

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +13,7 @@ from medkdu.console import say
 from medkdu.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
+    from medkdu.config.recipes import Sweep
     from medkdu.config.schema import Config
     from medkdu.study.api import Step
     from medkdu.study.folder import RunFolder
@@ -23,6 +25,12 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as data.root=scans.")
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")]
+
+
+class Modality(StrEnum):
+    mri = "mri"
+    xray = "xray"
+    natural = "natural"
 
 
 def _show_version(wanted: bool) -> None:
@@ -39,32 +47,42 @@ def _options(
 
 
 @app.command()
-def demo(out: Out = Path("runs/demo")) -> None:
-    """Simulate a multi-site MRI cohort and run a whole study on it."""
+def demo(
+    modality: Annotated[Modality, typer.Argument(help="The kind of image.")] = Modality.mri,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. By default, one in runs/.")] = None,
+) -> None:
+    """Simulate a cohort and run a whole study on it."""
     from medkdu.study.demo import demo
     from medkdu.training.hardware import reuse_large_buffers
 
     reuse_large_buffers()
-    _show(demo(out))
+    _show(demo(modality.value, out))
 
 
 @app.command()
 def check(recipe: Recipe, overrides: Overrides = None) -> None:
     """Read the data and check the design, without training."""
-    config = _load(recipe, overrides)
+    loaded = _load(recipe, overrides)
+    from medkdu.config.recipes import Sweep
     from medkdu.study.api import check
 
-    print(f"Ready to run, with {len(check(config).warnings)} warning(s).")
+    configs = [point.config for point in loaded.points] if isinstance(loaded, Sweep) else [loaded]
+    print(f"Ready to run, with {len({warning for x in configs for warning in check(x).warnings})} warning(s).")
 
 
 def _add_step(name: str, until: "Step", summary: str) -> None:
     @app.command(name, help=summary)
     def step(recipe: Recipe, out: Out, overrides: Overrides = None) -> None:
         config = _load(recipe, overrides)
-        from medkdu.study.api import advance
+        from medkdu.config.recipes import Sweep
+        from medkdu.report.findings import sweep_summary
+        from medkdu.study.api import advance, advance_sweep
         from medkdu.training.hardware import reuse_large_buffers
 
         reuse_large_buffers()
+        if isinstance(config, Sweep):
+            print(f"{sweep_summary(advance_sweep(config, out, until))}\n\nEvery run and score: {out}")
+            return
         folder = advance(config, out, until)
         if until == "evaluate":
             _show(folder)
@@ -79,10 +97,10 @@ _add_step("embed", "embed", "Go as far as embedding the cohort.")
 _add_step("evaluate", "evaluate", "Go on to the scores, model and report.")
 
 
-def _load(recipe: str, overrides: list[str] | None) -> "Config":
-    from medkdu.config.recipes import load_recipe, parse_overrides
+def _load(recipe: str, overrides: list[str] | None) -> "Config | Sweep":
+    from medkdu.config.recipes import load_recipes, parse_overrides
 
-    return load_recipe(recipe, parse_overrides(overrides or []))
+    return load_recipes(recipe, parse_overrides(overrides or []))
 
 
 def _show(folder: "RunFolder") -> None:

@@ -5,6 +5,7 @@ import csv
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -33,6 +34,22 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `path` once it is whole, unless another process was first."""
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        try:
+            scratch.rename(path)
+        except OSError:
+            if not path.is_dir():
+                raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -64,6 +81,14 @@ def read_text(path: Path) -> str:
             if "\0" not in text:
                 return text
     raise InputError(f"{path}: this is not a text file. Check the path, or save the file as UTF-8.")
+
+
+def open_array(path: Path) -> np.ndarray:
+    """Memory-map an .npy file. Nothing is unpickled."""
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: not a whole .npy array of numbers ({error}). Copy or save it again.") from error
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

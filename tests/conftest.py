@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,11 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MEDKDU_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_prior_from_another_test(_private_cache):
+    shutil.rmtree(Path(os.environ["MEDKDU_CACHE"], "priors"), ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

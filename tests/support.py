@@ -89,3 +89,10 @@ def same_tensors(a, b):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def small(modality, root, **overrides):
+    """The tiny recipe's overrides for pictures."""
+    target = "Edema" if modality == "xray" else "label"
+    settings = {"modality": modality, "image__spacing": 1.5, "image__shape": 16, "eval__targets": target}
+    return {"root": root, **settings, "prior__kind": "pca", **overrides}

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torchio as tio
@@ -5,14 +6,14 @@ from support import tiny
 
 from medkdu import InputError
 from medkdu.core.seeds import seeded
-from medkdu.mri.augment import Cutout, augmentation, cutout
+from medkdu.mri.augment import Cutout, augmentation
 
 
 def test_cutout_is_one_whole_box_that_reaches_every_place():
     starts = set()
     with seeded(0):
         for _ in range(200):
-            where = (cutout(torch.ones(1, 9, 12, 5), 0.25, 0.0)[0] == 0).nonzero()
+            where = (Cutout()(torch.ones(1, 9, 12, 5))[0] == 0).nonzero()
             assert len(where) == 3 * 3 * 2
             assert (where.amax(0) - where.amin(0) + 1).tolist() == [3, 3, 2]
             starts |= set(enumerate(where.amin(0).tolist()))
@@ -31,16 +32,19 @@ def test_cutout_composes_with_torchio_and_spares_labels_and_the_input(copy):
 def test_named_transforms_run_in_order_with_their_arguments():
     image = torch.rand(1, 8, 8, 8) + 1
     steps = [{"RandomFlip": {"axes": ["LR"], "flip_probability": 1}}, {"cutout": {"fraction": 0.5}}]
-    view = augmentation(tiny(augment=steps))(image)
+    steps = [{"Cutout": {"value": 7}}, *steps]
+    drawn = augmentation(tiny(augment=steps))
+    assert (drawn.first(image) == 7).sum() == 8
+    view = drawn.batched[0](drawn.first(image)[None], np.full((1, 4), 0.5))[0]
     assert (view == 0).sum() == 64
-    assert torch.equal(view[view != 0], image.flip(1)[view != 0])
+    assert torch.equal(view[view % 7 != 0], image.flip(1)[view % 7 != 0])
 
 
 def test_distances_are_in_millimetres():
     shift = {"RandomAffine": {"scales": 0, "degrees": 0, "translation": [0, 0, 0, 0, 4, 4]}}
     image = torch.zeros(1, 8, 8, 8)
     image[0, 3, 3, 3] = 1
-    view = augmentation(tiny(augment=[shift]))(image)
+    view = augmentation(tiny(augment=[shift])).first(image)
     assert (view > 0.5).nonzero().tolist() == [[0, 3, 3, 5]]
 
 
@@ -49,7 +53,7 @@ def test_distances_are_in_millimetres():
     [
         ("RandomFlop", 'Did you mean "RandomFlip"'),
         ({"RandomNoise": {"sd": 1}}, "Its arguments: mean, std"),
-        ({"Cutout": {"fraction": 2}}, "between 0 and 1"),
+        ({"Cutout": {"fraction": 2}}, "less than 1"),
         ({"Crop": {"cropping": 1, "p": 0.01}}, "changes the image's shape"),
     ],
 )

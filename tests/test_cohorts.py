@@ -67,7 +67,7 @@ def test_openbhb_is_read_as_it_is(tmp_path, clean_root):
         np.save(folder / f"sub-{name}_preproc-quasiraw_T1w.npy", array[None] ** 2)
     table["siteXacq"] = table["site"].map({"alpha": "0.0", "beta": "1.0", "gamma": "10.0"})
     table.drop(columns=["site", "path"]).to_csv(root / "participants.tsv", sep="\t", index=False)
-    assert len(assert_same_scans(root, clean_root, **STACK).site_folds) == 3
+    assert len(assert_same_scans(root, clean_root, **STACK).design.groups) == 3
 
 
 @pytest.mark.parametrize("layout", ["sub-{0}/ses-1/anat/sub-{0}_ses-1_T1w.nii.gz", "mri/mwp1{0}_T1w.nii.gz"])
@@ -87,7 +87,7 @@ def test_scans_are_found_by_id_without_a_path_column(root, clean_root, layout):
 def test_spellings_of_one_site_are_one_site(root):
     with editing(root) as table:
         table.loc[:2, "site"] = [" Alpha", "ALPHA", "ál-pha"]
-    assert plan_tiny(root).site_folds == {"alpha": 0, "beta": 1, "gamma": 2}
+    assert plan_tiny(root).design.groups == {"alpha": 0, "beta": 1, "gamma": 2}
 
 
 def test_a_misspelt_site_is_a_warning_or_with_a_site_file_an_error(root):
@@ -120,7 +120,7 @@ def test_a_site_file_declares_names_spellings_and_folds(root, tmp_path):
     folds: {NA: 1, NO: 1, 010: 2}
     """
     plan = plan_tiny(root, data__sites=site_file(tmp_path, text))
-    assert plan.site_folds == {"010": 2, "NA": 1, "NO": 1}
+    assert plan.design.groups == {"010": 2, "NA": 1, "NO": 1}
     assert (plan.targets[0].classes, plan.targets[0].values.sum()) == (("control", "patient"), 18)
 
 
@@ -195,9 +195,11 @@ def test_the_cache_is_keyed_on_file_and_settings(root, monkeypatch):
 
     read.clear()
     save(root / "scans/p005.nii.gz", np.random.default_rng(1).random((9, 8, 8), np.float32))
-    first.scans.files[7].write_bytes(b"cut short")
     second = plan_tiny(root)
-    assert sorted(read) == ["p005.nii.gz", "p007.nii.gz"]
+    assert read == ["p005.nii.gz"]
+    second.scans.files[5].write_bytes(b"cut short")
+    assert plan_tiny(root).scans.digests.tolist() == second.scans.digests.tolist()
+    assert read == ["p005.nii.gz"] * 2
     assert np.flatnonzero(first.scans.digests != second.scans.digests).tolist() == [5]
     assert any("different grids (35 at 8×8×8" in warning for warning in second.warnings)
 

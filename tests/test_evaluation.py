@@ -142,3 +142,23 @@ def test_the_gram_route_equals_a_probe_on_the_voxels(monkeypatch, classes):
         for x in (flat, voxels.coordinates(voxels.gram_matrix(images.__getitem__, 50), train))
     )
     np.testing.assert_allclose(short, direct, atol=1e-3)
+
+
+def test_a_large_cohorts_probe_is_the_same_model():
+    random = np.random.default_rng(0)
+    features = (random.normal(size=(2600, 20)) @ random.normal(size=(20, 20))).astype(np.float32)
+    truth = np.digitize(features[:, 0] + random.normal(0, 2, 2600), [-1, 1]).astype(float)
+    probe = fit_probe(features, truth, 3, np.full(2600, "all"), np.arange(2600).astype(str), metric="accuracy")
+    standard = (features - features.mean(0, dtype=float)) / features.std(0) / 20**0.5
+    expected = LogisticRegression(C=1 / (2600 * probe.penalty), tol=1e-9, max_iter=5000).fit(standard, truth)
+    np.testing.assert_allclose(probe.predict(features), expected.predict_proba(standard), atol=5e-3)
+
+
+def test_folds_of_one_site_are_not_pooled_for_an_auc():
+    folds = np.random.default_rng(0).integers(0, 5, len(LABELS))
+    others = np.array([LABELS[folds != fold].mean() for fold in folds])
+    assert metrics.roc_auc_score(LABELS, others) < 0.49
+    scores, _ = score_models(
+        Target("y", LABELS, ("a", "b")), {"m": two_columns(others)}, SITES, SUBJECTS, folds, 100, 0
+    )
+    assert scores[0]["value"] == 0.5

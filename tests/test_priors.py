@@ -65,7 +65,7 @@ def test_a_file_is_joined_by_id(clean_root, tmp_path, name):
     Features(ids, values, "elsewhere", ["stranger"]).save(tmp_path / "f.safetensors")
     features = from_file(clean_root, tmp_path, name)
     np.testing.assert_array_equal(features.rows(IDS), VALUES)
-    assert (features.fitted_on is None) == (name != "f.safetensors")
+    assert ("stranger" in features.fitted_on) == (name == "f.safetensors")
 
 
 def test_a_file_is_joined_by_participant_and_session(root, tmp_path):
@@ -96,7 +96,7 @@ def test_a_bad_file_is_refused(clean_root, tmp_path, arrays, message):
 
 
 def test_features_fitted_on_the_scored_subjects_are_refused(clean_root, finished):
-    with pytest.raises(InputError, match="fitted on 24 subject"):
+    with pytest.raises(InputError, match="fitted on 12 held-out subject"):
         plan_tiny(clean_root, prior__kind="file", prior__path=finished / "fits/fold-0/embedding.safetensors")
 
 

@@ -14,10 +14,10 @@ from sklearn.metrics import roc_auc_score
 from support import TINY, command, editing, run_tiny, same_tensors, score, snapshot, table_of, write_cohort
 
 import medkdu
-from medkdu.config.schema import Data, Image
+from medkdu.config.schema import Data, Image, Model
 from medkdu.data.features import Features
 from medkdu.files import read_json
-from medkdu.models.encoders import ENCODERS
+from medkdu.models.encoders import build_encoder
 from medkdu.mri.prepare import prepare
 
 MODELS = ["kdu", "random", "prior", "raw", "demographics"]
@@ -48,7 +48,7 @@ def test_planted_effects_are_found_and_covariates_do_not_hold_the_target(finishe
 
 def test_the_model_folder_alone_scores_a_scan(finished, clean_root):
     description = read_json(finished / "model/model.json")
-    encoder = ENCODERS[description["encoder"]].build().eval()
+    encoder = build_encoder(Model(**description["encoder"]), (1, 8, 8, 8)).eval()
     encoder.load_state_dict(load_file(finished / "model/encoder.safetensors"))
     image = Image(**{key: value for key, value in description["preprocessing"].items() if key != "version"})
     table = table_of(clean_root)

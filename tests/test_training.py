@@ -9,16 +9,18 @@ from support import plan_tiny, same_tensors
 from torch import nn
 
 from medkdu import KernelDecoupledUniformity, TrainingError
-from medkdu.config.schema import Train
+from medkdu.config.schema import Model, Train
 from medkdu.core.seeds import seeded
+from medkdu.data.augmentation import Augmentation
 from medkdu.files import read_tensors
-from medkdu.models.encoders import ENCODERS, projection_head
+from medkdu.methods.contrastive import Contrastive
+from medkdu.models.encoders import build_encoder, projection_head
 from medkdu.models.vae import VAE
+from medkdu.priors.vae import VAEObjective
 from medkdu.training.batches import Batches
 from medkdu.training.gradients import backpropagate
 from medkdu.training.hardware import choose_hardware
 from medkdu.training.loop import train
-from medkdu.training.objectives import UniformityObjective, VAEObjective
 from medkdu.training.optimisers import learning_rate
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -33,7 +35,7 @@ def batches(clean_root):
 def contrastive(norm=nn.BatchNorm3d):
     with seeded(0):
         encoder = nn.Sequential(nn.Conv3d(1, 4, 3, 2), norm(4), nn.ReLU(), nn.Flatten())
-        return UniformityObjective(encoder, projection_head(108, 16, 8), KernelDecoupledUniformity(sigma=1.0))
+        return Contrastive(encoder, projection_head(108, 16, 8), KernelDecoupledUniformity(sigma=1.0))
 
 
 def generative(shape=(8, 8, 8)):
@@ -42,7 +44,7 @@ def generative(shape=(8, 8, 8)):
 
 
 def settings(**changes):
-    return Train(**{"epochs": 4, "lr": 1e-2, "device": "cpu", "schedule": "cosine", **changes})
+    return Train(**{"epochs": 4, "lr": 1e-2, "device": "cpu", "precision": "fp32", "schedule": "cosine", **changes})
 
 
 def spoil(objective, after, change):
@@ -94,13 +96,14 @@ def test_each_sample_meets_its_own_prior_row(tmp_path, batches):
     objective.encoder.register_forward_pre_hook(lambda _, args: seen.append(args[0][:, 0, 0, 0, 0]))
     objective.loss.register_forward_pre_hook(lambda _, args: seen.append(args[1]))
     prior = torch.stack([batches.scans[row][0, 0, 0, 0] for row in range(36)])
-    train(objective, replace(batches, views=1, augmentation=None), settings(epochs=1), tmp_path, prior)
+    train(objective, replace(batches, views=1, augmentation=Augmentation()), settings(epochs=1), tmp_path, prior)
     assert torch.equal(torch.cat(seen[::2]), torch.cat(seen[1::2]))
 
 
 def test_views_differ_by_view_and_epoch_but_not_by_workers(batches):
-    assert not torch.equal(batches[0, 3][0][0], batches[0, 3][0][1])
-    assert not torch.equal(batches[0, 3][0], batches[1, 3][0])
+    assert not torch.equal(*batches.draw(0, [3])[0])
+    assert not torch.equal(batches.draw(0, [3]), batches.draw(1, [3]))
+    assert torch.equal(batches.draw(0, [3])[0], batches.draw(0, [9, 3, 4])[1])
     assert batches.rows(0) != batches.rows(1)
     alone, shared = (
         torch.cat([views for views, _ in batches.load(range(2), choose_hardware(settings(workers=workers)))])
@@ -168,7 +171,7 @@ def test_micro_batches_give_the_whole_batchs_gradient():
 def test_bf16_follows_fp32_and_keeps_depth_two_convolutions_out_of_it():
     with seeded(1):
         encoder = nn.Sequential(nn.Conv3d(1, 16, 3, 2, 1), nn.Tanh(), nn.Conv3d(16, 8, 3, 1, 1), nn.Flatten())
-        objective = UniformityObjective(encoder, nn.Linear(8 * 2 * 4 * 4, 8), KernelDecoupledUniformity())
+        objective = Contrastive(encoder, nn.Linear(8 * 2 * 4 * 4, 8), KernelDecoupledUniformity())
         views = torch.randn(8, 2, 1, 4, 8, 8)
     dtypes = []
     for layer in encoder[::2]:
@@ -201,7 +204,7 @@ def test_the_vae_objective_is_the_beta_elbo_at_any_shape(shape):
 def test_densenet_weights_load_into_plain_monai():
     from monai.networks.nets import DenseNet121
 
-    encoder, plain = ENCODERS["densenet121"].build().eval(), DenseNet121(3, 1, 1024).eval()
+    encoder, plain = build_encoder(Model(), (1, 32, 32, 32)).eval(), DenseNet121(3, 1, 1024).eval()
     missing, unexpected = plain.load_state_dict(encoder.state_dict(), strict=False)
     assert (missing, unexpected) == (["class_layers.out.weight", "class_layers.out.bias"], [])
     images = torch.rand(2, 1, 32, 32, 32)
@@ -215,5 +218,5 @@ def test_the_accelerator_agrees_with_the_cpu_and_trains(tmp_path, batches):
     cpu = gradient(contrastive(), views, prior)[1]
     gpu = gradient(contrastive(), views, prior, device="auto", precision="fp32")[1]
     assert (cpu - gpu).norm() < 1e-2 * cpu.norm()
-    history = train(contrastive(), batches, settings(device="auto", epochs=10), tmp_path)
+    history = train(contrastive(), batches, settings(device="auto", precision="auto", epochs=10), tmp_path)
     assert history[-1]["loss"] < history[0]["loss"] - 0.5

@@ -1,29 +1,89 @@
 """From a recipe and overrides to a `Config`, and back to YAML."""
 
-from collections.abc import Iterable, Mapping
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from medkdu.config.documents import Section, find_yaml, parse_yaml, read_yaml, shipped, validate
+from medkdu.config.fields import as_list
 from medkdu.config.schema import Config
 from medkdu.errors import InputError
 
 _COHORTS = ("data", "pretrain_data")
 
 
-def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
+@dataclass(frozen=True)
+class Point:
+    """One run of a sweep. `name` is its folder's."""
+
+    name: str
+    values: dict[str, str]
+    config: Config
+
+
+@dataclass(frozen=True)
+class Sweep:
+    points: list[Point]
+
+
+def load_recipes(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> Config | Sweep:
     """Paths in a file count from that file, and paths in overrides from the working directory."""
-    content = _read(find_yaml(str(recipe), "configs"), seen=())
-    content = _merge(content, _anchor(_nest(overrides or {}), Path()))
+    content, changes = _read(find_yaml(str(recipe), "configs"), seen=()), _anchor(_nest(overrides or {}), Path())
+    source = f"{recipe} with its overrides" if overrides else str(recipe)
+    # A key that the overrides fix is no longer swept, and `sweep=null` ends the sweep.
+    fixed = dict(flatten(changes))
+    axes = {key: x for key, x in content.pop("sweep", {}).items() if key not in fixed}
+    axes = {} if "sweep" in (overrides or {}) and not changes["sweep"] else axes | changes.get("sweep", {})
+    changes.pop("sweep", None)
+    content, axes = _merge(content, changes), {key: values for key, values in axes.items() if values}
+    if not axes:
+        return _config(content, source)
+    points = []
+    for chosen in product(*axes.values()):
+        values = {key: text for key, (text, _) in zip(axes, chosen, strict=True)}
+        name = ",".join(f"{key}={_folder_safe(text)}" for key, text in values.items())
+        merged = reduce(_merge, (change for _, change in chosen), content)
+        points.append(Point(name, values, _config(merged, f"{source}, at {name}")))
+    if len({point.name.casefold() for point in points}) < len(points):
+        raise InputError(f"{source}: the sweep lists a value twice. Keep one.")
+    return Sweep(points)
+
+
+def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    loaded = load_recipes(recipe, overrides)
+    if isinstance(loaded, Sweep):
+        raise InputError(f"{recipe} is a sweep, and this command takes one run. Add sweep=null.")
+    return loaded
+
+
+def flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _folder_safe(text: str) -> str:
+    safe = re.sub(r"[^A-Za-z0-9._+-]+", "_", text)[-40:]
+    return safe if safe == text else f"{safe}-{zlib.crc32(text.encode()):08x}"
+
+
+def _config(content: dict[str, Any], source: str) -> Config:
+    content = {key: dict(value) if isinstance(value, dict) else value for key, value in content.items()}
     for section, field in Config.model_fields.items():
         if isinstance(field.default, Section) and content.get(section) is None:
             content[section] = {}  # a heading with nothing under it
     for section in _COHORTS:
         if isinstance(content.get(section), dict):
             _find_in_root(content[section])
-    source = f"{recipe} with its overrides" if overrides else str(recipe)
     return validate(Config, content, source)
 
 
@@ -94,6 +154,13 @@ def _anchor(content: dict[str, Any], base: Path) -> dict[str, Any]:
             section[key] = str((base / Path(text).expanduser()).resolve())
         else:
             section[key] = text
+    if "sweep" in content:
+        if not isinstance(content["sweep"], dict | None):
+            raise InputError("sweep must list values under keys, as in sweep.seed=0,1,2.")
+        content["sweep"] = {
+            key: [("null" if x is None else str(x), _anchor(_nest({key: x}), base)) for x in as_list(values)]
+            for key, values in flatten(content["sweep"] or {})
+        }
     return content
 
 

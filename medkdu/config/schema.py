@@ -1,5 +1,6 @@
 """The validated recipe. docs/recipes.md describes every key."""
 
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -21,6 +22,36 @@ from medkdu.files import FORMAT
 AtLeastTwo = Annotated[int, Field(ge=2)]
 Format = Annotated[int, Field(ge=1, le=FORMAT)]
 Spacing = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(as_triple)]
+Layout = Literal["auto", "table", "chexpert", "folders", "npz", "cifar10", "cifar100", "stl10", "cub200", "utzappos"]
+MethodName = Literal[
+    "kdu", "du", "simclr", "byol", "mocov2", "mocov3", "cclk", "yaware", "genesis", "vae", "supervised"
+]
+KERNEL_METHODS = ("kdu", "cclk", "yaware")
+
+# What a recipe of each modality starts from, where that is not a field's own default.
+_STARTS: dict[str, dict[str, Any]] = {
+    "mri": {"augment": ["Cutout"]},
+    "xray": {
+        "image": {"shape": 224, "mean": 0.5024, "std": 0.2898},
+        "model": {"encoder": "resnet18"},
+        "augment": ["RandomResizedCrop", "RandomHorizontalFlip", "RandomRotation"],
+    },
+    "natural": {
+        "image": {"shape": 224, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
+        "model": {"encoder": "resnet18"},
+        "augment": ["all"],
+    },
+}
+# Keys that only some modalities read. In any other, a value would be ignored without a word.
+_ONLY_FOR = {
+    ("mri",): (
+        "image.spacing", "image.centre", "image.normalise",
+        "data.pattern", "data.stack", "data.orientation", "data.voxel_mm",
+    ),
+    ("xray", "natural"): ("image.resize", "image.mean", "image.std", "image.bits", "data.layout"),
+    ("xray",): ("data.views",),
+    ("natural",): ("data.download", "data.classes"),
+}  # fmt: skip
 
 
 class Columns(Section):
@@ -29,12 +60,17 @@ class Columns(Section):
     session: str | None = None
     study: str | None = None
     site: str | None = None
+    split: str | None = None
     path: str | None = None
 
 
 class Data(Section):
     root: Path | None = None
     table: Path | None = None
+    layout: Layout = "auto"
+    download: bool = False
+    classes: Names = ()
+    views: Names = ()
     sites: str | None = None
     columns: Columns = Columns()
     missing: Names = ()
@@ -64,14 +100,30 @@ class Data(Section):
 
 
 class Image(Section):
-    shape: Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], BeforeValidator(as_triple)] = (128,) * 3
+    shape: Annotated[tuple[PositiveInt, ...], BeforeValidator(as_list)] = (128,) * 3
     spacing: Spacing = (1.5,) * 3
     centre: Annotated[tuple[float, float, float], BeforeValidator(as_triple)] | None = None
     normalise: Literal["zscore", "none"] = "zscore"
+    resize: PositiveInt | None = None
+    mean: Annotated[tuple[float, ...], BeforeValidator(as_list)] = ()
+    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(as_list)] = ()
+    bits: Annotated[int, Field(ge=0, le=64)] = 0
+
+    @property
+    def stored(self) -> tuple[int, ...]:
+        """The sides of a cached image, which crops are taken from."""
+        return tuple(round(side * self.resize / min(self.shape)) for side in self.shape) if self.resize else self.shape
+
+    @model_validator(mode="after")
+    def _crop_fits(self) -> Self:
+        if self.resize and self.resize < min(self.shape, default=0):
+            raise ValueError(f"resize is {self.resize}, less than the shape that is cut from it. Raise or unset it.")
+        return self
 
 
 class Model(Section):
-    encoder: Literal["densenet121", "convnet"] = "densenet121"
+    encoder: Literal["densenet121", "convnet", "resnet18", "resnet50"] = "densenet121"
+    stem: Literal["large", "small"] = "large"
     head_hidden: PositiveInt = 512
     head_out: PositiveInt = 128
 
@@ -82,28 +134,37 @@ class Loss(Section):
     share: Annotated[float, Field(gt=0, lt=1)] = 0.25
     t: PositiveFloat = 2.0
     ridge: PositiveFloat | None = None
+    temperature: PositiveFloat = 0.1
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.99
+    queue: PositiveInt = 4096
 
 
 class Prior(Section):
-    kind: Literal["vae", "columns", "pca", "file", "none"] = "vae"
+    kind: Literal["vae", "dcgan", "pca", "columns", "attributes", "gloria", "hub", "file", "run", "none"] = "vae"
     columns: Names = ()
     path: Path | None = None
+    model: str | None = None
+    network: Literal["convnet", "resnet18"] = "convnet"
     dim: PositiveInt = 64
     standardise: bool | None = None
+    whiten: bool = False
+    remove: Names = ()
+    sees_bits: bool = True
     supervised: bool = False
     beta: NonNegativeFloat = 1.0
     epochs: PositiveInt | None = None
     batch_size: AtLeastTwo | None = None
-    lr: PositiveFloat = 1e-3
+    lr: PositiveFloat | None = None
+    optimizer: Literal["adam", "sgd"] = "adam"
 
     @model_validator(mode="after")
     def _has_its_source(self) -> Self:
         if self.kind == "columns" and not self.columns:
             raise ValueError("kind=columns needs their names, as in prior.columns=age,sex.")
-        if self.path and self.kind != "file":
-            raise ValueError(f"kind={self.kind} would ignore prior.path. Add prior.kind=file.")
-        if self.columns and self.kind not in ("columns", "file"):
-            raise ValueError(f"kind={self.kind} would ignore prior.columns. Add prior.kind=columns.")
+        readers = {"path": ("file", "run", "gloria", "hub"), "columns": ("columns", "file"), "model": ("hub",)}
+        for key, kinds in readers.items():
+            if getattr(self, key) and self.kind not in (*kinds, "none"):
+                raise ValueError(f"kind={self.kind} would ignore prior.{key}. Add prior.kind={kinds[0]}, or unset it.")
         return self
 
 
@@ -139,6 +200,11 @@ class Target(Section):
 
 class Eval(Section):
     targets: Annotated[tuple[Target, ...], BeforeValidator(as_list)] = ()
+    protocol: Literal["auto", "sites", "subjects", "split"] = "auto"
+    test: Names = ()
+    uncertain: Literal["ignore", "positive", "negative"] | None = None
+    unmentioned: Literal["ignore", "negative"] | None = None
+    mean: bool = False
     folds: Annotated[AtLeastTwo | Literal["site"] | None, expecting('a number from 2 up, or "site"')] = None
     covariates: Names | None = None
     resamples: Annotated[int, Field(ge=100)] = 2000
@@ -147,19 +213,47 @@ class Eval(Section):
 
 class Config(Section):
     format: Format = FORMAT
-    modality: Literal["mri"] = "mri"
-    method: Literal["kdu", "du"] = "kdu"
+    modality: Literal["mri", "xray", "natural"] = "mri"
+    method: MethodName = "kdu"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     cache: Path | None = None
     data: Data = Data()
     pretrain_data: Data = Data()
     image: Image = Image()
-    augment: tuple[dict[str, dict[str, Any]], ...] = ({"Cutout": {}},)
+    augment: tuple[dict[str, dict[str, Any]], ...] = ()
     model: Model = Model()
     loss: Loss = Loss()
     prior: Prior = Prior()
     train: Train = Train()
     eval: Eval = Eval()
+
+    @property
+    def colours(self) -> int:
+        return 3 if self.modality == "natural" else 1
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """What the encoder takes, channels first."""
+        return (self.colours + self.image.bits, *self.image.shape)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_the_modality(cls, content: dict[str, Any]) -> dict[str, Any]:
+        modality, content = str(content.get("modality", "mri")), dict(content)
+        for key, start in _STARTS.get(modality, {}).items():
+            given = content.get(key, start)
+            content[key] = start | given if isinstance(start, dict) and isinstance(given, dict) else given
+        if modality in _STARTS and isinstance(content.get("image"), dict) and "shape" in content["image"]:
+            sides, axes = list(as_list(content["image"]["shape"])), 3 if modality == "mri" else 2
+            if len(sides) not in (1, axes):
+                raise ValueError(f"image.shape: give one number or {'three' if axes == 3 else 'two'}, not {sides}.")
+            content["image"] = content["image"] | {"shape": sides * (axes // len(sides))}
+        return content
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _any_spelling(cls, name: Any) -> Any:
+        return "".join(filter(str.isalnum, name.lower())) if isinstance(name, str) else name
 
     @field_validator("augment", mode="before")
     @classmethod
@@ -168,7 +262,16 @@ class Config(Section):
         return [{name: guess_types(options or {})} for entry in entries for name, options in entry.items()]
 
     @model_validator(mode="after")
-    def _kernel_has_a_prior(self) -> Self:
-        if self.method == "kdu" and self.prior.kind == "none":
-            raise ValueError("method=kdu needs a prior. Choose a prior.kind, or set method=du.")
+    def _sections_agree(self) -> Self:
+        if self.method in KERNEL_METHODS and self.prior.kind == "none":
+            raise ValueError(f"method={self.method} needs a prior. Choose a prior.kind, or set method=du.")
+        plain = Config.model_construct()
+        for modalities, keys in _ONLY_FOR.items():
+            for key in (*keys, *(f"pretrain_{key}" for key in keys if key.startswith("data."))):
+                if self.modality not in modalities and attrgetter(key)(self) != attrgetter(key)(plain):
+                    raise ValueError(
+                        f"{key} is for modality {' or '.join(modalities)}, not {self.modality}. Remove it."
+                    )
+        if self.modality != "mri" and not {len(self.image.mean), len(self.image.std)} <= {1, self.colours}:
+            raise ValueError(f"image.mean and image.std need one number, or one for each of {self.colours} colour(s).")
         return self

@@ -8,20 +8,29 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from medkdu.core.kernels import default_ridge, kernel_matrix
+from medkdu.core.kernels import kernel_matrix, smoother
 
 
-def kept_share(batches: Sequence[Tensor], kernel: str, sigma: float, ridge: float | None) -> float:
-    """The mean of tr(α)/n over batches of a prior, each (n, p)."""
+def kept_share(
+    batches: Sequence[Tensor], kernel: str, sigma: float, ridge: float | None, by_rows: bool = False
+) -> float:
+    """The mean of tr(α)/n over batches of a prior, each (n, p).
+
+    With `by_rows`, α is the kernel with each row scaled to a sum of 1, which is what y-aware InfoNCE uses.
+    """
     shares = []
     for prior in batches:
-        spectrum = torch.linalg.eigvalsh(kernel_matrix(prior.double(), kernel, sigma)).clamp_min(0)
-        shares.append(float((spectrum / (spectrum + (ridge or default_ridge(len(prior))))).mean()))
+        matrix = kernel_matrix(prior.double(), kernel, sigma)
+        alpha = normalize(matrix.clamp_min(0), p=1, dim=1) if by_rows else smoother(matrix, ridge)
+        shares.append(float(alpha.diagonal().mean()))
     return sum(shares) / len(shares)
 
 
-def solve_sigma(batches: Sequence[Tensor], kernel: str, share: float, ridge: float | None) -> float:
+def solve_sigma(
+    batches: Sequence[Tensor], kernel: str, share: float, ridge: float | None, by_rows: bool = False
+) -> float:
     """The σ that keeps `share`, by bisection, since the share falls as σ grows.
 
     A prior with k distinct rows keeps k/n at most. Where `share` is out of reach, the answer keeps
@@ -29,10 +38,10 @@ def solve_sigma(batches: Sequence[Tensor], kernel: str, share: float, ridge: flo
     """
     spread = float(torch.cat(list(batches)).double().std(0).sum()) or 1.0
     low, high = math.log(spread * 1e-6), math.log(spread * 1e4)
-    share = min(share, 0.99 * kept_share(batches, kernel, math.exp(low), ridge))
+    share = min(share, 0.99 * kept_share(batches, kernel, math.exp(low), ridge, by_rows))
     while high - low > 1e-4:
         middle = (low + high) / 2
-        if kept_share(batches, kernel, math.exp(middle), ridge) > share:
+        if kept_share(batches, kernel, math.exp(middle), ridge, by_rows) > share:
             low = middle
         else:
             high = middle

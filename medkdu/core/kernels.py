@@ -42,6 +42,17 @@ def default_ridge(n: int) -> float:
     return 0.01 * n**0.5
 
 
+def exact(values: Tensor, beside: Tensor) -> Tensor:
+    """In float64 on the device of `beside`, or on the CPU for MPS, which has no float64."""
+    return values.to("cpu" if beside.device.type == "mps" else beside.device).double()
+
+
+def smoother(kernel: Tensor, ridge: float | None) -> Tensor:
+    """α = (K + ρI)⁻¹K."""
+    identity = torch.eye(len(kernel), dtype=kernel.dtype, device=kernel.device)
+    return torch.linalg.solve(kernel + (ridge or default_ridge(len(kernel))) * identity, kernel)
+
+
 def kernel_matrix(prior: Tensor, kernel: str, sigma: float) -> Tensor:
     """A float64 prior, (n, p) or (n,) -> (n, n), with no gradient."""
     rows = prior.detach().reshape(len(prior), -1)

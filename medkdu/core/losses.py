@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from medkdu.core.kernels import KERNELS, default_ridge, kernel_matrix, squared_distances
+from medkdu.core.kernels import KERNELS, default_ridge, exact, kernel_matrix, squared_distances
 from medkdu.errors import InputError
 
 
@@ -64,7 +64,7 @@ class KernelDecoupledUniformity(nn.Module):
                 f"Give one row per sample: ({n}, p) or ({n},)."
             )
         ridge = self.ridge or default_ridge(n)
-        system = kernel_matrix(prior.to(centroids.device).double(), self.kernel, self.sigma)
+        system = kernel_matrix(exact(prior, centroids), self.kernel, self.sigma)
         system.diagonal().add_(ridge)
         # (K + ρI)⁻¹ K M = M - ρ (K + ρI)⁻¹ M: one solve, and no inverse.
         return centroids - ridge * torch.cholesky_solve(centroids, torch.linalg.cholesky(system))
@@ -85,9 +85,7 @@ def _centroids(z: Tensor) -> Tensor:
             f"The loss compares samples, so it needs a batch of at least 2, and got {len(z)}. "
             "Use a larger batch, or drop the last one of the epoch."
         )
-    if z.device.type == "mps":  # which has no float64
-        z = z.cpu()
-    return normalize(z.double(), dim=2).mean(1)
+    return normalize(exact(z, z), dim=2).mean(1)
 
 
 def _uniformity(centroids: Tensor, t: float, like: Tensor) -> Tensor:

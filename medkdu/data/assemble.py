@@ -11,7 +11,7 @@ from medkdu.config.schema import Columns, Data
 from medkdu.data.cohort import Cohort
 from medkdu.data.sites import SiteFile, canonical_names, load_site_file, recognise
 from medkdu.data.spelling import is_missing, person_key, site_key, tidy, usual_spellings, value_key
-from medkdu.data.tables import ROLES, find_column, need_column
+from medkdu.data.tables import ROLES, each, find_column, need_column
 from medkdu.errors import InputError, did_you_mean, listing, refuse
 
 
@@ -25,8 +25,12 @@ def assemble(section: str, data: Data, tables: Mapping[Path, pd.DataFrame]) -> C
     source = listing(tables, 3)
     cells = pd.concat(tables.values(), ignore_index=True).fillna("")
     declared = set(map(value_key, data.missing))
-    blank = cells.map(lambda text: is_missing(text) or (bool(declared) and value_key(text) in declared))
-    cells = cells.mask(blank)
+
+    def blank(text: str) -> bool:
+        return is_missing(text) or (bool(declared) and value_key(text) in declared)
+
+    cells = cells.mask(cells.apply(each, args=(blank,)))
+    samples["order"] = range(len(samples))
     for name, groups in site_file.values.items():
         if column := find_column(cells, name):
             names = canonical_names(groups, value_key)
@@ -49,12 +53,13 @@ def identify(path: Path, cells: pd.DataFrame, columns: Columns, section: str) ->
     found["participant"] = found.pop("subject") or found["id"]
     found["run"] = find_column(cells, "run")
     samples = pd.DataFrame({role: cells[name] if name else "" for role, name in found.items()}, dtype=object)
-    for role in ("id", "participant", "session", "run", "study", "path"):
-        samples[role] = samples[role].mask(samples[role].map(is_missing), "")
+    for role in ("id", "participant", "session", "run", "study", "split", "path"):
+        samples[role] = samples[role].mask(each(samples[role], is_missing), "")
     for role in ("id", "participant", "session", "study"):
-        samples[role] = samples[role].map(tidy)
+        samples[role] = each(samples[role], tidy)
     studies = usual_spellings(samples["study"], value_key)
-    samples["study"] = [studies[value_key(study)] for study in samples["study"]]
+    samples["study"] = each(samples["study"], lambda study: studies[value_key(study)])
+    samples["split"] = each(samples["split"], value_key)
 
     def joined(*roles: str) -> list[str]:
         return ["/".join(filter(None, parts)) for parts in samples[list(roles)].to_numpy()]
@@ -90,7 +95,7 @@ def _name_sites(cohort: Cohort, label: str) -> Cohort:
     names = canonical_names(declared, site_key)
     if not declared:
         names = usual_spellings((tidy(site) for site in samples["site"] if not is_missing(site)), site_key)
-    sites = [names.get(site_key(site), "") for site in samples["site"]]
+    sites = each(samples["site"], lambda site: names.get(site_key(site), "")).tolist()
     unknown = samples[[not new and not is_missing(old) for new, old in zip(sites, samples["site"], strict=True)]]
     refuse(
         [

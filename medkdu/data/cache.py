@@ -1,110 +1,137 @@
-"""Prepares each image once, into a file that is memory-mapped whenever it is needed."""
+"""Prepares each image once, into shards that can be memory-mapped.
+
+A shard is an .npy file of up to 64 MiB, and a JSON file that says whose images it holds. So a start
+reads a few hundred files for a cohort of any size, and a stop loses one shard's work at most.
+"""
 
 import hashlib
 import json
 import math
 import os
 import shutil
+import uuid
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from platformdirs import user_cache_path
 
-from medkdu.config.schema import Config, Image
+from medkdu.config.schema import Config
 from medkdu.console import progress
 from medkdu.data.cohort import Cohort
-from medkdu.data.modality import Modality
+from medkdu.data.modality import Modality, Prepared
+from medkdu.data.scans import Scans
 from medkdu.errors import InputError, listing, refuse
 from medkdu.files import atomic, read_json, write_json
 
+_SHARD_BYTES = 2**26
+_SHARD_IMAGES = 2048
 
-@dataclass(frozen=True)
-class Scans:
-    """A cohort with its prepared images. `digests` identify their content."""
 
-    cohort: Cohort
-    files: np.ndarray
-    digests: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, row: int) -> torch.Tensor:
-        return torch.from_numpy(np.array(self.mapped(row)))
-
-    def mapped(self, row: int) -> np.ndarray:
-        return np.load(self.files[row], mmap_mode="r")
-
-    def take(self, rows: np.ndarray) -> "Scans":
-        return Scans(self.cohort.take(rows), self.files[rows], self.digests[rows])
+class _Entry(NamedTuple):
+    file: Path
+    offset: int
+    digest: str
+    grid: str
+    notes: dict[str, str]
 
 
 def cache_folder(config: Config) -> Path:
     return config.cache or Path(os.environ.get("MEDKDU_CACHE") or user_cache_path("medkdu")).expanduser()
 
 
-def prepare(cohort: Cohort, modality: Modality, config: Config) -> Scans:
-    """Fill the cache, and refuse all unreadable images together."""
-    folder = cache_folder(config)
-    sources = list(zip(map(Path, cohort.samples["path"]), cohort.samples["item"], strict=True))
-    data = cohort.data
-    settings = [config.modality, modality.version, config.image.model_dump(), data.orientation, data.voxel_mm]
-    files = [_entry(folder, path, item, settings) for path, item in sources]
-    records = [_record(file, config.image) for file in files]
-    todo = [row for row, record in enumerate(records) if not record]
-
-    def fill(row: int) -> dict[str, Any]:
-        try:
-            prepared = modality.prepare(*sources[row], data, config.image)
-        except InputError as error:
-            return {"error": str(error)}
-        image = np.ascontiguousarray(prepared.image, np.float32)
-        with atomic(files[row]) as scratch, scratch.open("wb") as file:
-            np.save(file, image)
-        record = {
-            "digest": hashlib.sha256(image.data).hexdigest(),
-            "grid": prepared.grid,
-            "notes": prepared.notes,
-        }
-        write_json(files[row].with_suffix(".json"), record)
-        return record
-
-    if todo:
-        _check_room(folder, len(todo) * math.prod(config.image.shape) * 4)
-        pool = ThreadPoolExecutor(min(8, torch.get_num_threads()))
-        try:
-            with progress(f"Preparing {len(todo)} scans", len(todo)) as advance:
-                for row, record in zip(todo, pool.map(fill, todo), strict=True):
-                    records[row] = record
-                    advance("")
-        finally:
-            pool.shutdown(cancel_futures=True)
-    refuse(list(dict.fromkeys(record["error"] for record in records if "error" in record)))
-    digests = np.array([record["digest"] for record in records])
-    return Scans(cohort.warn(*_warnings(cohort, records)), np.array(files), digests)
+def cache_key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
 
-def _entry(folder: Path, path: Path, item: int, settings: list[Any]) -> Path:
+def stamp(path: Path) -> str:
+    """Changes whenever the file does."""
     # An .hdr and its .img are one image, so a change to either counts.
     parts = [path.with_suffix(end) for end in (".hdr", ".img")] if path.suffix in (".hdr", ".img") else [path]
-    stats = [part.stat() for part in parts if part.exists()]
-    stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-    key = hashlib.sha256(json.dumps([str(path.resolve()), int(item), stamps, settings]).encode()).hexdigest()
-    return folder / key[:2] / f"{key[2:34]}.npy"
+    found = [str(path)]
+    for part in parts:
+        with suppress(OSError):
+            stat = part.stat()
+            found.append(f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}")
+    return " ".join(found)
 
 
-def _record(file: Path, image: Image) -> dict[str, Any]:
-    """What is known of a cached image, or nothing if it is absent or damaged."""
+def source_keys(cohort: Cohort) -> list[str]:
+    stamped = cache(stamp)
+    return [cache_key(stamped(path), item) for path, item in cohort.sources]
+
+
+def prepare(cohort: Cohort, modality: Modality, config: Config) -> Scans:
+    """Fill the cache, and refuse all unreadable images together."""
+    data, image, sources = cohort.data, config.image, cohort.sources
+    settings = [image.stored, image.spacing, image.centre, image.normalise, data.orientation, data.voxel_mm]
+    folder = cache_folder(config) / "images" / cache_key(config.modality, modality.version, data.folder, settings)
+    shape, dtype = (config.colours, *image.stored), "uint8" if modality.read else "float32"
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    keys, entries = source_keys(cohort), _read_index(folder, size)
+    todo = [row for row, key in enumerate(keys) if key not in entries]
+
+    def read(row: int) -> Prepared | InputError:
+        try:
+            return modality.prepare(*sources[row], data, image)
+        except InputError as error:
+            return error
+
+    problems = []
+    if todo:
+        _check_room(folder, len(todo) * size)
+        step = min(max(1, _SHARD_BYTES // size), _SHARD_IMAGES)
+        with (
+            ThreadPoolExecutor(min(16, torch.get_num_threads())) as pool,
+            progress(f"Preparing {len(todo)} scans", len(todo)) as advance,
+        ):
+            for start in range(0, len(todo), step):
+                rows, shard = todo[start : start + step], {}
+                for row, found in zip(rows, pool.map(read, rows), strict=True):
+                    if isinstance(found, InputError):
+                        problems.append(str(found))
+                    else:
+                        shard[keys[row]] = found
+                    advance("")
+                if shard:
+                    entries |= _read_shard(_write_shard(folder, shard, dtype), size)
+    refuse(list(dict.fromkeys(problems)))
+    mine = [entries[key] for key in keys]
+    files, offsets, digests = (np.array([entry[at] for entry in mine]) for at in range(3))
+    return Scans(cohort.warn(*_warnings(cohort, mine)), files, offsets, digests.astype("S"), shape, dtype, image)
+
+
+def _write_shard(folder: Path, shard: dict[str, Prepared], dtype: str) -> Path:
+    file = folder / f"{uuid.uuid4().hex}.npy"
+    images = np.ascontiguousarray(np.stack([prepared.image for prepared in shard.values()]), dtype)
+    with atomic(file) as scratch, scratch.open("wb") as stream:
+        np.save(stream, images)
+    records = [
+        [key, hashlib.sha256(image.data).hexdigest()[:32], prepared.grid, prepared.notes]
+        for (key, prepared), image in zip(shard.items(), images, strict=True)
+    ]
+    write_json(file.with_suffix(".json"), {"bytes": file.stat().st_size, "images": records})
+    return file
+
+
+def _read_shard(file: Path, size: int) -> dict[str, _Entry]:
+    """Nothing, if the shard is damaged."""
     with suppress(OSError, InputError):
-        if file.stat().st_size > math.prod(image.shape) * 4:
-            return read_json(file.with_suffix(".json"))
+        index = read_json(file.with_suffix(".json"))
+        if file.stat().st_size == index["bytes"]:
+            start = index["bytes"] - size * len(index["images"])
+            return {key: _Entry(file, start + at * size, *rest) for at, (key, *rest) in enumerate(index["images"])}
     return {}
+
+
+def _read_index(folder: Path, size: int) -> dict[str, _Entry]:
+    return {key: entry for file in sorted(folder.glob("*.npy")) for key, entry in _read_shard(file, size).items()}
 
 
 def _check_room(folder: Path, needed: int) -> None:
@@ -118,13 +145,13 @@ def _check_room(folder: Path, needed: int) -> None:
         raise InputError(f"{folder}: the cache needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} are free. {remedy}")
 
 
-def _warnings(cohort: Cohort, records: list[dict[str, Any]]) -> list[str]:
+def _warnings(cohort: Cohort, entries: Sequence[_Entry]) -> list[str]:
     files = defaultdict(list)
-    grids = Counter(record["grid"] for record in records)
-    for sample, record in zip(cohort.samples.itertuples(), records, strict=True):
-        name = Path(sample.path).name if sample.item < 0 else sample.id
-        for note, detail in record["notes"].items():
-            files[note].append(f"{name}: {detail}" if detail else name)
+    grids = Counter(entry.grid for entry in entries)
+    for name, (path, item), entry in zip(cohort.ids.tolist(), cohort.sources, entries, strict=True):
+        for note, detail in entry.notes.items():
+            shown = path.name if item < 0 else name
+            files[note].append(f"{shown}: {detail}" if detail else shown)
     warnings = [f"{len(names)} scan(s) ({listing(names, 5)}): {note}" for note, names in files.items()]
     if len(grids) > 1:
         kinds = listing((f"{count} at {grid}" for grid, count in sorted(grids.items())), 5)

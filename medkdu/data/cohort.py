@@ -1,7 +1,10 @@
 """A checked table of samples."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -10,11 +13,12 @@ import pandas as pd
 from medkdu.config.schema import Data
 from medkdu.data.sites import SiteFile
 from medkdu.data.spelling import as_number
-from medkdu.data.tables import find_column, need_column, unify
+from medkdu.data.tables import each, find_column, need_column, unify
 from medkdu.errors import refuse
 
 # Codes that stand for "not recorded" in many clinical tables.
 _CODES = (-1, -9, -99, -999, -9999, -99999, 999, 9999, 99999)
+_LIKE_A_NUMBER = re.compile(r"[-+−]?[\d.,' ]*\d.{0,8}")
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,11 @@ class Cohort:
     Attributes:
         section: The recipe's name for it, `data` or `pretrain_data`.
         source: Its table or tables, for messages.
-        samples: id, subject, participant, study, session, site and path as text, empty where unknown;
-            item, the position in a stack or -1; and where, the table and row for messages.
+        samples: id, subject, participant, study, session, site, split and path as text, empty where unknown;
+            item, the position in a stack or -1; order, the position in the data set as it came; and where,
+            the table and row for messages.
         cells: The table's own columns as text, row for row with `samples`, NaN where missing.
+        own_attributes: The columns that the data set itself offers as a prior.
     """
 
     section: str
@@ -36,21 +42,27 @@ class Cohort:
     cells: pd.DataFrame
     site_file: SiteFile = field(default_factory=SiteFile)
     warnings: tuple[str, ...] = ()
+    own_attributes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    @property
+    @cached_property
     def ids(self) -> np.ndarray:
         return self.samples["id"].to_numpy(str)
 
-    @property
+    @cached_property
     def subjects(self) -> np.ndarray:
         return self.samples["subject"].to_numpy(str)
 
-    @property
+    @cached_property
     def sites(self) -> np.ndarray:
         return self.samples["site"].to_numpy(str)
+
+    @property
+    def sources(self) -> list[tuple[Path, int]]:
+        """Each sample's file, and its position in that file or -1."""
+        return list(zip(self.samples["path"], self.samples["item"].tolist(), strict=True))
 
     @property
     def missing_remedy(self) -> str:
@@ -85,8 +97,8 @@ class Cohort:
 def typed(column: pd.Series, places: Mapping[int, str], remedy: str) -> pd.Series:
     """Floats or text. A stray word among numbers is refused, since it would turn them into categories."""
     present = column.dropna().astype(str)
-    numbers = present.map(as_number).astype(float)
-    numeric = present.str.fullmatch(r"[-+−]?[\d.,' ]*\d.{0,8}") | numbers.notna()
+    numbers = each(present, as_number).astype(float)
+    numeric = each(present, lambda text: bool(_LIKE_A_NUMBER.fullmatch(text))).astype(bool) | numbers.notna()
     if numbers.isna().any() and numeric.mean() <= 0.5:
         return column
     refuse(

@@ -14,12 +14,16 @@ from medkdu.files import read_tensors, write_tensors
 
 @dataclass(frozen=True)
 class Features:
-    """`fitted_on` lists the subjects that the model behind the values has seen. None means unknown."""
+    """`fitted_on` lists the subjects that the model behind the values is known to have seen.
+
+    `labels` names the targets that it was trained with.
+    """
 
     ids: Sequence[str]
     values: np.ndarray
     source: str
-    fitted_on: Sequence[str] | None
+    fitted_on: Sequence[str] = ()
+    labels: Sequence[str] = ()
 
     def rows(self, ids: Sequence[str] | np.ndarray) -> np.ndarray:
         positions = pd.Index(self.ids).get_indexer(pd.Index(ids))
@@ -28,8 +32,12 @@ class Features:
         return self.values[positions]
 
     def save(self, path: Path) -> None:
-        fitted_on = None if self.fitted_on is None else sorted(set(self.fitted_on))
-        header = {"ids": list(self.ids), "source": self.source, "fitted_on": fitted_on}
+        header = {
+            "ids": list(self.ids),
+            "source": self.source,
+            "fitted_on": sorted(set(self.fitted_on)),
+            "labels": list(self.labels),
+        }
         write_tensors(path, {"values": self.values}, header)
 
     @classmethod
@@ -37,4 +45,4 @@ class Features:
         tensors, header = read_tensors(path)
         if "ids" not in header:
             raise InputError(f"{path}: this file holds weights, not features. Use a run's embedding file.")
-        return cls(header["ids"], tensors["values"], header["source"], header["fitted_on"])
+        return cls(header["ids"], tensors["values"], header["source"], header["fitted_on"], header["labels"])

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import pandas as pd
@@ -22,10 +22,11 @@ ROLES = {
     "session": ("session", "session_id"),
     "study": ("study",),
     "site": ("site", "site_id", "sitexacq"),
+    "split": ("split",),
     "path": ("path",),
 }
 _NAMING = {name for names in ROLES.values() for name in names}
-_STANDARD = (_NAMING | {"age", "sex", "diagnosis", "split"}) - {"sitexacq"}
+_STANDARD = (_NAMING | {"age", "sex", "diagnosis"}) - {"sitexacq"}
 
 Rows = list[tuple[int, list[str]]]
 
@@ -45,7 +46,7 @@ def read_table(path: str | Path) -> pd.DataFrame:
         padded = present.map(lambda text: bool(re.fullmatch(r"0\d+", text))).any() and key != "age"
         numbers = present.map(as_number)
         if key in _NAMING or key.endswith("_id") or padded:
-            table[name] = unify(column) if key in ROLES["site"] else column
+            table[name] = unify(column) if key in (*ROLES["site"], "split") else column
         elif numbers.notna().all():
             whole = len(present) == len(column) and all(re.fullmatch(r"-?\d{1,15}", text) for text in present)
             table[name] = numbers.reindex(column.index).astype(int if whole else float)
@@ -56,8 +57,13 @@ def read_table(path: str | Path) -> pd.DataFrame:
 
 def unify(column: pd.Series) -> pd.Series:
     """One spelling for values that differ only in case."""
-    usual = usual_spellings(column.dropna(), value_key)
-    return column.map(lambda text: usual[value_key(text)], na_action="ignore")
+    usual = usual_spellings(column.dropna().tolist(), value_key)
+    return each(column, lambda text: usual[value_key(text)])
+
+
+def each(column: pd.Series, function: Callable[[str], object]) -> pd.Series:
+    """`function` of every cell that is not missing, called once for each distinct value."""
+    return column.map({text: function(text) for text in column.dropna().unique()})
 
 
 def read_cells(path: Path) -> pd.DataFrame:

@@ -43,7 +43,7 @@ def pearson(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np
     if np.ptp(predicted) <= 1e-12 * np.abs(predicted).max():
         return np.zeros(len(weights))
     a, b = ((x - x.mean()) / x.std() for x in (truth, predicted))
-    shares = weights / weights.sum(1, keepdims=True)
+    shares = weights / weights.sum(1, keepdims=True).clip(1e-12)
 
     def covariance(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return shares @ (x * y) - (shares @ x) * (shares @ y)

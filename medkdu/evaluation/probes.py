@@ -1,21 +1,22 @@
 """Linear probes. They are given training rows only, and choose their penalty among those."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import softmax
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.preprocessing import normalize
 
 from medkdu.evaluation.folds import assign_folds
+from medkdu.evaluation.logistic import fit_logistic
 from medkdu.evaluation.metrics import measure
 
 # Strongest first. Features are scaled to a total variance of 1, and the penalty is added to the mean
 # loss, so one grid serves every width and cohort size.
-PENALTIES = tuple(10.0 ** np.arange(1, -5.5, -0.5))
+PENALTIES = tuple(10.0 ** np.arange(1, -7.5, -0.5))
 _INNER_FOLDS = 5
+LARGE = 2000
 
 
 @dataclass(frozen=True)
@@ -41,30 +42,48 @@ def fit_probe(
     sites: np.ndarray,
     subjects: np.ndarray,
     standardise: bool = True,
+    metric: str = "auc",
 ) -> Probe:
-    """Ridge regression when `classes` is 0, and otherwise logistic regression.
+    """Ridge regression when `classes` is 0, and otherwise logistic regression, tuned for `metric`.
 
     The inner folds are whole sites where there are at least three, and otherwise whole subjects.
     """
-    features = features.astype(float)
+    large = len(features) > LARGE
+    features = features.astype(np.float32 if large and features.dtype != float else float, copy=False)
     groups = sites if len(set(sites)) >= 3 else subjects
     assigned = assign_folds(groups, _INNER_FOLDS)
     inner = np.array([assigned[group] for group in groups])
+    # In a large cohort, one fold of subjects is enough to choose by.
+    folds = np.unique(inner)[: 1 if large and groups is subjects else None]
     merits = np.zeros((len(PENALTIES), 2))
-    for held in (inner == fold for fold in np.unique(inner)):
+    for held in (inner == fold for fold in folds):
         if len(np.unique(truth[~held])) > 1:
-            path = _path(features[~held], truth[~held], classes, standardise, PENALTIES)
-            merits += [_merit(truth[held], probe.predict(features[held]), sites[held]) for probe in path]
+            found, tested = [], features[held]
+            for probe in _path(features[~held], truth[~held], classes, standardise, PENALTIES):
+                found.append(_merit(truth[held], probe.predict(tested), sites[held], metric))
+                # Light penalties are the slowest to fit, so the search ends once they only do harm.
+                if large and len(found) > 3 and (np.array(found[-2:]) < found[-3]).all():
+                    break
+            merits += found + [(-np.inf, -np.inf)] * (len(PENALTIES) - len(found))
     best = max(range(len(PENALTIES)), key=lambda at: tuple(merits[at].round(9)))
     return next(_path(features, truth, classes, standardise, [PENALTIES[best]]))
 
 
-def _merit(truth: np.ndarray, predicted: np.ndarray, sites: np.ndarray) -> tuple[float, float]:
+def nearest_neighbours(features: np.ndarray, truth: np.ndarray, classes: int, tested: np.ndarray) -> np.ndarray:
+    """Each class's share of the votes of the 20 nearest by cosine, weighted by exp(cosine / 0.07)."""
+    voters = KNeighborsClassifier(min(20, len(truth)), weights=lambda far: np.exp(-(far**2) / 2 / 0.07))
+    shares = np.zeros((len(tested), classes))
+    voters.fit(normalize(features), truth.astype(int))
+    shares[:, voters.classes_] = voters.predict_proba(normalize(tested))
+    return shares
+
+
+def _merit(truth: np.ndarray, predicted: np.ndarray, sites: np.ndarray, metric: str) -> tuple[float, float]:
     """Within-site skill, then plain fit to break ties. Higher is better."""
     skill = 0.0
     for rows in (sites == site for site in np.unique(sites)):
         if predicted.ndim == 2:
-            skill += np.nan_to_num(measure("auc", truth[rows], predicted[rows])) * rows.sum()
+            skill += np.nan_to_num(measure(metric, truth[rows], predicted[rows])) * rows.sum()
         else:
             # Without the site's offset, which only shrinking every prediction could reduce.
             skill -= (predicted[rows] - truth[rows]).var() * rows.sum() / (truth.var() or 1)
@@ -76,28 +95,47 @@ def _merit(truth: np.ndarray, predicted: np.ndarray, sites: np.ndarray) -> tuple
 def _path(
     features: np.ndarray, truth: np.ndarray, classes: int, standardise: bool, penalties: Sequence[float]
 ) -> Iterator[Probe]:
-    mean, spread = features.mean(0), features.std(0)
+    mean, spread = features.mean(0, dtype=float), features.std(0, dtype=float)
     # A feature that varies only by rounding would otherwise be blown up into noise.
     varies = spread > 1e-6 * np.abs(mean)
     scale = spread * np.sqrt(varies.sum()) if standardise else np.full(len(mean), np.linalg.norm(spread))
     scale = np.where(varies, scale, 1.0)
-    # The solution lies in the span of the rows, so this basis loses nothing and bounds the width by n.
-    left, singular, basis = np.linalg.svd((features - mean) / scale * varies, full_matrices=False)
-    n, basis = len(features), basis * varies
+    rotated, variances, basis = _principal(features, mean, varies / scale)
+    basis = basis * varies
     if not classes:
-        projected = singular * (left.T @ (truth - truth.mean()))
+        projected = (truth - truth.mean()).astype(rotated.dtype) @ rotated / len(truth)
         for penalty in penalties:
-            weight = (projected / (singular**2 + n * penalty)) @ basis
-            yield Probe(mean, scale, weight[None], truth.mean()[None], penalty)
+            yield Probe(mean, scale, ((projected / (variances + penalty)) @ basis)[None], truth.mean()[None], penalty)
         return
-    model = LogisticRegression(warm_start=True, tol=1e-6, max_iter=500)
+    present, labels = np.unique(truth.astype(int), return_inverse=True)
+    found = None
     for penalty in penalties:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)  # an unfinished fit is still judged held-out
-            model.set_params(C=1 / (n * penalty)).fit(left * singular, truth.astype(int))
+        found = fit_logistic(rotated, variances, labels, penalty, found)
         # A class that the training rows lack gets probability 0.
         weight, bias = np.zeros((classes, len(mean))), np.full(classes, -1e9)
-        bias[model.classes_] = 0
-        fitted = model.classes_[-len(model.coef_) :]
-        weight[fitted], bias[fitted] = model.coef_ @ basis, model.intercept_
+        bias[present] = 0
+        fitted = present[-found.shape[1] :]
+        weight[fitted], bias[fitted] = found[:-1].T @ basis, found[-1]
         yield Probe(mean, scale, weight, bias, penalty)
+
+
+def _principal(features: np.ndarray, mean: np.ndarray, factor: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The scaled rows on their principal axes, with those axes' variances and directions.
+
+    The solution lies in the span of the rows, so this basis loses nothing and bounds the width by n.
+    """
+    n, width = features.shape
+    if n <= LARGE:
+        left, singular, basis = np.linalg.svd((features - mean) * factor, full_matrices=False)
+        return left * singular, singular**2 / n, basis
+    blocks = [slice(at, at + 4096) for at in range(0, n, 4096)]
+
+    def scaled(block: slice) -> np.ndarray:
+        return ((features[block] - mean) * factor).astype(np.float32)
+
+    covariance = sum(((x := scaled(block)).T @ x for block in blocks), np.zeros((width, width))) / n
+    variances, axes = np.linalg.eigh(covariance)
+    rotated, single = np.empty((n, width), np.float32), axes.astype(np.float32)
+    for block in blocks:
+        rotated[block] = scaled(block) @ single
+    return rotated, variances.clip(0), axes.T

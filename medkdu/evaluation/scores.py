@@ -1,7 +1,9 @@
 """The mean of within-site scores, with intervals from resampling subjects within sites."""
 
+import warnings
 import zlib
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,11 @@ from medkdu.evaluation.metrics import METRICS, measure
 from medkdu.evaluation.targets import Target
 
 Record = dict[str, Any]
+# (metric, model) -> site -> the observed score, followed by its resamples.
+Draws = dict[tuple[str, str], dict[str, np.ndarray]]
+
+MEAN = "mean"
+_WEIGHTS_AT_ONCE = 2**22
 
 
 def score_models(
@@ -25,48 +32,111 @@ def score_models(
 
     All models are scored on the same resamples, which is what pairs them.
     """
+    draws = draw_scores(target, predictions, sites, subjects, folds, resamples, seed)
+    scores, comparisons = _summarise(
+        target.name, draws, {key: over_sites(found) for key, found in draws.items()}, sites
+    )
+    known = target.known
+    for score in scores:
+        score |= _over_folds(score["metric"], target.values[known], predictions[score["model"]][known], folds[known])
+    return scores, comparisons
+
+
+def score_mean(
+    targets: Sequence[Target],
+    predictions: Mapping[str, Mapping[str, np.ndarray]],
+    sites: np.ndarray,
+    subjects: np.ndarray,
+    folds: np.ndarray,
+    resamples: int,
+    seed: int,
+) -> tuple[list[Record], list[Record]]:
+    """The same for the mean over targets. One resample of subjects serves them all, as findings go together."""
+    each = [draw_scores(x, predictions[x.name], sites, subjects, folds, resamples, seed, joint=True) for x in targets]
+    keys = [key for key in each[0] if all(key in draws for draws in each)]
+    means = {key: np.mean([over_sites(draws[key]) for draws in each], axis=0) for key in keys}
+    whole = {key: [site for site in each[0][key] if all(site in draws[key] for draws in each)] for key in keys}
+    by_site = {key: {site: np.mean([x[key][site] for x in each], axis=0) for site in whole[key]} for key in keys}
+    scores, comparisons = _summarise(MEAN, by_site, means, sites)
+    return [score | {"fold_mean": None, "fold_sd": None} for score in scores], comparisons
+
+
+def draw_scores(
+    target: Target,
+    predictions: Mapping[str, np.ndarray],
+    sites: np.ndarray,
+    subjects: np.ndarray,
+    folds: np.ndarray,
+    resamples: int,
+    seed: int,
+    joint: bool = False,
+) -> Draws:
+    """With `joint`, the resamples do not depend on the target."""
     truth, known = target.values, target.known
-    # Row 0 of each array is the observed score, and the rest are its resamples.
-    by_site: dict[tuple[str, str], dict[str, np.ndarray]] = {
-        (metric, model): {} for metric in target.metrics for model in predictions
-    }
+    draws: Draws = {(metric, model): {} for metric in target.metrics for model in predictions}
     for site in np.unique(sites[known]).tolist():
         rows = known & (sites == site)
+        drawn = sites == site if joint else rows
         random = np.random.default_rng([seed, zlib.crc32(site.encode())])
-        strata = truth[rows] if target.classes else np.zeros(rows.sum())
-        weights = np.vstack([np.ones(rows.sum()), _resample(subjects[rows], strata, resamples, random)])
-        for (metric, model), found in by_site.items():
-            values = METRICS[metric](truth[rows], predictions[model][rows], weights)
-            if not np.isnan(values[0]):
-                found[site] = values
+        strata = truth[drawn] if target.classes and not joint else np.zeros(drawn.sum())
+        owners, step = np.unique(subjects[drawn], return_inverse=True)[1], max(1, _WEIGHTS_AT_ONCE // drawn.sum())
+        parts = defaultdict(list)
+        for count in [0, *(min(step, resamples - done) for done in range(0, resamples, step))]:
+            weights = _resample(owners, strata, count, random)[:, known[drawn]] if count else np.ones((1, rows.sum()))
+            for metric, model in draws:
+                parts[metric, model].append(
+                    _at_one_site(metric, truth[rows], predictions[model][rows], folds[rows], weights)
+                )
+        for key, values in parts.items():
+            if not np.isnan(values[0][0]):
+                draws[key][site] = np.concatenate(values)
+    return draws
 
-    means = {key: np.mean(list(found.values()), axis=0) for key, found in by_site.items()}
+
+def over_sites(found: Mapping[str, np.ndarray]) -> np.ndarray:
+    return np.mean(list(found.values()), axis=0)
+
+
+def _at_one_site(
+    metric: str, truth: np.ndarray, predicted: np.ndarray, folds: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """AUC and r compare predictions with each other. Those of two folds come from two models, and are kept apart."""
+    if metric not in ("auc", "r") or not np.ptp(folds):
+        return METRICS[metric](truth, predicted, weights)
+    cells = [folds == fold for fold in np.unique(folds)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Mean of empty slice")
+        return np.nanmean([METRICS[metric](truth[x], predicted[x], weights[:, x]) for x in cells], axis=0)
+
+
+def _summarise(
+    target: str, draws: Draws, means: Mapping[tuple[str, str], np.ndarray], sites: np.ndarray
+) -> tuple[list[Record], list[Record]]:
     scores = [
         {
             "model": model,
-            "target": target.name,
+            "target": target,
             "metric": metric,
             "value": float(means[metric, model][0]),
-            "ci95": _interval(means[metric, model]),
+            "ci95": interval(means[metric, model]),
             "by_site": {site: float(values[0]) for site, values in found.items()},
-            "by_site_ci95": {site: _interval(values) for site, values in found.items()},
+            "by_site_ci95": {site: interval(values) for site, values in found.items()},
             "unscored_sites": sorted(set(sites.tolist()) - set(found)),
-            **_over_folds(metric, truth[known], predictions[model][known], folds[known]),
         }
-        for (metric, model), found in by_site.items()
+        for (metric, model), found in draws.items()
     ]
-    first, *others = predictions
+    first = next(iter(draws))[1]
     comparisons = [
         {
             "model": first,
             "baseline": other,
-            "target": target.name,
+            "target": target,
             "metric": metric,
             "difference": float(means[metric, first][0] - means[metric, other][0]),
-            "ci95": _interval(means[metric, first] - means[metric, other]),
+            "ci95": interval(means[metric, first] - means[metric, other]),
         }
-        for metric in target.metrics
-        for other in others
+        for metric, other in draws
+        if other != first
     ]
     return scores, comparisons
 
@@ -85,7 +155,7 @@ def _resample(subjects: np.ndarray, strata: np.ndarray, draws: int, random: np.r
     return weights[:, owner]
 
 
-def _interval(values: np.ndarray) -> list[float]:
+def interval(values: np.ndarray) -> list[float]:
     return np.nanpercentile(values, [2.5, 97.5]).tolist()
 
 

@@ -1,17 +1,26 @@
 """What is predicted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 
 @dataclass(frozen=True)
 class Target:
-    """`values` are floats, NaN where unknown. With `classes` they index into it: class 1 is positive."""
+    """`values` are floats, NaN where unknown. With `classes` they index into it: class 1 is positive.
+
+    `guessed` marks uncertain labels that a policy filled in. They are fitted on, and never scored.
+    """
 
     name: str
     values: np.ndarray
     classes: tuple[str, ...] = ()
+    guessed: np.ndarray | None = None
+    by_accuracy: bool = False
+
+    def scored(self, rows: np.ndarray) -> "Target":
+        values = self.values if self.guessed is None else np.where(self.guessed, np.nan, self.values)
+        return replace(self, values=values[rows], guessed=None)
 
     @property
     def kind(self) -> str:
@@ -24,4 +33,6 @@ class Target:
     @property
     def metrics(self) -> tuple[str, ...]:
         """The headline first."""
+        if self.classes and self.by_accuracy:
+            return ("accuracy",)
         return {"continuous": ("r", "mae"), "binary": ("auc",), "multiclass": ("auc", "accuracy")}[self.kind]

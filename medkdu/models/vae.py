@@ -1,45 +1,37 @@
-"""A convolutional VAE for volumes of any shape."""
+"""Convolutional VAEs for images and volumes of any shape."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from medkdu.models.encoders import conv_stack
+from medkdu.models.encoders import ENCODERS, conv_stack
+
+Shape = tuple[int, ...]
 
 
 class VAE(nn.Module):
     """Models how a scan differs from `template`, the mean training scan, in units of `spread`.
 
     Aligned brains are mostly alike. On the scans themselves, the decoder learns what they share, and
-    what is left is too small beside the KL term to be encoded at all. The last feature map is flattened,
-    not pooled, so the latent code keeps where things differ.
+    what is left is too small beside the KL term to be encoded at all.
     """
 
     template: Tensor
     spread: Tensor
 
-    def __init__(self, template: Tensor, spread: Tensor, dim: int) -> None:
+    def __init__(self, template: Tensor, spread: Tensor, dim: int, network: str = "convnet") -> None:
         super().__init__()
         self.register_buffer("template", template)
         self.register_buffer("spread", spread)
-        shapes = [tuple(template.shape[1:])]
-        while len(shapes) < 3 or max(shapes[-1]) > 6:
-            shapes.append(tuple(math.ceil(side / 2) for side in shapes[-1]))
-        channels = [min(16 * 2**level, 128) for level in range(len(shapes) - 1)]
-        code = (channels[-1], *shapes[-1])
-
-        self.encoder = nn.Sequential(conv_stack(channels, [2] * len(channels)), nn.Flatten())
-        self.posterior = nn.Linear(math.prod(code), 2 * dim)
-        self.decoder = nn.Sequential(nn.Linear(dim, math.prod(code)), nn.Unflatten(1, code))
-        for wide, narrow, shape in reversed(list(zip(channels, [1, *channels], shapes, strict=False))):
-            x, y, z = (1 - side % 2 for side in shape)
-            up = nn.ConvTranspose3d(wide, narrow, 3, stride=2, padding=1, output_padding=(x, y, z))
-            self.decoder.extend(nn.Sequential(nn.BatchNorm3d(wide), nn.ReLU(), up))
+        build = _convnet if network == "convnet" else _resnet18
+        self.encoder, width, self.decoder = build(len(template), tuple(template.shape[1:]), dim)
+        self.posterior = nn.Linear(width, 2 * dim)
         # Start near the template, with little noise in the code: loud noise teaches the decoder to ignore it.
         with torch.no_grad():
-            up.weight.mul_(0.1)
-            up.get_parameter("bias").zero_()
+            self.decoder[-1].get_parameter("weight").mul_(0.1)
+            self.decoder[-1].get_parameter("bias").zero_()
             self.posterior.bias[dim:] = -6
 
     def deviation(self, images: Tensor) -> Tensor:
@@ -57,3 +49,46 @@ class VAE(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """The latent mean, which is the prior."""
         return self.encode(images)[0]
+
+
+def _halved(shape: Shape) -> Shape:
+    return tuple(math.ceil(side / 2) for side in shape)
+
+
+def _layers(shape: Sequence[int]) -> tuple[type, type, type]:
+    if len(shape) == 3:
+        return nn.Conv3d, nn.ConvTranspose3d, nn.BatchNorm3d
+    return nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d
+
+
+def _convnet(inputs: int, shape: Shape, dim: int) -> tuple[nn.Module, int, nn.Sequential]:
+    """The last feature map is flattened, not pooled, so the code keeps where things differ."""
+    shapes, (_, transposed, norm) = [shape], _layers(shape)
+    while len(shapes) < 3 or max(shapes[-1]) > 6:
+        shapes.append(_halved(shapes[-1]))
+    channels = [min((16 if len(shape) == 3 else 32) * 2**level, 128) for level in range(len(shapes) - 1)]
+    code = (channels[-1], *shapes[-1])
+    encoder = nn.Sequential(conv_stack(len(shape), inputs, channels, [2] * len(channels)), nn.Flatten())
+    decoder = nn.Sequential(nn.Linear(dim, math.prod(code)), nn.Unflatten(1, code))
+    for wide, narrow, sides in reversed(list(zip(channels, [inputs, *channels], shapes, strict=False))):
+        up = transposed(wide, narrow, 3, stride=2, padding=1, output_padding=[1 - side % 2 for side in sides])
+        decoder.extend(nn.Sequential(norm(wide), nn.ReLU(), up))
+    return encoder, math.prod(code), decoder
+
+
+def _resnet18(inputs: int, shape: Shape, dim: int) -> tuple[nn.Module, int, nn.Sequential]:
+    """The paper's: ResNet18, and its mirror image with nearest-neighbour upsampling."""
+    from monai.networks.nets.resnet import ResNetBlock
+
+    axes, small, (convolution, _, norm) = len(shape), max(shape) <= 32, _layers(shape)
+    shapes = [shape if small else _halved(_halved(shape))]
+    while len(shapes) < 4:
+        shapes.append(_halved(shapes[-1]))
+    code = (512, *shapes[-1])
+    decoder = nn.Sequential(nn.Linear(dim, math.prod(code)), nn.Unflatten(1, code))
+    for wide, sides in zip((512, 256, 128), shapes[-2::-1], strict=True):
+        shortcut = nn.Sequential(convolution(wide, wide // 2, 1, bias=False), norm(wide // 2))
+        blocks = ResNetBlock(wide, wide, axes), nn.Upsample(sides), ResNetBlock(wide, wide // 2, axes, 1, shortcut)
+        decoder.extend(nn.Sequential(*blocks))
+    last = ResNetBlock(64, 64, axes), ResNetBlock(64, 64, axes), nn.Upsample(shape), convolution(64, inputs, 3, 1, 1)
+    return ENCODERS["resnet18"].build(axes, inputs, small), 512, decoder.extend(nn.Sequential(*last))

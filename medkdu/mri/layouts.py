@@ -7,26 +7,28 @@ from pathlib import Path
 
 import pandas as pd
 
-from medkdu.config.schema import Data
+from medkdu.config.schema import Config, Data
 from medkdu.data import tables
 from medkdu.data.assemble import assemble
 from medkdu.data.cohort import Cohort
+from medkdu.data.finding import find_table, listed_paths, require_folder, visible
 from medkdu.data.spelling import person_key
 from medkdu.errors import InputError, listing, refuse
+from medkdu.files import open_array
 from medkdu.mri import volumes
 
 _OPENBHB = "*/derivatives/sub-*/ses-*/sub-*_preproc-cat12vbm_desc-gm_T1w.npy"
 
 
-def load_cohort(section: str, data: Data) -> Cohort:
-    if not data.folder.is_dir():
-        raise InputError(f"{data.folder}: no such folder. Check {section}.root.")
+def load_cohort(section: str, config: Config) -> Cohort:
+    data: Data = getattr(config, section)
+    require_folder(section, data)
     stacks = [data.stack] if data.stack else [] if data.pattern else _stacks(data.folder)
     cells = {path: tables.read_cells(path) for path in _find_tables(section, data, stacks)}
     cohort = assemble(section, data, cells)
     samples = cohort.samples
     if data.stack is None and (samples["path"] != "").any():
-        samples = samples.assign(path=_listed_paths(cohort), item=-1)
+        samples = samples.assign(path=listed_paths(cohort), item=-1)
     elif stacks:
         paired = _pair(section, cells, stacks)
         samples = samples.assign(path=samples["table"].map(paired))
@@ -42,29 +44,17 @@ def load_cohort(section: str, data: Data) -> Cohort:
     return replace(cohort, samples=samples)
 
 
-def _visible(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    paths = [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "~$"))]
-    return [path for path in paths if path.name.lower().endswith(suffixes)]
-
-
 def _stacks(folder: Path) -> list[Path]:
     """The .npy files that hold volumes along their first axis."""
-    shapes = {path: volumes.open_array(path).shape for path in _visible(folder, (".npy",))}
+    shapes = {path: open_array(path).shape for path in visible(folder, (".npy",))}
     return [path for path, shape in shapes.items() if len(shape) > 3 and shape[0] > 1]
 
 
 def _find_tables(section: str, data: Data, stacks: list[Path]) -> list[Path]:
-    if data.table:
-        return [data.table]
-    found = _visible(data.folder, tables.SUFFIXES)
-    named = [path for path in found if "participants" in path.stem.lower()] or found
-    if len(stacks) > 1 and named:
-        return named
-    named = [path for path in named if path.stem.lower() == "participants"] or named
-    if len(named) != 1:
-        cause = f"there are several tables ({listing(path.name for path in named)})" if named else "no table found"
-        raise InputError(f"{data.folder}: {cause}. Name the participants table with {section}.table=FILE.")
-    return named
+    found = visible(data.folder, tables.SUFFIXES)
+    if len(stacks) > 1 and found and not data.table:
+        return [path for path in found if "participants" in path.stem.lower()] or found
+    return [find_table(section, data, found)]
 
 
 def _pair(section: str, cells: dict[Path, pd.DataFrame], stacks: list[Path]) -> dict[Path, Path]:
@@ -78,7 +68,7 @@ def _pair(section: str, cells: dict[Path, pd.DataFrame], stacks: list[Path]) -> 
                 f"{table}: its name does not tell which stack it describes ({listing(s.name for s in stacks)}). "
                 f"Start both names alike, or set {section}.table and {section}.stack."
             )
-        shape = volumes.open_array(stack).shape
+        shape = open_array(stack).shape
         if len(shape) < 4 or shape[0] != len(rows):
             raise InputError(
                 f"{table} has {len(rows)} rows, and {stack} has shape {shape}. They are matched row for row, "
@@ -92,22 +82,6 @@ def _pair(section: str, cells: dict[Path, pd.DataFrame], stacks: list[Path]) -> 
 
 def _shared_start(a: str, b: str) -> int:
     return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-
-
-def _listed_paths(cohort: Cohort) -> list[Path]:
-    paths, problems = [], []
-    for sample in cohort.samples.itertuples():
-        path = cohort.data.folder / Path(sample.path.replace("\\", "/")).expanduser()
-        if not sample.path:
-            problems.append(f"{sample.where}: the path is empty. Fill it in, or remove the row.")
-        elif not path.is_file():
-            problems.append(
-                f"{sample.where}: the file {path} does not exist. Correct the path or {cohort.section}.root, "
-                "or remove the row."
-            )
-        paths.append(path)
-    refuse(problems)
-    return paths
 
 
 def _paths_by_id(cohort: Cohort) -> tuple[list[Path], list[str]]:

@@ -15,4 +15,4 @@ def picture(view: np.ndarray, original: np.ndarray) -> np.ndarray:
     return np.rot90(view[0, :, :, touched[np.abs(touched - len(change) // 2).argmin()]])
 
 
-MRI = Modality(load_cohort=load_cohort, prepare=prepare, version=1, augmentation=augmentation, picture=picture)
+MODALITY = Modality(load_cohort=load_cohort, prepare=prepare, version=1, augmentation=augmentation, picture=picture)

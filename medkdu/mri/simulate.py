@@ -1,6 +1,5 @@
 """Simulated grey-matter maps: the MNI template with individual anatomy, ageing, scanners and a disease."""
 
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,6 @@ from nibabel.affines import apply_affine, from_matvec, voxel_sizes
 from scipy import ndimage
 
 from medkdu.console import progress
-from medkdu.files import PARTIAL
 
 # Patients lose grey matter around both insulae.
 EFFECT_CENTRES_MM = ((-38, 8, 0), (38, 8, 0))
@@ -91,20 +89,17 @@ def people(random: np.random.Generator, sites: Mapping[str, tuple[int, int]], pr
 
 def write_demo(folder: Path) -> None:
     """`study/` and `healthy/`, each NIfTI files and a table, and `effect.nii.gz`, where the disease is."""
-    scratch = folder.with_name(f".{folder.name}{PARTIAL}")
-    shutil.rmtree(scratch, ignore_errors=True)
     random = np.random.default_rng(0)
     simulator = Simulator((37, 44, 37), from_matvec(np.diag([-5.0, 5, 5]), [90, -126, -82]))
     for name, sites in (("study", DEMO_STUDY), ("healthy", DEMO_HEALTHY)):
         table = people(random, sites, name[0].upper())
         table["path"] = "scans/" + table["participant_id"] + "_gm.nii.gz"
         scanners = {site: simulator.scanner(random) for site in sites}
-        (scratch / name / "scans").mkdir(parents=True)
+        (folder / name / "scans").mkdir(parents=True)
         with progress(f"Simulating {len(table)} scans ({name})", len(table)) as advance:
             for person in table.to_dict("records"):
                 grey = simulator.scan(random, person, scanners[person["site"]])
-                nib.save(nib.Nifti1Image(grey, simulator.affine), scratch / name / person["path"])
+                nib.save(nib.Nifti1Image(grey, simulator.affine), folder / name / person["path"])
                 advance("")
-        table.to_csv(scratch / name / "participants.tsv", sep="\t", index=False)
-    nib.save(nib.Nifti1Image(simulator.effect.astype(np.float32), simulator.affine), scratch / "effect.nii.gz")
-    scratch.rename(folder)
+        table.to_csv(folder / name / "participants.tsv", sep="\t", index=False)
+    nib.save(nib.Nifti1Image(simulator.effect.astype(np.float32), simulator.affine), folder / "effect.nii.gz")

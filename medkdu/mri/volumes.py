@@ -1,16 +1,15 @@
 """Reads one volume from a NIfTI, Analyze, MGH or .npy file, turned to RAS."""
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import nibabel as nib
 import numpy as np
-import torch
 from nibabel import orientations
 
 from medkdu.errors import InputError
+from medkdu.files import open_array
 
 SUFFIXES = (".nii", ".nii.gz", ".hdr", ".mgz", ".mgh", ".npy")
 _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
@@ -23,16 +22,6 @@ class Volume:
     voxels: np.ndarray
     affine: np.ndarray
     notes: dict[str, str]
-
-
-def read_image(path: str | Path) -> torch.Tensor:
-    """A volume as a float32 tensor (1, X, Y, Z), turned to RAS, neither resampled nor normalised."""
-    if Path(path).suffix.lower() == ".npy":
-        raise InputError(f"{path}: an .npy file has no orientation. Read it in a recipe, with data.orientation.")
-    volume = read_volume(Path(path))
-    for note, detail in volume.notes.items():
-        warnings.warn(f"{path}: {detail} {note}" if detail else f"{path}: {note}", stacklevel=2)
-    return torch.from_numpy(volume.voxels)[None]
 
 
 def read_volume(path: Path) -> Volume:
@@ -49,14 +38,6 @@ def read_volume(path: Path) -> Volume:
         cause = " ".join(str(error).split())
         raise InputError(f"{path}: not a whole NIfTI or MGH volume ({cause}). Export or copy it again.") from error
     return _oriented(str(path), voxels, affine, notes)
-
-
-def open_array(path: Path) -> np.ndarray:
-    """Memory-map an .npy file. Nothing is unpickled."""
-    try:
-        return np.lib.format.open_memmap(path, mode="r")
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: not a whole .npy array of numbers ({error}). Copy or save it again.") from error
 
 
 def read_array(path: Path, item: int, orientation: str, voxel_mm: tuple[float, ...]) -> Volume:

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from medkdu.config.schema import Config
-from medkdu.data.cache import Scans
+from medkdu.config.schema import Config, Train
 from medkdu.data.cohort import Cohort
+from medkdu.data.modality import Modality
+from medkdu.data.scans import Scans
+from medkdu.errors import InputError
+from medkdu.training.hardware import choose_hardware
 
 Transform = Callable[[Scans], np.ndarray]
 
@@ -18,7 +21,7 @@ class Prior:
     """Made before any training, so the constructor is where bad input is refused.
 
     Attributes:
-        seen: The subjects that an outside model behind the prior was fitted on. None means unknown.
+        labels: The targets that an outside model behind the prior is known to have been trained with.
     """
 
     # What prior.standardise defaults to.
@@ -26,13 +29,57 @@ class Prior:
 
     def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
         self.config = config
-        self.seen: frozenset[str] | None = frozenset()
+        self.labels: Sequence[str] = ()
         self.warnings: list[str] = []
+
+    def seen(self, train: Cohort) -> frozenset[str]:
+        """The subjects that an outside model behind the prior of `train` is known to have seen."""
+        return frozenset()
+
+    def lacks(self, cohort: Cohort) -> str | None:
+        """Why some of these samples have no prior, if any have none."""
+        return None
 
     def given(self, cohort: Cohort) -> pd.DataFrame:
         """The values that the user brought, a row per sample. They are audited for the target."""
         return pd.DataFrame()
 
-    def fit(self, train: Scans, folder: Path) -> Transform:
+    def identity(self) -> object:
+        """What else decides the values, beside the recipe, the images and `given`."""
+        return None
+
+    def fit(self, train: Scans, folder: Path, modality: Modality) -> Transform:
         """Learn from `train` alone. `folder` is for checkpoints."""
         raise NotImplementedError
+
+
+class LearnedPrior(Prior):
+    """Learned from the images alone, so one result serves every run with the same images and settings."""
+
+    def fit(self, train: Scans, folder: Path, modality: Modality) -> Transform:
+        def shown(scans: Scans) -> Scans:
+            return scans if self.config.prior.sees_bits else scans.without_bits()
+
+        transform = self.learn(shown(train), folder)
+        return lambda scans: transform(shown(scans))
+
+    def learn(self, train: Scans, folder: Path) -> Transform:
+        raise NotImplementedError
+
+
+def training_settings(config: Config, lr: float, **own: Any) -> Train:
+    prior, train = config.prior, config.train
+    return Train(
+        epochs=prior.epochs or train.epochs,
+        batch_size=prior.batch_size or train.batch_size,
+        lr=prior.lr or lr,
+        # The gradients of a summed squared error overflow fp16, even unscaled.
+        precision="fp32" if choose_hardware(train).precision == "fp16" else train.precision,
+        **train.model_dump(include={"micro_batch", "device", "workers"}),
+        **own,
+    )
+
+
+def require_pictures(config: Config) -> None:
+    if config.modality == "mri":
+        raise InputError(f"prior.kind={config.prior.kind} takes 2D images. For MRI choose vae, pca, columns or file.")

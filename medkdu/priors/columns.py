@@ -1,14 +1,16 @@
 """Columns of the table, numeric or categorical."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pandas as pd
 
 from medkdu.config.schema import Config
 from medkdu.data.attributes import encode
-from medkdu.data.cache import Scans
 from medkdu.data.cohort import Cohort
+from medkdu.data.modality import Modality
+from medkdu.data.scans import Scans
 from medkdu.errors import InputError
 from medkdu.priors.base import Prior, Transform
 
@@ -18,7 +20,7 @@ class ColumnsPrior(Prior):
 
     def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
         super().__init__(config, cohorts)
-        self._tables = {c.section: c.attributes(config.prior.columns, "prior.columns") for c in cohorts}
+        self._tables = {c.section: c.attributes(self.names(cohorts[0]), "prior.columns") for c in cohorts}
         for cohort in cohorts:
             for name, column in self.given(cohort).items():
                 where = f'{cohort.source}: the prior column "{name}"'
@@ -29,11 +31,32 @@ class ColumnsPrior(Prior):
                 if column.isna().any():
                     self.warnings.append(f"{where} lacks {column.isna().sum()} value(s). The mean was used.")
 
+    def names(self, cohort: Cohort) -> list[str]:
+        """A name with a * stands for every column that it matches."""
+        found = []
+        for name in self.config.prior.columns:
+            found += [x for x in cohort.cells if "*" in name and fnmatchcase(x.casefold(), name.casefold())] or [name]
+        return found
+
     def given(self, cohort: Cohort) -> pd.DataFrame:
         return self._tables[cohort.section].loc[cohort.ids]
 
-    def fit(self, train: Scans, folder: Path) -> Transform:
+    def fit(self, train: Scans, folder: Path, modality: Modality) -> Transform:
         return lambda scans: encode(self.given(train.cohort), self.given(scans.cohort))
+
+
+class AttributesPrior(ColumnsPrior):
+    """The attributes that come with a data set, as they are."""
+
+    standardise = False
+
+    def names(self, cohort: Cohort) -> list[str]:
+        if not cohort.own_attributes:
+            raise InputError(
+                f"{cohort.source} comes with no attributes, as CUB-200 and UT-Zappos do. For a table's columns, "
+                "set prior.kind=columns and prior.columns."
+            )
+        return list(cohort.own_attributes)
 
 
 def _coded_alike(a: pd.Series, b: pd.Series) -> bool:

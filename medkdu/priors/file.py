@@ -8,13 +8,15 @@ import numpy as np
 import pandas as pd
 
 from medkdu.config.schema import Config
-from medkdu.data.cache import Scans
 from medkdu.data.cohort import Cohort, typed
 from medkdu.data.features import Features
+from medkdu.data.modality import Modality
+from medkdu.data.scans import Scans
 from medkdu.data.spelling import is_missing, person_key, tidy, value_key
 from medkdu.data.tables import ROLES, find_column, need_column, read_cells
 from medkdu.errors import InputError, listing
 from medkdu.priors.base import Prior, Transform
+from medkdu.priors.ordered import ids_by_order
 
 
 class FilePrior(Prior):
@@ -24,48 +26,61 @@ class FilePrior(Prior):
         if path is None:
             raise InputError("prior.kind=file needs the file. Add prior.path=FILE.")
         if not path.is_file():
-            raise InputError(f"{path}: no such file. Check prior.path.")
-        self.seen = None
+            remedy = "For a run's folder, set prior.kind=run." if path.is_dir() else "Check prior.path."
+            raise InputError(f"{path}: no such file. {remedy}")
+        self._seen: frozenset[str] = frozenset()
         if path.suffix == ".safetensors":
             features = Features.load(path)
             keys, values = pd.DataFrame({"id": features.ids}), pd.DataFrame(features.values)
-            self.seen = None if features.fitted_on is None else frozenset(features.fitted_on)
+            self._seen, self.labels = frozenset(features.fitted_on), features.labels
         elif path.suffix.lower() in (".npz", ".npy"):
-            keys, values = _read_npz(path)
+            keys, values = self._read_npz(path, cohorts[0])
         else:
             keys, values = _read_table(path, config.prior.columns, cohorts[0])
         if config.prior.columns and values.columns.dtype.kind == "i":
             raise InputError(f"{path}: its features have no names to choose by. Remove prior.columns.")
-        if self.seen is None:
+        if not self._seen:
             self.warnings.append(
-                f"{path.name} does not say what it was fitted on. If that includes a held-out site, "
+                f"{path.name} does not say what it was fitted on. If that includes the scored scans, "
                 "the scores are too good."
             )
         samples = pd.concat([cohort.samples for cohort in cohorts], ignore_index=True)
         if (shared := samples["id"][samples["id"].duplicated()]).size:
             raise InputError(f"{path}: both cohorts use the ids {listing(shared)}. Make them distinct.")
-        self._table = values.iloc[_join(path, keys, samples)].set_axis(samples["id"])
+        rows, self._hint = _join(path, keys, samples)
+        self._table = values.iloc[rows[rows >= 0]].set_axis(samples["id"][rows >= 0])
         broken = self._table.index[~np.isfinite(self._table.to_numpy()).all(1)]
         if broken.size:
             raise InputError(f"{path}: a value is missing or not finite for {listing(broken)}. Fill it in.")
 
-    def given(self, cohort: Cohort) -> pd.DataFrame:
-        return self._table.loc[cohort.ids]
+    def seen(self, train: Cohort) -> frozenset[str]:
+        return self._seen
 
-    def fit(self, train: Scans, folder: Path) -> Transform:
+    def lacks(self, cohort: Cohort) -> str | None:
+        absent = pd.Index(cohort.ids).difference(self._table.index)
+        return f"{self.config.prior.path}: there is no row for {listing(absent)}.{self._hint}" if absent.size else None
+
+    def given(self, cohort: Cohort) -> pd.DataFrame:
+        return self._table.reindex(cohort.ids)
+
+    def fit(self, train: Scans, folder: Path, modality: Modality) -> Transform:
         return lambda scans: self.given(scans.cohort).to_numpy()
 
-
-def _read_npz(path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
-    wanted = "Save it with numpy.savez(path, ids=list_of_text, features=matrix), one row per id."
-    try:
-        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as file:
-            ids, values = file["ids"].astype(str), file["features"].astype(float)
-    except (KeyError, ValueError, OSError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path}: ids and features cannot be read from it ({error}). {wanted}") from error
-    if ids.ndim != 1 or values.shape[:1] != ids.shape or not values.size:
-        raise InputError(f"{path}: ids has shape {ids.shape} and features {values.shape}. {wanted}")
-    return pd.DataFrame({"id": ids}), pd.DataFrame(values.reshape(len(ids), -1))
+    def _read_npz(self, path: Path, cohort: Cohort) -> tuple[pd.DataFrame, pd.DataFrame]:
+        wanted = "Save it with numpy.savez(path, ids=list_of_text, features=matrix), one row per id."
+        try:
+            with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as file:
+                in_order = "prior" in file and "ids" not in file
+                ids, values = (file[name] for name in (("labels", "prior") if in_order else ("ids", "features")))
+                values = values.astype(np.promote_types(values.dtype, np.float32))
+        except (KeyError, ValueError, TypeError, OSError, zipfile.BadZipFile) as error:
+            raise InputError(f"{path}: ids and features cannot be read from it ({error}). {wanted}") from error
+        if in_order and ids.ndim:
+            ids = ids_by_order(path, ids, cohort, self.config)
+            self.warnings.append(f"{path.name} has no ids. Its rows were matched by order, since its labels agree.")
+        if ids.ndim != 1 or values.shape[:1] != ids.shape or not values.size or values.dtype.kind != "f":
+            raise InputError(f"{path}: ids has shape {ids.shape} and features {values.shape}. {wanted}")
+        return pd.DataFrame({"id": ids.astype(str)}), pd.DataFrame(values.reshape(len(ids), -1), copy=False)
 
 
 def _read_table(path: Path, chosen: Sequence[str], cohort: Cohort) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -92,8 +107,8 @@ def _read_table(path: Path, chosen: Sequence[str], cohort: Cohort) -> tuple[pd.D
     return keys, values
 
 
-def _join(path: Path, keys: pd.DataFrame, samples: pd.DataFrame) -> np.ndarray:
-    """Each sample's row in the file. A row for a participant serves all of that participant's scans."""
+def _join(path: Path, keys: pd.DataFrame, samples: pd.DataFrame) -> tuple[np.ndarray, str]:
+    """Each sample's row in the file or -1, and a hint at why. A participant's row serves all their scans."""
     roles = [role for role in keys if samples[role].any()]
     if roles == ["id"] and not samples["id"].isin(keys["id"].map(tidy)).any():
         keys, roles = keys.rename(columns={"id": "participant"}), ["participant"]
@@ -108,8 +123,5 @@ def _join(path: Path, keys: pd.DataFrame, samples: pd.DataFrame) -> np.ndarray:
     if (samples["subject"].groupby(wanted).nunique() > 1).any():
         raise InputError(f"{path}: some ids belong to several studies. Add a study column.")
     rows = have.get_indexer(wanted)
-    if (absent := wanted[rows < 0]).size:
-        near = [key for key in have if person_key(key) == person_key(absent[0])]
-        hint = f' Ids are text: "{near[0]}" is not "{absent[0]}".' if near else ""
-        raise InputError(f"{path}: there is no row for {listing(absent)}.{hint} It needs one for every scan.")
-    return rows
+    near = [(key, name) for name in wanted[rows < 0][:1] for key in have if person_key(key) == person_key(name)]
+    return rows, ' Ids are text: "{}" is not "{}".'.format(*near[0]) if near else ""

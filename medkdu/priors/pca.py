@@ -1,23 +1,21 @@
 """Principal components of the images."""
 
-import math
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch.nn.functional import avg_pool3d
 
 from medkdu.core.seeds import generator
-from medkdu.data.cache import Scans
-from medkdu.priors.base import Prior, Transform
+from medkdu.data.scans import Scans, pooled
+from medkdu.priors.base import LearnedPrior, Transform
 
 # Together these keep the fitted matrix near 1 GiB, whatever the cohort.
 _MOST_SCANS = 2000
 _MOST_VOXELS = 2**17
 
 
-class PCAPrior(Prior):
-    def fit(self, train: Scans, folder: Path) -> Transform:
+class PCAPrior(LearnedPrior):
+    def learn(self, train: Scans, folder: Path) -> Transform:
         from sklearn.decomposition import PCA
 
         rows = torch.randperm(len(train), generator=generator(self.config.seed, "pca"))[:_MOST_SCANS]
@@ -30,6 +28,4 @@ class PCAPrior(Prior):
 
 
 def _coarse(scans: Scans, row: int) -> np.ndarray:
-    image = scans[row]
-    factor = math.ceil((image.numel() / _MOST_VOXELS) ** (1 / 3))
-    return avg_pool3d(image, factor, ceil_mode=True).flatten().numpy()
+    return pooled(scans.plain([row]), _MOST_VOXELS)[0]

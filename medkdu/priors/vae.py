@@ -3,43 +3,55 @@
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from medkdu.config.schema import Config, Train
+from medkdu.config.schema import Config
 from medkdu.core.seeds import generator, seeded
-from medkdu.data.cache import Scans
+from medkdu.data.scans import Scans
 from medkdu.models.vae import VAE
-from medkdu.priors.base import Prior, Transform
+from medkdu.priors.base import LearnedPrior, Transform, training_settings
 from medkdu.training import loop
 from medkdu.training.batches import Batches
-from medkdu.training.hardware import choose_hardware
 from medkdu.training.inference import embed
-from medkdu.training.objectives import VAEObjective
+from medkdu.training.objectives import Objective
 
 _TEMPLATE_SCANS = 500
 
 
-class VAEPrior(Prior):
-    def fit(self, train: Scans, folder: Path) -> Transform:
-        config, settings = self.config, _settings(self.config)
-        rows = torch.randperm(len(train), generator=generator(config.seed, "template"))[:_TEMPLATE_SCANS]
-        template = sum((train[row] for row in rows.tolist()), torch.zeros(())) / len(rows)
-        spread = torch.stack([(train[row] - template).square().mean() for row in rows.tolist()]).mean().sqrt()
-        with seeded(config.seed, "vae"):
-            vae = VAE(template, spread, config.prior.dim)
-        batches = Batches(train, settings.batch_size, config.seed)
-        loop.train(VAEObjective(vae, config.prior.beta), batches, settings, folder)
-        return lambda scans: embed(vae, scans, settings, f"Encoding {len(scans)} scans with the VAE")
+class VAEObjective(Objective):
+    """The negative β-ELBO of a scan: half its summed squared error, plus β times the KL divergence."""
+
+    separable = True
+
+    def __init__(self, vae: VAE, beta: float) -> None:
+        super().__init__()
+        self.vae, self.beta = vae, beta
+
+    def encode(self, views: Tensor) -> Tensor:
+        images = views[:, 0]
+        mean, log_variance = self.vae.encode(images)
+        decoded = self.vae.decoder(self.vae.sample(mean, log_variance)).float()
+        error = (decoded - self.vae.deviation(images)).square().flatten(1).sum(1)
+        divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(1)
+        return torch.stack([error, divergence], dim=1) / 2
+
+    def losses(self, rows: Tensor, prior: Tensor | None) -> dict[str, Tensor]:
+        error, divergence = rows.mean(0)
+        return {"loss": error + self.beta * divergence, "reconstruction": error, "kl": divergence}
 
 
-def _settings(config: Config) -> Train:
-    prior, train = config.prior, config.train
-    return Train(
-        epochs=prior.epochs or train.epochs,
-        batch_size=prior.batch_size or train.batch_size,
-        lr=prior.lr,
-        optimizer="adam",
-        schedule="cosine",
-        # The gradients of a summed squared error overflow fp16, even unscaled.
-        precision="fp32" if choose_hardware(train).precision == "fp16" else train.precision,
-        **train.model_dump(include={"micro_batch", "device", "workers"}),
-    )
+class VAEPrior(LearnedPrior):
+    def learn(self, train: Scans, folder: Path) -> Transform:
+        vae = train_vae(self.config, train, folder)
+        return lambda scans: embed(vae, scans, self.config.train, f"Encoding {len(scans)} scans with the VAE")
+
+
+def train_vae(config: Config, train: Scans, folder: Path) -> VAE:
+    settings = training_settings(config, lr=1e-3, schedule="cosine", optimizer=config.prior.optimizer)
+    rows = torch.randperm(len(train), generator=generator(config.seed, "template"))[:_TEMPLATE_SCANS]
+    template = sum((train[row] for row in rows.tolist()), torch.zeros(())) / len(rows)
+    spread = torch.stack([(train[row] - template).square().mean() for row in rows.tolist()]).mean().sqrt()
+    with seeded(config.seed, "vae"):
+        vae = VAE(template, spread, config.prior.dim, config.prior.network)
+    loop.train(VAEObjective(vae, config.prior.beta), Batches(train, settings.batch_size, config.seed), settings, folder)
+    return vae

@@ -52,6 +52,10 @@ def _embedded(draw: Callable[P, Figure]) -> Callable[P, str]:
     return render
 
 
+def _look(model: str) -> tuple[str, str]:
+    return ("#56b4e9", "P") if model.endswith("-knn") else _LOOKS.get(model, _METHOD_LOOK)
+
+
 def _short(name: str) -> str:
     return name if len(name) <= 22 else f"{name[:10]}…{name[-11:]}"
 
@@ -68,9 +72,9 @@ def views(pictures: Mapping[str, Sequence[np.ndarray]]) -> Figure:
     figure = Figure((9, min(5.0, 30 / len(pictures))), layout="compressed")
     grid = figure.subplots(3, len(pictures), squeeze=False)
     for column, (site, images) in zip(grid.T, pictures.items(), strict=True):
-        column[0].set_title(_short(site), fontsize=8)
+        column[0].set_title(_short(site), fontsize=7)
         for axes, image in zip(column, images, strict=True):
-            axes.imshow(image, cmap="gray", vmin=images[0].min(), vmax=images[0].max())
+            axes.imshow(image, cmap="gray", vmin=images[0].min(), vmax=images[0].max(), interpolation="nearest")
             axes.set(xticks=[], yticks=[])
     for axes, name in zip(grid[:, 0], ("prepared scan", "view 1", "view 2"), strict=True):
         axes.set_ylabel(name)
@@ -91,18 +95,18 @@ def curves(losses: Mapping[str, Mapping[str, Sequence[float]]]) -> Figure:
 
 
 @_embedded
-def by_site(scores: Sequence[Record]) -> Figure:
+def by_site(scores: Sequence[Record], each_site: bool) -> Figure:
     """One metric of every model: the mean, then each site, with intervals."""
-    metric, sites = scores[0]["metric"], list(scores[0]["by_site"])
-    figure = Figure((9, 1.1 + 0.62 * (len(sites) + 1)))
+    metric, sites = scores[0]["metric"], list(scores[0]["by_site"]) * each_site
+    figure = Figure((9, 1.1 + 0.62 * max(1.5, len(sites) + 1)))
     axes = figure.add_subplot()
     for offset, score in zip(np.linspace(-0.3, 0.3, len(scores)), scores, strict=True):
-        colour, marker = _LOOKS.get(score["model"], _METHOD_LOOK)
+        colour, marker = _look(score["model"])
         heights = np.arange(len(sites) + 1) + offset
-        low, high = np.array([score["ci95"], *score["by_site_ci95"].values()]).T
+        low, high = np.array([score["ci95"], *map(score["by_site_ci95"].get, sites)]).T
         axes.hlines(heights, low, high, colour, linewidth=1.3)
         axes.plot(
-            [score["value"], *score["by_site"].values()],
+            [score["value"], *map(score["by_site"].get, sites)],
             heights,
             marker,
             color=colour,
@@ -113,7 +117,7 @@ def by_site(scores: Sequence[Record]) -> Figure:
     axes.hlines(np.arange(len(sites)) + 0.5, 0, 1, "#dddddd", linewidth=0.6, transform=axes.get_yaxis_transform())
     if metric in CHANCE:
         axes.axvline(CHANCE[metric], color="black", linestyle=":", linewidth=1)
-    axes.set_yticks(range(len(sites) + 1), ["mean of sites", *map(_short, sites)])
+    axes.set_yticks(range(len(sites) + 1), ["mean of sites" * each_site, *map(_short, sites)])
     better = "lower" if metric in LOWER_IS_BETTER else "higher"
     axes.set(ylim=(len(sites) + 0.5, -0.5), xlabel=f"{METRIC_NAMES[metric]} ({better} is better)")
     figure.legend(loc="outside upper center", ncols=3 if scores[0]["marks"] else len(scores))
@@ -123,7 +127,7 @@ def by_site(scores: Sequence[Record]) -> Figure:
 @_embedded
 def predictions(target: Target, predicted: Mapping[str, np.ndarray], sites: np.ndarray, shown: Sequence[str]) -> Figure:
     """A panel for each site, since pooling sites would mix their differences into the picture."""
-    figure, panels = _panels(len(shown))
+    figure, panels = _panels(len(shown), 2.6 if len(shown) > 2 else 3.8)
     draw = {"binary": _roc, "continuous": _scatter, "multiclass": _confusion}[target.kind]
     for axes, site in zip(panels, shown, strict=True):
         rows = target.known & (sites == site)
@@ -137,7 +141,7 @@ def predictions(target: Target, predicted: Mapping[str, np.ndarray], sites: np.n
 def _roc(axes: Axes, target: Target, predicted: Mapping[str, np.ndarray], rows: np.ndarray) -> None:
     for model, values in predicted.items():
         false, true, _ = roc_curve(target.values[rows], values[rows, 1])
-        colour, width = _LOOKS.get(model, _METHOD_LOOK)[0], 1 if model in _LOOKS else 2
+        colour, width = _look(model)[0], 1 if model in _LOOKS else 2
         axes.plot(false, true, color=colour, linewidth=width, zorder=2 + width, label=model)
     axes.plot([0, 1], [0, 1], "k:", linewidth=1)
     axes.set(xlabel="false positive rate", ylabel="true positive rate")

@@ -1,5 +1,6 @@
 """Says in words what results.json holds."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from medkdu.evaluation.metrics import CHANCE, LOWER_IS_BETTER
@@ -10,12 +11,33 @@ METRIC_NAMES = {"auc": "AUC", "accuracy": "accuracy", "mae": "MAE", "r": "correl
 MODEL_NAMES = {
     "kdu": "the kernel-pretrained encoder",
     "du": "the encoder pretrained without a kernel",
+    "simclr": "the SimCLR encoder",
+    "byol": "the BYOL encoder",
+    "mocov2": "the MoCo v2 encoder",
+    "mocov3": "the MoCo v3 encoder",
+    "cclk": "the CCLK encoder",
+    "yaware": "the y-aware encoder",
+    "genesis": "the Models Genesis encoder",
+    "vae": "the VAE's code",
+    "supervised": "the supervised encoder",
     "random": "an untrained encoder",
     "prior": "the prior alone",
     "raw": "a linear model on voxels",
     "demographics": "demographics",
 }
 MARKS = {"supervised": "pretrained with this label", "shared_sites": "saw scans of held-out sites"}
+
+
+def describe(model: str, results: Record) -> str:
+    if model.endswith("-knn"):
+        return "the nearest neighbours in the same features"
+    if model == "raw" and results["modality"] != "mri":
+        return "a linear model on pixels"
+    return "the commonest class" if (model, results["modality"]) == ("demographics", "natural") else MODEL_NAMES[model]
+
+
+def within_sites(results: Record) -> bool:
+    return results["protocol"] == "sites" or any(len(score["by_site"]) > 1 for score in results["scores"])
 
 
 def number(value: float, metric: str, signed: bool = False) -> str:
@@ -40,24 +62,40 @@ def verdict(comparison: Record) -> str:
 
 
 def sentences(results: Record) -> list[str]:
-    """One for each target, on its headline metric."""
-    return [_sentence(results, target) for target in results["targets"]]
+    """One for each target, on its headline metric. The mean over targets, if there is one, comes first."""
+    names = dict.fromkeys(score["target"] for score in results["scores"])
+    return [_sentence(results, name) for name in sorted(names, key=lambda name: name in results["targets"])]
 
 
 def _sentence(results: Record, target: str) -> str:
     score = next(score for score in results["scores"] if score["target"] == target)
     metric, count = score["metric"], len(score["by_site"])
-    sites = f"{count} {'simulated ' if results['simulated'] else ''}held-out site{'s' * (count != 1)}"
+    held_out = "simulated held-out" if results["simulated"] else "held-out"
+    where = {
+        "sites": f"{count} {held_out} site{'s' * (count != 1)}",
+        "subjects": f"{held_out} subjects, by cross-validation",
+        "split": f"the {held_out} test split",
+    }[results["protocol"]]
+    name = target if target in results["targets"] else f"the {len(results['targets'])} targets"
+    kind = (
+        "a mean within-site"
+        if within_sites(results)
+        else "a mean"
+        if name != target
+        else "a"
+        if metric == "r"
+        else "an"
+    )
     model = MODEL_NAMES[score["model"]] + "".join(f" ({MARKS[mark]})" for mark in score["marks"])
     groups: dict[str, list[str]] = {"better than": [], "not clearly different from": [], "worse than": []}
     for comparison in results["comparisons"]:
-        if (comparison["target"], comparison["metric"]) == (target, metric):
-            groups[verdict(comparison)].append(MODEL_NAMES[comparison["baseline"]])
+        if (comparison["target"], comparison["metric"]) == (target, metric) and "-knn" not in comparison["baseline"]:
+            groups[verdict(comparison)].append(describe(comparison["baseline"], results))
     clauses = [f"{words} {_and(names)}" for words, names in groups.items() if names]
-    if score["ci95"][0] <= CHANCE[metric]:
+    if score["ci95"][0] <= CHANCE.get(metric, -1):
         clauses.insert(0, "not clearly above chance")
     return (
-        f"On {sites}, {model} predicts {target} with a mean within-site {METRIC_NAMES[metric]} of "
+        f"On {where}, {model} predicts {name} with {kind} {METRIC_NAMES[metric]} of "
         f"{number(score['value'], metric)} (95% interval {span(score['ci95'], metric)}): {'; '.join(clauses)}."
     )
 
@@ -69,16 +107,22 @@ def _and(names: list[str]) -> str:
 def summary(results: Record) -> str:
     """The findings and the table of scores, for a terminal."""
     rows = [("target", "metric", "model", "score", "95% interval")]
-    for s in results["scores"]:
-        rows.append(
-            (
-                s["target"],
-                s["metric"],
-                label(s),
-                number(s["value"], s["metric"]),
-                span(s["ci95"], s["metric"]),
-            )
-        )
+    rows += map(_cells, results["scores"])
+    return "\n".join([aligned(rows), "", *sentences(results)])
+
+
+def sweep_summary(sweep: Record) -> str:
+    """The method's scores in each finished run."""
+    rows = [("run", "target", "metric", "model", "score", "95% interval")]
+    for run in sweep["runs"]:
+        rows += [(run["folder"], *_cells(x)) for x in run["scores"] if x["model"] == run["scores"][0]["model"]]
+    return aligned(rows)
+
+
+def _cells(s: Record) -> tuple[str, str, str, str, str]:
+    return s["target"], s["metric"], label(s), number(s["value"], s["metric"]), span(s["ci95"], s["metric"])
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*table, "", *sentences(results)])
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -7,6 +7,7 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from medkdu.data.spelling import header_key
+from medkdu.evaluation.scores import MEAN
 from medkdu.evaluation.targets import Target
 from medkdu.report import figures, findings
 from medkdu.report.findings import Record
@@ -16,15 +17,17 @@ _MOST_PANELS = 24
 
 @dataclass(frozen=True)
 class Content:
-    """Arrays and `covariates` have a row per scored scan."""
+    """`groups`, `subjects`, `targets` and `covariates` have a row per scan, and the rest per tested scan."""
 
     title: str
     results: Record
     recipe: str
-    sites: np.ndarray
+    groups: list[tuple[str, object, np.ndarray]]
     subjects: np.ndarray
     targets: list[Target]
     covariates: pd.DataFrame
+    tested_sites: np.ndarray
+    tested_targets: list[Target]
     predictions: dict[str, dict[str, np.ndarray]]
     views: dict[str, list[np.ndarray]]
     curves: dict[str, dict[str, list[float]]]
@@ -46,7 +49,8 @@ def render(content: Content) -> str:
         cohort=_cohort(content),
         views=figures.views(content.views),
         curves=figures.curves(content.curves) if content.curves else None,
-        sections=[_section(content, target) for target in content.targets],
+        sections=[_section(content, target) for target in content.tested_targets],
+        mean=None if MEAN in content.results["targets"] else _metrics(content.results, MEAN),
     )
 
 
@@ -57,7 +61,6 @@ def _cohort(content: Content) -> list[dict[str, object]]:
     }
     shown = set(map(header_key, columns))
     columns |= {name: column for name, column in content.covariates.items() if header_key(name) not in shown}
-    groups = [(site, fold, content.sites == site) for site, fold in content.results["folds"].items()]
     return [
         {
             "site": site,
@@ -66,38 +69,39 @@ def _cohort(content: Content) -> list[dict[str, object]]:
             "subjects": len(set(content.subjects[rows])),
             "columns": {name: _describe(column[rows]) for name, column in columns.items()},
         }
-        for site, fold, rows in [*groups, ("All", "", np.ones(len(content.sites), bool))]
+        for site, fold, rows in [*content.groups, ("Total", "", np.ones(len(content.subjects), bool))]
     ]
 
 
 def _describe(column: pd.Series) -> str:
     present = column.dropna()
-    parts = [f"{count} {value}" for value, count in sorted(present.value_counts().items())[:12]]
+    counts = present.value_counts()
+    parts = [f"{count} {f'of {value}' if str(value).isdigit() else value}" for value, count in sorted(counts.items())]
+    if len(parts) > 6:
+        parts = [f"{len(counts)} classes, of {counts.min()} to {counts.max()} each"]
     if column.dtype == float and present.nunique() > 2:
         parts = [f"{present.mean():.3g} ± {present.std():.3g}"]
     return ", ".join(parts + [f"{column.isna().sum()} missing"] * int(column.hasnans))
 
 
-def _section(content: Content, target: Target) -> Record:
+def _metrics(results: Record, target: str) -> list[Record]:
     def having(kind: str, metric: str) -> list[Record]:
-        return [x for x in content.results[kind] if (x["target"], x["metric"]) == (target.name, metric)]
+        return [x for x in results[kind] if (x["target"], x["metric"]) == (target, metric)]
 
-    metrics = [
+    return [
         {
             "name": metric,
             "scores": having("scores", metric),
             "against": {comparison["baseline"]: comparison for comparison in having("comparisons", metric)},
-            "figure": figures.by_site(having("scores", metric)),
+            "figure": figures.by_site(having("scores", metric), findings.within_sites(results)),
         }
-        for metric in target.metrics
+        for metric in dict.fromkeys(x["metric"] for x in results["scores"] if x["target"] == target)
     ]
-    scored = list(having("scores", target.metrics[0])[0]["by_site"])
-    shown = sorted(sorted(scored, key=lambda site: -(content.sites == site).sum())[:_MOST_PANELS])
-    figure = figures.predictions(target, content.predictions[target.name], content.sites, shown)
-    return {
-        "target": target,
-        "metrics": metrics,
-        "figure": figure,
-        "panels": len(shown),
-        "sites": len(scored),
-    }
+
+
+def _section(content: Content, target: Target) -> Record:
+    metrics, sites = _metrics(content.results, target.name), content.tested_sites
+    scored = list(metrics[0]["scores"][0]["by_site"])
+    shown = sorted(sorted(scored, key=lambda site: -(sites == site).sum())[:_MOST_PANELS])
+    figure = figures.predictions(target, content.predictions[target.name], sites, shown)
+    return {"target": target, "metrics": metrics, "figure": figure, "panels": len(shown), "sites": len(scored)}

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from medkdu.config.recipes import load_recipe
+from medkdu.config.recipes import Sweep, load_recipes
 from medkdu.config.schema import Config
 from medkdu.console import say
+from medkdu.errors import listing
 from medkdu.files import read_json, write_json
-from medkdu.study import outputs, steps
+from medkdu.study import outputs, steps, sweeps
 from medkdu.study.evaluate import cross_validate
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import Plan, make_plan
@@ -21,6 +22,8 @@ _STEPS = {"prior": steps.prior, "pretrain": steps.pretrain, "embed": steps.embed
 def run(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Run a study into the folder `out`, or resume it there, and return what results.json holds.
 
+    For a recipe with a `sweep`, it returns what sweep.json holds: the values and scores of each run.
+
     Args:
         recipe: A YAML file, or the name of a recipe that ships with medkdu.
         out: The run folder.
@@ -30,16 +33,37 @@ def run(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | None
         InputError: The recipe, data or folder cannot be used. Nothing was trained.
         TrainingError: Training could not go on. The last good checkpoint is kept.
     """
-    return read_json(advance(load_recipe(recipe, overrides), Path(out), "evaluate").results)
+    loaded = load_recipes(recipe, overrides)
+    if isinstance(loaded, Sweep):
+        return advance_sweep(loaded, Path(out), "evaluate")
+    return read_json(advance(loaded, Path(out), "evaluate").results)
+
+
+def advance_sweep(sweep: Sweep, out: Path, until: Step) -> dict[str, Any]:
+    """Every run is checked before the first one trains."""
+    out = out.expanduser().resolve()
+    sweeps.check_folder(sweep, out)
+    for point in sweep.points:
+        make_plan(point.config)
+    sweeps.write_summary(sweep, out)
+    for at, point in enumerate(sweep.points, start=1):
+        say(f"Run {at} of {len(sweep.points)}: {point.name}", style="bold")
+        advance(point.config, out / point.name, until)
+        sweeps.write_summary(sweep, out)
+    return read_json(out / "sweep.json")
 
 
 def check(config: Config) -> Plan:
     plan = make_plan(config)
-    cohort = plan.cohort
-    subjects, folds = len(set(cohort.subjects)), len(set(plan.site_folds.values()))
-    say(f"{len(cohort)} scans of {subjects} subjects at {len(plan.site_folds)} sites, in {folds} folds.")
+    cohort, folds = plan.cohort, len(set(plan.folds))
+    scheme = {
+        "sites": f" at {len(set(cohort.sites))} sites, in {folds} folds",
+        "subjects": f", in {folds} folds of whole subjects",
+        "split": f", with {len(plan.tested)} scans held out",
+    }
+    say(f"{len(cohort)} scans of {len(set(cohort.subjects))} subjects{scheme[plan.design.protocol]}.")
     for target in plan.targets:
-        classes = ", ".join(f"{at} = {name}" for at, name in enumerate(target.classes))
+        classes = listing((f"{at} = {name}" for at, name in enumerate(target.classes)), 10)
         say(f"Target {target.name}: {target.kind}" + (f" ({classes})." if classes else "."))
     for warning in plan.warnings:
         say(f"Warning: {warning}", style="yellow")
@@ -51,8 +75,8 @@ def advance(config: Config, out: Path, until: Step) -> RunFolder:
     folder = RunFolder(out.expanduser().resolve())
     folder.check(config)
     plan = check(config)
-    with folder.claim(plan.config, plan.fingerprint()):
-        write_json(folder.path / "folds.json", {"folds": plan.site_folds})
+    with folder.claim(plan.config, plan.fingerprint):
+        write_json(folder.path / "folds.json", {"protocol": plan.design.protocol, "folds": plan.design.groups})
         if not _finished(folder):
             for fit in plan.fits:
                 _STEPS[until](plan, folder, fit)

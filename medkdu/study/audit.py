@@ -1,43 +1,18 @@
 """Refuses the ways in which a held-out site, subject or label could reach what is fitted."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 import pandas as pd
 
-from medkdu.data.cache import Scans
 from medkdu.data.cohort import Cohort
+from medkdu.data.scans import Scans
 from medkdu.data.spelling import header_key, person_key, site_key, value_key
 from medkdu.errors import InputError, listing, refuse
 from medkdu.evaluation.targets import Target
 
-
-def check_sites(cohort: Cohort) -> None:
-    samples = cohort.samples
-    if not samples["site"].any():
-        raise InputError(
-            f"{cohort.source}: no column gives the site. Call one site, or set data.columns.site to one of: "
-            f"{listing(cohort.cells, 40)}."
-        )
-    refuse(
-        [
-            f"{where}: the site is missing. Fill it in. If a site is really called NA, list it in a site file."
-            for where in samples["where"][samples["site"] == ""]
-        ]
-    )
-    if samples["site"].nunique() < 2:
-        raise InputError(
-            f'{cohort.source}: every scan is from the single site "{cohort.sites[0]}", and leaving a site out '
-            "needs at least two. Add another, or name a scanner column with data.columns.site."
-        )
-    sites = samples.groupby("subject")["site"].unique()
-    refuse(
-        [
-            f'{cohort.source}: subject "{subject}" is at several sites ({listing(names)}), so would be in '
-            "training and test at once. Keep one site's scans, or add a study column if these are two people."
-            for subject, names in sites[sites.map(len) > 1].items()
-        ]
-    )
+_MOST_ROWS_AUDITED = 20_000
 
 
 def shared_subjects(cohort: Cohort, others: Iterable[tuple[str, str]]) -> list[str]:
@@ -53,7 +28,9 @@ def shared_subjects(cohort: Cohort, others: Iterable[tuple[str, str]]) -> list[s
     return sorted(shared)
 
 
-def check_separate(cohort: Cohort, pretrain: Cohort, allow_shared_sites: bool) -> tuple[list[str], list[str]]:
+def check_separate(
+    cohort: Cohort, pretrain: Cohort, by_site: bool, allow_shared_sites: bool
+) -> tuple[list[str], list[str]]:
     """The sites that both cohorts hold, where that is allowed, and warnings."""
     theirs = pretrain.samples
     if overlap := shared_subjects(cohort, theirs[["study", "participant"]].to_numpy()):
@@ -68,6 +45,8 @@ def check_separate(cohort: Cohort, pretrain: Cohort, allow_shared_sites: bool) -
             f"{len(namesakes)} id(s) are also in the pretraining cohort, under another study, and count as "
             f"different people: {listing(namesakes)}."
         )
+    if not by_site:
+        return [], warnings
     if not theirs["site"].all():
         warnings.append(f"{pretrain.source} does not give every scan's site, so it may include a held-out one.")
     spelled = set(map(site_key, set(theirs["site"]) - {""}))
@@ -81,49 +60,61 @@ def check_separate(cohort: Cohort, pretrain: Cohort, allow_shared_sites: bool) -
     return shared, warnings
 
 
-def check_distinct_images(cohorts: Sequence[Scans]) -> list[str]:
-    """One image under two ids is refused across sites or cohorts, and reported within one."""
-    table = pd.concat(
-        [scans.cohort.samples.assign(digest=scans.digests, section=scans.cohort.section) for scans in cohorts]
-    )
+def check_distinct_images(cohorts: Sequence[Scans], folds: np.ndarray, benchmark: bool) -> list[str]:
+    """One image under two ids is refused across folds, sites or cohorts, and reported within one."""
+    table = pd.concat([x.cohort.samples[["id", "site", "where"]].assign(digest=x.digests) for x in cohorts])
+    table["fold"] = np.pad(folds, (0, len(table) - len(folds)), constant_values=-1)
     problems, twins = [], []
     for _, rows in table[table.duplicated("digest", keep=False)].groupby("digest"):
-        if rows["section"].nunique() > 1 or rows["site"][rows["section"] == "data"].nunique() > 1:
-            problems.append(
-                f"{listing(rows['where'], 3)}: these are the same image, so it would be in training and test "
-                "at once. Keep one of the rows."
-            )
+        if rows["fold"].nunique() > 1 or rows["site"][rows["fold"] >= 0].nunique() > 1:
+            problems.append(listing(rows["where"], 3))
         else:
             twins.append(" = ".join(rows["id"]))
-    refuse(problems)
-    return [f"Identical images are counted as separate scans: {listing(sorted(twins))}."] if twins else []
+    warnings = [f"Identical images are counted as separate scans: {listing(sorted(twins))}."] if twins else []
+    if benchmark and problems:
+        return [*warnings, f"{len(problems)} image(s) are in training and test at once, such as {problems[0]}."]
+    refuse([f"{x}: these are the same image, so it would be in training and test at once. Keep one." for x in problems])
+    return warnings
 
 
-def check_prior_subjects(seen: Iterable[str], cohort: Cohort, source: object) -> None:
-    if overlap := shared_subjects(cohort, (subject.rpartition("/")[::2] for subject in seen)):
+def check_prior_subjects(seen: Collection[str], held_out: Cohort, source: object) -> None:
+    overlap = set(held_out.subjects.tolist()).intersection(seen)
+    if seen and (overlap := overlap.union(shared_subjects(held_out, (x.rpartition("/")[::2] for x in seen)))):
         raise InputError(
-            f"{source}: its model was fitted on {len(overlap)} subject(s) of {cohort.source} "
-            f"({listing(overlap)}), who would then not be unseen. Use features fitted on other people."
+            f"{source}: its model was fitted on {len(overlap)} held-out subject(s) of {held_out.source} "
+            f"({listing(sorted(overlap))}), who would then not be unseen. Use features fitted on other people."
         )
 
 
 def targets_in_prior(given: pd.DataFrame, targets: Sequence[Target]) -> dict[str, str]:
-    """Target -> the prior's column that is that target, by name or, like year of birth, by value."""
-    found = {}
+    """Target -> the part of the prior that is that target, by name or, like year of birth, by value."""
+    found: dict[str, str] = {}
+    if not len(given.columns):
+        return found
+    rows = np.arange(0, len(given), -(-len(given) // _MOST_ROWS_AUDITED))
+    given = given.iloc[rows].reset_index(drop=True)
+    parts = {f'column "{name}"': column for name, column in given.items()}
+    parts["set of columns"] = (
+        pd.util.hash_pandas_object(given, index=False).astype(str).where(given.notna().any(axis=1))
+    )
     for target in targets:
-        values = pd.Series(target.values, given.index) if len(given.columns) else pd.Series()
-        for name, column in given.items():
-            if header_key(str(name)) == header_key(target.name) or _gives_away(column, values, target):
-                found[target.name] = str(name)
-                break
+        named = [f'column "{name}"' for name in given if header_key(str(name)) == header_key(target.name)]
+        values = target.values[rows]
+        if leak := next(chain(named, (name for name, x in parts.items() if _gives_away(x, values, target))), None):
+            found[target.name] = leak
     return found
 
 
-def _gives_away(column: pd.Series, values: pd.Series, target: Target) -> bool:
-    both = column.notna() & values.notna()
-    column, values = column[both], values[both]
-    if len(values) < 8 or values.nunique() < 2 or column.nunique() < 2:
+def _gives_away(column: pd.Series, values: np.ndarray, target: Target) -> bool:
+    both = column.notna().to_numpy() & ~np.isnan(values)
+    numbers, values = column.to_numpy()[both], values[both]
+    (codes, levels), (labels, classes) = pd.factorize(numbers), pd.factorize(values)
+    if len(values) < 8 or len(classes) < 2 or len(levels) < 2:
         return False
-    if target.classes and column.nunique() <= len(values) / 4 and values.groupby(column).nunique().max() == 1:
+    # Either tells the other: a recoded label, or one that is spread over several columns.
+    if (
+        target.classes
+        and len(pd.unique(codes * len(classes) + labels)) == max(len(levels), len(classes)) <= len(values) / 4
+    ):
         return True
-    return bool(column.dtype.kind == "f" and abs(np.corrcoef(column, values)[0, 1]) > 0.98)
+    return bool(column.dtype.kind == "f" and abs(np.corrcoef(numbers, values)[0, 1]) > 0.98)

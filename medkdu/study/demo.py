@@ -5,17 +5,22 @@ from pathlib import Path
 from medkdu.config.documents import shipped
 from medkdu.config.recipes import load_recipe
 from medkdu.console import say
-from medkdu.mri.simulate import write_demo
+from medkdu.files import atomic_folder
 from medkdu.study.api import advance
 from medkdu.study.folder import RunFolder
+from medkdu.study.modalities import demo_writer
 
 
-def demo(out: Path) -> RunFolder:
-    folder = RunFolder(out.expanduser().resolve())
-    roots = {"data.root": folder.simulated / "study", "pretrain_data.root": folder.simulated / "healthy"}
-    config = load_recipe(shipped("configs")["demo"], roots)
+def demo(modality: str, out: Path | None) -> RunFolder:
+    name = "demo" if modality == "mri" else f"demo-{modality}"
+    folder = RunFolder((out or Path("runs", name)).expanduser().resolve())
+    roots = {"data.root": folder.simulated}
+    if modality == "mri":
+        roots = {"data.root": folder.simulated / "study", "pretrain_data.root": folder.simulated / "healthy"}
+    config = load_recipe(shipped("configs")[name], roots)
     folder.check(config)
-    say("The demo's scans, people and hospitals are all simulated.", style="bold")
+    say("The demo's images, people and hospitals are all simulated.", style="bold")
     if not folder.simulated.exists():
-        write_demo(folder.simulated)
+        with atomic_folder(folder.simulated) as scratch:
+            demo_writer(modality)(scratch)
     return advance(config, folder.path, "evaluate")

@@ -1,6 +1,7 @@
 """The run folder: whose it is, and where things lie in it."""
 
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from medkdu.config.documents import validate
-from medkdu.config.recipes import dump_recipe
+from medkdu.config.recipes import dump_recipe, flatten
 from medkdu.config.schema import Config
 from medkdu.errors import InputError, listing
 from medkdu.files import PARTIAL, read_json, write_json, write_text
@@ -56,7 +57,7 @@ class RunFolder:
         if not self.path.is_dir():
             raise InputError(f"{self.path}: this is a file, not a folder. {_ELSEWHERE}")
         if not (self.path / "run.json").exists():
-            own = {self.simulated} if config.data.folder.parent == self.simulated else set()
+            own = {self.simulated} if config.data.folder.is_relative_to(self.simulated) else set()
             others = sorted(p.name for p in set(self.path.iterdir()) - own if not p.name.startswith("."))
             if others:
                 raise InputError(f"{self.path}: the folder holds other files ({listing(others, 4)}). {_ELSEWHERE}")
@@ -89,8 +90,8 @@ class RunFolder:
                     f"{self.path} holds a different run: the recipe is the same, but the scans, table, folds or "
                     f"prior file are not. {_ELSEWHERE}"
                 )
-            for leftover in self.path.rglob(f".*{PARTIAL}"):
-                leftover.unlink()
+            for leftover in list(self.path.rglob(f".*{PARTIAL}")):
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
             write_text(self.path / "config.yaml", dump_recipe(config))
             yield
 
@@ -102,12 +103,4 @@ def require_outside_data(path: Path, config: Config, what: str, remedy: str) -> 
 
 
 def _identity(config: Config) -> dict[str, Any]:
-    return dict(_flatten(config.model_dump(mode="json", exclude=_FREE)))
-
-
-def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
+    return dict(flatten(config.model_dump(mode="json", exclude=_FREE)))

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from medkdu.config.schema import KERNEL_METHODS
 from medkdu.core.kernels import default_ridge
-from medkdu.evaluation.scores import score_models
+from medkdu.evaluation.scores import MEAN, score_mean, score_models
 from medkdu.evaluation.targets import Target
 from medkdu.files import read_json, write_bytes, write_csv, write_json
+from medkdu.priors.base import LearnedPrior
 from medkdu.study import steps
 from medkdu.study.evaluate import Predictions, fit_on, save_probes
 from medkdu.study.folder import RunFolder
@@ -22,39 +24,38 @@ _PACKAGES = ("medkdu", "torch", "monai", "torchio", "nibabel", "scikit-learn", "
 
 
 def results(plan: Plan, run: RunFolder, predictions: Predictions) -> dict[str, Any]:
-    config, cohort = plan.config, plan.cohort
-    scores, comparisons = [], []
-    for target in plan.targets:
-        found, paired = score_models(
-            target,
-            predictions[target.name],
-            cohort.sites,
-            cohort.subjects,
-            plan.folds,
-            config.eval.resamples,
-            config.seed,
-        )
-        scores += found
-        comparisons += paired
+    config, cohort, targets = plan.config, plan.cohort, plan.tested_targets
+    how = plan.tested.sites, plan.tested.subjects, plan.folds[plan.design.tested], config.eval.resamples, config.seed
+    scored = [score_models(target, predictions[target.name], *how) for target in targets]
+    if config.eval.mean and len(targets) > 1:
+        scored.append(score_mean(targets, predictions, *how))
+    scores, comparisons = ([record for pair in scored for record in pair[at]] for at in (0, 1))
     for score in scores:
         score["marks"] = list(_marks(plan, score["model"], score["target"]))
     fits = [_describe_fit(run, fit) for fit in plan.fits]
     hardware = choose_hardware(config.train)
     return {
         "method": config.method,
+        "modality": config.modality,
+        "protocol": plan.design.protocol,
         "simulated": plan.simulated,
         "scores": scores,
         "comparisons": comparisons,
-        "targets": {target.name: _describe_target(target) for target in plan.targets},
-        "folds": plan.site_folds,
+        "targets": {target.name: _describe_target(target) for target in targets},
+        "folds": plan.design.summary,
         "shared_sites": plan.shared_sites,
         "warnings": [*plan.warnings, *_vae_warnings(plan, run), *_kernel_warnings(plan, fits)],
         "provenance": {
-            "data": plan.fingerprint(),
+            "data": plan.fingerprint,
             "seed": config.seed,
             "scans": len(cohort),
             "subjects": len(set(cohort.subjects)),
             "fits": fits,
+            "prior": config.prior.kind,
+            "bits": config.image.bits,
+            "prior_saw_bits": bool(
+                config.image.bits and config.prior.sees_bits and isinstance(plan.prior, LearnedPrior)
+            ),
             "device": str(hardware.device),
             "precision": hardware.precision,
         },
@@ -64,7 +65,8 @@ def results(plan: Plan, run: RunFolder, predictions: Predictions) -> dict[str, A
 
 def _marks(plan: Plan, model: str, target: str) -> Iterator[str]:
     """What a reader must know wherever a score is shown."""
-    if model == "kdu" and target in plan.supervised:
+    model, labelled = model.removesuffix("-knn"), plan.supervised if target == MEAN else target in plan.supervised
+    if model in KERNEL_METHODS and labelled:
         yield "supervised"
     if plan.shared_sites and model in (plan.config.method, "prior"):
         yield "shared_sites"
@@ -102,7 +104,7 @@ def _kernel_warnings(plan: Plan, fits: list[dict[str, Any]]) -> Iterator[str]:
     for name, kernel in ((fit["name"], fit["kernel"]) for fit in fits if fit["kernel"]):
         n, share = kernel["batch_size"], kernel["share"]
         kept = f"{name}: the kernel keeps {share:.0%} of a batch's degrees of freedom"
-        if share > 0.95 / (1 + (loss.ridge or default_ridge(n))):
+        if share > 0.95 / (1 + (loss.ridge or default_ridge(n)) * (plan.config.method != "yaware")):
             yield f"{kept}, so the prior has almost no effect. Raise loss.sigma, or set it to auto."
         elif share * n < 1.5:
             yield f"{kept}, so its centroids nearly merge. Lower loss.sigma, or raise loss.share or the batch."
@@ -111,19 +113,23 @@ def _kernel_warnings(plan: Plan, fits: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def write_predictions(plan: Plan, run: RunFolder, predictions: Predictions) -> None:
-    cohort = plan.cohort
-    who = list(zip(cohort.ids.tolist(), cohort.subjects.tolist(), cohort.sites.tolist(), plan.folds, strict=True))
-    rows, probabilities = [], []
-    for target in plan.targets:
-        for model, predicted in predictions[target.name].items():
-            for row in np.flatnonzero(target.known).tolist():
-                rows.append([*who[row], model, target.name, *_cells(target, row, predicted[row])])
-                if target.kind == "multiclass":
-                    pairs = zip(target.classes, predicted[row].tolist(), strict=True)
-                    probabilities += [[who[row][0], model, target.name, *pair] for pair in pairs]
+    cohort, folds, targets = plan.tested, plan.folds[plan.design.tested], plan.tested_targets
+    who = list(zip(cohort.ids.tolist(), cohort.subjects.tolist(), cohort.sites.tolist(), folds.tolist(), strict=True))
+
+    def each(chosen: list[Target]) -> Iterator[tuple[Target, str, int, np.ndarray]]:
+        for target in chosen:
+            for model, predicted in predictions[target.name].items():
+                yield from ((target, model, row, predicted[row]) for row in np.flatnonzero(target.known).tolist())
+
     header = ["id", "subject", "site", "fold", "model", "target", "truth", "prediction"]
+    rows = ([*who[row], model, target.name, *_cells(target, row, x)] for target, model, row, x in each(targets))
     write_csv(run.path / "predictions.csv", header, rows)
-    if probabilities:
+    if ranked := [target for target in targets if target.kind == "multiclass" and "auc" in target.metrics]:
+        probabilities = (
+            [who[row][0], model, target.name, *pair]
+            for target, model, row, shares in each(ranked)
+            for pair in zip(target.classes, shares.tolist(), strict=True)
+        )
         write_csv(run.path / "probabilities.csv", ["id", "model", "target", "class", "probability"], probabilities)
 
 
@@ -137,20 +143,24 @@ def _cells(target: Target, row: int, predicted: np.ndarray) -> tuple[object, obj
 
 
 def write_model(plan: Plan, run: RunFolder, found: dict[str, Any]) -> None:
-    """The last fit's encoder, with probes fitted on every site."""
+    """The last fit's encoder, with probes fitted on every scan but a fixed split's test scans."""
     config, fit, folder = plan.config, plan.fits[-1], run.path / "model"
-    features, everyone = steps.embed(plan, run, fit).rows(plan.cohort.ids), np.ones(len(plan.cohort), bool)
+    features, everyone = (
+        steps.embed(plan, run, fit).rows(plan.cohort.ids),
+        ~plan.design.tested | (plan.design.protocol != "split"),
+    )
     probes = {target.name: fit_on(plan, target, features, everyone) for target in plan.targets}
     save_probes(folder / "probes.safetensors", probes)
     write_bytes(folder / "encoder.safetensors", (run.fit(fit.name) / "encoder.safetensors").read_bytes())
     description = {
         "modality": config.modality,
         "preprocessing": {"version": plan.modality.version, **config.image.model_dump()},
-        "encoder": config.model.encoder,
-        "sites": list(plan.site_folds),
+        "encoder": config.model.model_dump(include={"encoder", "stem"}),
+        "vae": config.prior.model_dump(include={"dim", "network"}) if config.method == "vae" else None,
+        "sites": np.unique(plan.cohort.sites[everyone]).tolist(),
         "estimated_by": [score for score in found["scores"] if score["model"] == config.method],
     }
     write_json(
         folder / "model.json",
-        description | {key: found[key] for key in ("method", "targets", "simulated", "versions")},
+        description | {key: found[key] for key in ("method", "protocol", "targets", "simulated", "versions")},
     )

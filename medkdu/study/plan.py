@@ -2,28 +2,33 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from medkdu.config.schema import Config
-from medkdu.data.cache import Scans, cache_folder, prepare
+from medkdu.data.augmentation import Augmentation
+from medkdu.data.cache import cache_folder, prepare
 from medkdu.data.cohort import Cohort
-from medkdu.data.modality import Augmentation, Modality
+from medkdu.data.modality import Modality
+from medkdu.data.scans import Scans
 from medkdu.data.spelling import header_key
 from medkdu.errors import InputError
-from medkdu.evaluation.folds import assign_folds
 from medkdu.evaluation.targets import Target
+from medkdu.methods import METHODS
 from medkdu.models.encoders import check_shape
-from medkdu.mri.modality import MRI
 from medkdu.priors import PRIORS, Prior
+from medkdu.priors.refine import nuisance
 from medkdu.study import audit
+from medkdu.study.design import Design, make_design
 from medkdu.study.folder import require_outside_data
-from medkdu.study.targets import check_target, read_targets
+from medkdu.study.modalities import modality_named
+from medkdu.study.scorable import check_target
+from medkdu.study.targets import read_targets
 from medkdu.training.hardware import choose_hardware
-
-MODALITIES = {"mri": MRI}
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Plan:
     pretrain: Scans | None
     targets: list[Target]
     covariates: pd.DataFrame
-    site_folds: dict[str, int]
+    design: Design
     prior: Prior | None
     fits: list[Fit]
     supervised: list[str]
@@ -64,7 +69,15 @@ class Plan:
 
     @property
     def folds(self) -> np.ndarray:
-        return np.array([self.site_folds[site] for site in self.cohort.sites])
+        return self.design.folds
+
+    @cached_property
+    def tested(self) -> Cohort:
+        return self.cohort.take(self.design.tested)
+
+    @property
+    def tested_targets(self) -> list[Target]:
+        return [target.scored(self.design.tested) for target in self.targets]
 
     @property
     def simulated(self) -> bool:
@@ -72,63 +85,88 @@ class Plan:
         marks = [c.text("simulated", "").str.casefold() for c in cohorts if c.has("simulated")]
         return any(c.data.simulated for c in cohorts) or any(m.isin(["yes", "true", "1"]).any() for m in marks)
 
+    @cached_property
     def fingerprint(self) -> str:
         """Of everything that the run reads from its data, whatever the paths and the order of rows."""
-        parts = [self.site_folds, self.covariates.to_numpy().tolist()]
-        parts += [[target.classes, target.values.tolist()] for target in self.targets]
+        parts: list[object] = [self.folds, self.covariates, self.prior and self.prior.identity()]
+        for target in (*self.targets, *self.tested_targets):
+            parts += [target.classes, target.values]
         for scans in filter(None, (self.scans, self.pretrain)):
-            parts += [
-                scans.cohort.samples[["id", "subject", "site"]].to_numpy().tolist(),
-                scans.digests.tolist(),
-            ]
-            parts += [self.prior.given(scans.cohort).to_numpy().tolist()] if self.prior else []
-        return hashlib.sha256(json.dumps(parts).casefold().encode()).hexdigest()
+            parts += [scans.cohort.samples[["id", "subject", "site"]], scans.digests]
+            if self.prior:
+                parts += [self.prior.given(scans.cohort), nuisance(scans, self.config.prior.remove)]
+        return digest(*parts)
+
+
+def digest(*parts: object) -> str:
+    """Of tables, arrays and anything that JSON can hold. The case of text does not count."""
+    found = hashlib.sha256()
+    for part in parts:
+        for piece in [column.to_numpy() for _, column in part.items()] if isinstance(part, pd.DataFrame) else [part]:
+            if isinstance(piece, np.ndarray) and piece.dtype != object:
+                found.update(
+                    np.where(piece == piece, piece, np.nan).tobytes() if piece.dtype.kind == "f" else piece.tobytes()
+                )
+            else:
+                found.update(json.dumps(piece, default=list).casefold().encode())
+    return found.hexdigest()
 
 
 def make_plan(config: Config) -> Plan:
     """The cheap checks come first, so that a typing error does not wait for the cache."""
-    if not config.data.given:
+    if not config.data.given and not config.data.download:
         raise InputError("The recipe names no data. Add data.root=FOLDER, the folder with the scans and table.")
     require_outside_data(cache_folder(config), config, "the cache", "Set cache=DIR to a folder outside it.")
-    modality = MODALITIES[config.modality]
+    modality = modality_named(config.modality)
     choose_hardware(config.train)
-    warnings = check_shape(config.model.encoder, config.image.shape)
+    warnings = check_shape(config.model, config.image.shape)
+    if config.method in METHODS and config.train.views < METHODS[config.method].least_views:
+        raise InputError(f"method={config.method} compares views with each other. Set train.views to 2 or more.")
     augmentation = modality.augmentation(config)
 
-    cohort = modality.load_cohort("data", config.data)
-    audit.check_sites(cohort)
-    site_folds = _site_folds(config, cohort, warnings)
-    folds = np.array([site_folds[site] for site in cohort.sites])
-    targets = read_targets(config.eval.targets, cohort)
+    cohort, design = make_design(config, modality.load_cohort("data", config))
+    targets = read_targets(config, cohort, modality.benchmark)
     for target in targets:
-        warnings += check_target(target, cohort, folds)
+        warnings += check_target(target, cohort, design)
     covariates = _covariates(config, cohort, targets, warnings)
 
     cohorts: list[Cohort] = [cohort]
     shared_sites: list[str] = []
-    if config.pretrain_data.given:
-        cohorts.append(modality.load_cohort("pretrain_data", config.pretrain_data))
-        shared_sites, doubts = audit.check_separate(cohort, cohorts[1], config.eval.allow_shared_sites)
+    if config.pretrain_data.given and config.method == "supervised":
+        warnings.append(
+            "Supervised training needs the targets, so it uses each fold's training scans, not pretrain_data."
+        )
+    elif config.pretrain_data.given or config.pretrain_data.download:
+        cohorts.append(modality.load_cohort("pretrain_data", config))
+        shared_sites, doubts = audit.check_separate(
+            cohort.take(design.tested), cohorts[1], design.protocol == "sites", config.eval.allow_shared_sites
+        )
         warnings += doubts
-    prior, supervised = _prior(config, cohorts, targets, warnings)
+    prior = PRIORS[config.prior.kind](config, cohorts) if config.prior.kind != "none" else None
 
     prepared = [prepare(each, modality, config) for each in cohorts]
     warnings += [warning for each in prepared for warning in each.cohort.warnings]
-    warnings += audit.check_distinct_images(prepared)
+    warnings += audit.check_distinct_images(prepared, design.folds, modality.benchmark)
     scans, pretrain = prepared[0], prepared[1] if len(prepared) > 1 else None
-    fits = _fits(scans, pretrain, folds)
-    _check_fits(config, fits, prior, warnings)
+    fits = _fits(config, scans, pretrain, design, targets)
+    warnings += _check_sizes(config, fits)
+    supervised = []
+    if prior:
+        supervised = _audit_prior(config, prior, cohort, design, fits, targets)
+        _check_removed(config, prepared, targets)
+        warnings += prior.warnings
+        if problem := prior.lacks(cohort):
+            warnings.append(f"{problem} So the prior is not scored alone.")
 
-    resolved = config.model_copy(update={each.section: each.data for each in cohorts})
     return Plan(
-        config=resolved,
+        config=config.model_copy(update={each.section: each.data for each in cohorts}),
         modality=modality,
         augmentation=augmentation,
         scans=scans,
         pretrain=pretrain,
         targets=targets,
         covariates=covariates,
-        site_folds=site_folds,
+        design=design,
         prior=prior,
         fits=fits,
         supervised=supervised,
@@ -137,28 +175,12 @@ def make_plan(config: Config) -> Plan:
     )
 
 
-def _site_folds(config: Config, cohort: Cohort, warnings: list[str]) -> dict[str, int]:
-    wanted, fixed, sites = config.eval.folds, cohort.site_file.folds, np.unique(cohort.sites).tolist()
-    if fixed and wanted != "site":
-        count = len({fixed[site] for site in sites})
-        if count < 2 or wanted not in (None, count):
-            raise InputError(
-                f"{cohort.data.sites} puts these sites in {count} fold(s), and eval.folds is {wanted or 'null'}. "
-                "Set eval.folds=null to use its folds, which must be two or more, or eval.folds=site."
-            )
-        return {site: fixed[site] for site in sites}
-    k = wanted if isinstance(wanted, int) else None
-    if k and k > len(sites):
-        warnings.append(f"eval.folds is {k}, and there are only {len(sites)} sites, so each is one fold.")
-    return assign_folds(cohort.sites, k)
-
-
 def _covariates(config: Config, cohort: Cohort, targets: list[Target], warnings: list[str]) -> pd.DataFrame:
     names = config.eval.covariates
     if names is None:
         names = tuple(filter(cohort.has, ("age", "sex" if cohort.has("sex") else "gender")))
     for target in targets:
-        if all(header_key(name) == header_key(target.name) for name in names):
+        if config.modality != "natural" and all(header_key(name) == header_key(target.name) for name in names):
             warnings.append(
                 f'There is no covariate beside "{target.name}", so its demographics baseline is a constant. '
                 "Name some with eval.covariates."
@@ -166,38 +188,54 @@ def _covariates(config: Config, cohort: Cohort, targets: list[Target], warnings:
     return cohort.attributes(names, "eval.covariates")
 
 
-def _prior(
-    config: Config, cohorts: list[Cohort], targets: list[Target], warnings: list[str]
-) -> tuple[Prior | None, list[str]]:
-    if config.prior.kind == "none":
-        return None, []
-    prior = PRIORS[config.prior.kind](config, cohorts)
-    warnings += prior.warnings
-    audit.check_prior_subjects(prior.seen or (), cohorts[0], config.prior.path)
-    leaks = audit.targets_in_prior(prior.given(cohorts[0]), targets)
-    for target, column in leaks.items():
+def _audit_prior(
+    config: Config, prior: Prior, cohort: Cohort, design: Design, fits: list[Fit], targets: list[Target]
+) -> list[str]:
+    """The targets that the prior contains, if the recipe allows that."""
+    for fit in fits:
+        train = fit.train.cohort
+        if problem := prior.lacks(train):
+            raise InputError(f"{problem} The prior is needed for every scan that is trained on.")
+        if seen := prior.seen(train):
+            audit.check_prior_subjects(seen, cohort.take(np.isin(design.folds, fit.folds)), config.prior.path)
+        given = prior.given(train)
+        if len(given.columns) and not any(column.nunique() > 1 for _, column in given.items()):
+            raise InputError(
+                f"{train.source}: the prior is the same for every scan of {fit.name}. Choose one that varies."
+            )
+    leaks = {x.name: "model" for x in targets if header_key(x.name) in map(header_key, prior.labels)}
+    leaks |= audit.targets_in_prior(prior.given(cohort), targets)
+    for target, part in leaks.items():
         if not config.prior.supervised:
             raise InputError(
-                f'The prior\'s column "{column}" gives away the target "{target}". Take it out of the prior, or '
+                f'The prior\'s {part} gives away the target "{target}". Take it out of the prior, or '
                 "set prior.supervised=true to pretrain with labels and have the report say so."
             )
-    return prior, list(leaks)
+    return list(leaks)
 
 
-def _fits(scans: Scans, pretrain: Scans | None, folds: np.ndarray) -> list[Fit]:
-    numbers = np.unique(folds).tolist()
+def _check_removed(config: Config, prepared: list[Scans], targets: list[Target]) -> None:
+    """A held-out row's prior would carry minus its own label, had that been regressed out."""
+    removed = [nuisance(scans, config.prior.remove) for scans in prepared][0]  # noqa: RUF015
+    for target, part in audit.targets_in_prior(removed, targets).items():
+        raise InputError(f'prior.remove: the {part} gives away the target "{target}". Take it out of that list.')
+
+
+def _fits(config: Config, scans: Scans, pretrain: Scans | None, design: Design, targets: list[Target]) -> list[Fit]:
+    numbers = np.unique(design.folds[design.tested]).tolist()
     if pretrain:
         return [Fit("pretrain", pretrain, tuple(numbers))]
-    return [*(Fit(f"fold-{n}", scans.take(folds != n), (n,)) for n in numbers), Fit("all-sites", scans, ())]
+    usable = np.any([x.known for x in targets], axis=0) | (config.method != "supervised")
+    if design.protocol == "split":
+        return [Fit("train", scans.take(usable & ~design.tested), (0,))]
+    whole = Fit("all-sites" if design.protocol == "sites" else "all", scans.take(usable), ())
+    return [*(Fit(f"fold-{n}", scans.take(usable & (design.folds != n)), (n,)) for n in numbers), whole]
 
 
-def _check_fits(config: Config, fits: list[Fit], prior: Prior | None, warnings: list[str]) -> None:
+def _check_sizes(config: Config, fits: list[Fit]) -> Iterator[str]:
     for fit in fits:
         source, count = fit.train.cohort.source, len(fit.train)
         if count < 2:
             raise InputError(f"{source}: {fit.name} has one scan to learn from, and needs at least two.")
-        given = prior.given(fit.train.cohort) if prior else pd.DataFrame()
-        if len(given.columns) and given.nunique().max() < 2:
-            raise InputError(f"{source}: the prior is the same for every scan of {fit.name}. Choose one that varies.")
         if count < config.train.batch_size:
-            warnings.append(f"{fit.name} has {count} scans, so its batch is that and not {config.train.batch_size}.")
+            yield f"{fit.name} has {count} scans, so its batch is that and not {config.train.batch_size}."

@@ -21,10 +21,12 @@ def write_report(plan: Plan, run: RunFolder, results: dict[str, Any], prediction
         title=run.path.name,
         results=results,
         recipe=dump_recipe(plan.config),
-        sites=plan.cohort.sites,
+        groups=_groups(plan),
         subjects=plan.cohort.subjects,
         targets=plan.targets,
         covariates=plan.covariates,
+        tested_sites=plan.tested.sites,
+        tested_targets=plan.tested_targets,
         predictions=predictions,
         views=_views(plan),
         curves=_curves(plan, run),
@@ -32,14 +34,26 @@ def write_report(plan: Plan, run: RunFolder, results: dict[str, Any], prediction
     write_text(run.report, render(content))
 
 
+def _groups(plan: Plan) -> list[tuple[str, object, np.ndarray]]:
+    """The rows of the cohort's table: site, fold and which scans."""
+    sites, folds = plan.cohort.sites, plan.folds
+    names = {-1: "train", 0: "test"} if plan.design.protocol == "split" else {}
+    pairs = sorted(set(zip(sites.tolist(), folds.tolist(), strict=True)))
+    return [(site, names.get(fold, fold), (sites == site) & (folds == fold)) for site, fold in pairs]
+
+
 def _views(plan: Plan) -> dict[str, list[np.ndarray]]:
-    """Site -> its first scan, then two views of it."""
+    """Site -> its first scan, then two views of it. Where there is one site, a few scans by id."""
     sites, first = np.unique(plan.cohort.sites, return_index=True)
-    batches = Batches(plan.scans, 2, plan.config.seed, 2, plan.augmentation)
+    if len(sites) == 1:
+        first = np.unique(np.linspace(0, len(plan.cohort) - 1, 6).astype(int))
+        sites = plan.cohort.ids[first]
+    scans = plan.scans.without_bits()
+    batches = Batches(scans, 2, plan.config.seed, 2, plan.augmentation)
     pictures = {}
     for site, row in zip(sites.tolist(), first[:_MOST_SITES_PICTURED], strict=False):
-        scan = plan.scans[row].numpy()
-        pictures[site] = [plan.modality.picture(x, scan) for x in (scan, *batches[0, row][0].numpy())]
+        scan = scans[row].numpy()
+        pictures[site] = [plan.modality.picture(x, scan) for x in (scan, *batches.draw(0, [row])[0].numpy())]
     return pictures
 
 
@@ -48,6 +62,10 @@ def _curves(plan: Plan, run: RunFolder) -> dict[str, dict[str, list[float]]]:
     curves: dict[str, dict[str, list[float]]] = {}
     for objective in (plan.config.prior.kind, plan.config.method):
         for fit in plan.fits:
-            if history := read_log(run.fit(fit.name) / objective):
-                curves.setdefault(objective, {})[fit.name] = [row["loss"] for row in history]
+            history = read_log(run.fit(fit.name) / objective)
+            # The sum of a GAN's two losses means nothing.
+            for part in ("discriminator", "generator") if objective == "dcgan" else ("loss",):
+                if history:
+                    title = objective if part == "loss" else f"{objective} {part}"
+                    curves.setdefault(title, {})[fit.name] = [row[part] for row in history]
     return curves

@@ -1,6 +1,6 @@
 """Prior, pretraining and embedding for one fit. Each step reads its file if that is already there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,98 +8,132 @@ import numpy as np
 import torch
 from torch import nn
 
-from medkdu.config.schema import Config
+from medkdu.config.schema import KERNEL_METHODS, Config
 from medkdu.core.bandwidth import kept_share, solve_sigma
-from medkdu.core.losses import KernelDecoupledUniformity
 from medkdu.core.seeds import seeded
+from medkdu.data.augmentation import Augmentation
 from medkdu.data.features import Features
 from medkdu.errors import TrainingError
 from medkdu.files import read_json, write_json
-from medkdu.models.encoders import ENCODERS, projection_head
+from medkdu.methods import METHODS
+from medkdu.methods.parts import Parts
+from medkdu.models.encoders import build_encoder
+from medkdu.models.vae import VAE
+from medkdu.priors.refine import fit_refinement
+from medkdu.priors.vae import train_vae
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import Fit, Plan
+from medkdu.study.reuse import prior_values
 from medkdu.training import inference, loop
 from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import load_weights, save_weights
-from medkdu.training.objectives import UniformityObjective
 
 _BATCHES_FOR_SIGMA = 8
 
 
-def prior(plan: Plan, run: RunFolder, fit: Fit) -> tuple[Features, Features] | None:
-    """The prior of the scans that `fit` learns from, and of the scored cohort."""
+def prior(plan: Plan, run: RunFolder, fit: Fit) -> Features | None:
+    """The prior of the scans that `fit` learns from. That of the scored cohort is written beside it."""
     if plan.prior is None:
         return None
     folder, settings = run.fit(fit.name), plan.config.prior
-    paths = [folder / "prior-train.safetensors", folder / "prior.safetensors"]
-    if not all(path.exists() for path in paths):
-        transform = plan.prior.fit(fit.train, folder / settings.kind)
-        seen = None if plan.prior.seen is None else [*fit.train.cohort.subjects.tolist(), *plan.prior.seen]
-        train, scored = transform(fit.train).astype(float), transform(plan.scans).astype(float)
-        if plan.prior.standardise if settings.standardise is None else settings.standardise:
-            mean, spread = train.mean(0), np.where(np.ptp(train, axis=0) > 0, train.std(0), 1.0)
-            train, scored = (train - mean) / spread, (scored - mean) / spread
-        if not np.ptp(train, axis=0).any():
+    if not (folder / "prior-train.safetensors").exists():
+        train, scored = prior_values(plan, fit, folder / settings.kind)
+        standardise = plan.prior.standardise if settings.standardise is None else settings.standardise
+        refine = fit_refinement(plan.config, fit.train, train, standardise)
+        refined = refine(fit.train, train)
+        if not (np.ptp(refined, axis=0) > 1e-7 * np.abs(refined).max(0)).any():
             raise TrainingError(f"{folder}: the prior is the same for every scan. Check the prior's settings.")
-        for path, scans, values in zip(paths, (fit.train, plan.scans), (train, scored), strict=True):
-            Features(scans.cohort.ids.tolist(), values, f"{settings.kind} prior", seen).save(path)
-    return Features.load(paths[0]), Features.load(paths[1])
+        seen = [*fit.train.cohort.subjects.tolist(), *plan.prior.seen(fit.train.cohort)]
+        about = f"{settings.kind} prior", seen, plan.supervised
+        if scored is not None:
+            Features(plan.cohort.ids.tolist(), refine(plan.scans, scored), *about).save(folder / "prior.safetensors")
+        Features(fit.train.cohort.ids.tolist(), refined, *about).save(folder / "prior-train.safetensors")
+    return Features.load(folder / "prior-train.safetensors")
+
+
+def scored_prior(plan: Plan, run: RunFolder, fit: Fit) -> Features | None:
+    path = run.fit(fit.name) / "prior.safetensors"
+    return Features.load(path) if prior(plan, run, fit) and path.exists() else None
 
 
 def pretrain(plan: Plan, run: RunFolder, fit: Fit) -> nn.Module:
-    config, folder = plan.config, run.fit(fit.name)
-    encoder, weights = initial_encoder(config), folder / "encoder.safetensors"
+    config, weights = plan.config, run.fit(fit.name) / "encoder.safetensors"
+    encoder = initial_encoder(config)
+    if config.method == "vae":
+        encoder = VAE(torch.zeros(config.input_shape), torch.ones(()), config.prior.dim, config.prior.network)
     if weights.exists():
         load_weights(weights, encoder)
         return encoder
-    batches = Batches(fit.train, config.train.batch_size, config.seed, config.train.views, plan.augmentation)
-    values, sigma = None, None
-    if config.method == "kdu" and (features := prior(plan, run, fit)):
-        values = torch.tensor(features[0].rows(fit.train.cohort.ids))
-        sigma = _kernel(config, batches, values, folder / "kernel.json")["sigma"]
-    loss = KernelDecoupledUniformity(config.loss.kernel, sigma or 1.0, config.loss.t, config.loss.ridge)
-    with seeded(config.seed, "head"):
-        width = ENCODERS[config.model.encoder].width
-        head = projection_head(width, config.model.head_hidden, config.model.head_out)
-    loop.train(UniformityObjective(encoder, head, loss), batches, config.train, folder / config.method, values)
-    save_weights(weights, encoder, {"encoder": config.model.encoder})
+    if config.method == "vae":
+        # The VAE prior is this same network, unless it is kept from the bits.
+        twin = (
+            config.prior.kind == "vae" and (config.prior.sees_bits or not config.image.bits) and prior(plan, run, fit)
+        )
+        encoder = train_vae(config, fit.train, run.fit(fit.name) / ("vae" if twin else "vae-encoder"))
+    else:
+        _train(plan, run, fit, encoder)
+    save_weights(weights, encoder, {})
     return encoder
 
 
+def _train(plan: Plan, run: RunFolder, fit: Fit, encoder: nn.Module) -> None:
+    config, folder, method = plan.config, run.fit(fit.name), METHODS[plan.config.method]
+    views, augmentation = method.views or config.train.views, plan.augmentation if method.augmented else Augmentation()
+    batches = Batches(fit.train, config.train.batch_size, config.seed, views, augmentation)
+    values, sigma = None, None
+    if config.method in KERNEL_METHODS and (features := prior(plan, run, fit)):
+        values = torch.from_numpy(features.rows(fit.train.cohort.ids))
+        sigma = _kernel(config, batches, values, folder / "kernel.json")["sigma"]
+    elif config.method == "supervised":
+        values = torch.from_numpy(_labels(plan, fit))
+    with seeded(config.seed, "head"):
+        objective = method.build(Parts(config, encoder, sigma or 1.0, tuple(len(x.classes) for x in plan.targets)))
+    loop.train(objective, batches, config.train, folder / config.method, values)
+
+
+def _labels(plan: Plan, fit: Fit) -> np.ndarray:
+    rows = np.isin(plan.cohort.ids, fit.train.cohort.ids)
+    columns = [(target.values[rows], target.classes) for target in plan.targets]
+    return np.column_stack([x if classes else (x - np.nanmean(x)) / np.nanstd(x) for x, classes in columns])
+
+
 def embed(plan: Plan, run: RunFolder, fit: Fit) -> Features:
-    seen = fit.train.cohort.subjects.tolist()
-    if plan.config.method == "kdu" and (features := prior(plan, run, fit)):
-        seen = features[0].fitted_on
-    return _embedding(plan, run.fit(fit.name), lambda: pretrain(plan, run, fit), seen)
+    seen: Sequence[str] = fit.train.cohort.subjects.tolist()
+    labels: Sequence[str] = [target.name for target in plan.targets if plan.config.method == "supervised"]
+    if plan.config.method in KERNEL_METHODS and (features := prior(plan, run, fit)):
+        seen, labels = features.fitted_on, features.labels
+    return _embedding(plan, run.fit(fit.name), lambda: pretrain(plan, run, fit), seen, labels)
 
 
 def embed_untrained(plan: Plan, run: RunFolder) -> Features:
-    return _embedding(plan, run.fit("random"), lambda: initial_encoder(plan.config), [])
+    return _embedding(plan, run.fit("random"), lambda: initial_encoder(plan.config), [], [])
 
 
 def initial_encoder(config: Config) -> nn.Module:
     """Where every fit starts, and so also the `random` baseline."""
     with seeded(config.seed, "encoder"):
-        return ENCODERS[config.model.encoder].build()
+        return build_encoder(config.model, config.input_shape)
 
 
-def _embedding(plan: Plan, folder: Path, encoder: Callable[[], nn.Module], seen: list[str] | None) -> Features:
+def _embedding(
+    plan: Plan, folder: Path, encoder: Callable[[], nn.Module], seen: Sequence[str], labels: Sequence[str]
+) -> Features:
     path = folder / "embedding.safetensors"
     if not path.exists():
         values = inference.embed(encoder(), plan.scans, plan.config.train, f"Embedding with {folder.name}")
-        Features(plan.cohort.ids.tolist(), values, f"{plan.config.model.encoder}, {folder.name}", seen).save(path)
+        Features(plan.cohort.ids.tolist(), values, f"{plan.config.method}, {folder.name}", seen, labels).save(path)
     return Features.load(path)
 
 
 def _kernel(config: Config, batches: Batches, values: torch.Tensor, path: Path) -> dict[str, Any]:
     """σ and the share that it keeps, measured on the first batches of training."""
     if not path.exists():
-        loss = config.loss
+        loss, by_rows = config.loss, config.method == "yaware"
         rows = [batch for epoch in range(_BATCHES_FOR_SIGMA) for batch in batches.rows(epoch)]
         sample = [values[batch] for batch in rows[:_BATCHES_FOR_SIGMA]]
         sigma = None if loss.kernel == "cosine" else loss.sigma
         if isinstance(sigma, str):
-            sigma = solve_sigma(sample, loss.kernel, loss.share, loss.ridge)
-        share = kept_share(sample, loss.kernel, sigma or 1.0, loss.ridge)
+            sigma = solve_sigma(sample, loss.kernel, loss.share, loss.ridge, by_rows)
+        share = kept_share(sample, loss.kernel, sigma or 1.0, loss.ridge, by_rows)
         write_json(path, {"kernel": loss.kernel, "sigma": sigma, "share": share, "batch_size": len(rows[0])})
     return read_json(path)

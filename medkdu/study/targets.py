@@ -1,4 +1,6 @@
-"""Turns the recipe's targets into numbers, and checks that they can be scored."""
+"""Turns the recipe's targets into numbers."""
+
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -7,26 +9,57 @@ from medkdu.config import schema
 from medkdu.data.cohort import Cohort, typed
 from medkdu.data.sites import canonical_names
 from medkdu.data.spelling import as_number, header_key, value_key
+from medkdu.data.tables import each
 from medkdu.errors import InputError, did_you_mean, listing, refuse
+from medkdu.evaluation.scores import MEAN
 from medkdu.evaluation.targets import Target
 
 # Where the recipe gives no order, these are class 0.
 _NEGATIVE = {"control", "controls", "ctrl", "ctl", "hc", "cn", "nc", "healthy", "healthy control", "normal"}
 _NEGATIVE |= {"no", "n", "false", "negative", "none"}
-_FEW_SUBJECTS = 5
 
 
-def read_targets(specs: tuple[schema.Target, ...], cohort: Cohort) -> list[Target]:
+def read_targets(config: schema.Config, cohort: Cohort, by_accuracy: bool) -> list[Target]:
+    specs = config.eval.targets
     if not specs:
         raise InputError(f"eval.targets is empty. Name what to predict, from: {listing(cohort.cells, 40)}.")
     if len({header_key(spec.column) for spec in specs}) < len(specs):
         raise InputError("eval.targets names one column twice. Keep one.")
-    return [_read(spec, cohort) for spec in specs]
+    targets = []
+    for spec in specs:
+        text = cohort.text(spec.column, "eval.targets")
+        keys = each(text, value_key)
+        ignored, guessed = keys.isin([value_key(value) for value in spec.ignore]), None
+        is_finding = not spec.classes and spec.kind in ("auto", "binary") and set(keys.dropna()) <= {"1", "0", "-1"}
+        if is_finding and (config.modality == "xray" or config.eval.uncertain or config.eval.unmentioned):
+            text, guessed = (
+                _apply_policies(keys[~ignored], config.eval, cohort).reindex(keys.index),
+                (keys == "-1").to_numpy(),
+            )
+        target = _read(spec, text.mask(ignored), cohort)
+        targets.append(replace(target, guessed=guessed, by_accuracy=by_accuracy))
+    if config.eval.mean and (len({x.metrics for x in targets}) > 1 or MEAN in (x.name for x in targets)):
+        raise InputError(f'eval.mean needs targets of one kind, none of them called "{MEAN}". Set eval.mean=false.')
+    return targets
 
 
-def _read(spec: schema.Target, cohort: Cohort) -> Target:
-    text = cohort.text(spec.column, "eval.targets")
-    text = text.mask(text.map(value_key, na_action="ignore").isin([value_key(value) for value in spec.ignore]))
+def _apply_policies(keys: pd.Series, settings: schema.Eval, cohort: Cohort) -> pd.Series:
+    """A finding is 1, 0, -1 for uncertain, or empty for unmentioned. Neither of the last two is guessed at."""
+    for rows, name, choices in (
+        (keys == "-1", "uncertain", "ignore, positive or negative"),
+        (keys.isna(), "unmentioned", "ignore or negative"),
+    ):
+        policy = getattr(settings, name)
+        if rows.any() and policy is None:
+            raise InputError(
+                f'{cohort.source}: "{keys.name}" is {"-1" if name == "uncertain" else "empty"} in {rows.sum()} row(s). '
+                f"Say how {name} labels count: set eval.{name} to {choices}."
+            )
+        keys = keys.astype(object).mask(rows, {"positive": "1", "negative": "0"}.get(policy, "-1"))
+    return keys.mask(keys == "-1")
+
+
+def _read(spec: schema.Target, text: pd.Series, cohort: Cohort) -> Target:
     where, example = (
         f'{cohort.source}: the target "{spec.column}"',
         f"eval.targets='[{{column: {spec.column}, ",
@@ -79,7 +112,7 @@ def _class_numbers(text: pd.Series, groups: dict[str, tuple[str, ...]], cohort: 
         names = canonical_names(groups, value_key)
     except ValueError as error:
         raise InputError(f"eval.targets: {error}") from error
-    numbers = text.map(value_key, na_action="ignore").map({key: [*groups].index(c) for key, c in names.items()})
+    numbers = each(text, value_key).map({key: [*groups].index(c) for key, c in names.items()})
     refuse(
         [
             f'{cohort.samples["where"][row]}: "{value}" is in none of the classes of "{text.name}" '
@@ -90,48 +123,3 @@ def _class_numbers(text: pd.Series, groups: dict[str, tuple[str, ...]], cohort: 
     if absent := [name for at, name in enumerate(groups) if not (numbers == at).any()]:
         raise InputError(f'{cohort.source}: no row has "{text.name}" {listing(absent)}. Correct the classes.')
     return numbers.to_numpy(float)
-
-
-def check_target(target: Target, cohort: Cohort, folds: np.ndarray) -> list[str]:
-    """Refuse a target that cannot be fitted or scored, and warn of sites that weaken its score."""
-    known, name = target.known, f'"{target.name}"'
-    table = pd.DataFrame({"site": cohort.sites, "subject": cohort.subjects, "value": target.values})
-    sites = table[known].groupby("site")["value"]
-    scorable = (sites.nunique() > 1) & (sites.size() >= (2 if target.classes else 3))
-    if not scorable.any():
-        raise InputError(
-            f"{cohort.source}: {name} does not vary within any site, so it cannot be told from the site, and "
-            "no model can score above chance. Add sites that hold more than one value of it."
-        )
-    warnings = []
-    for fold in np.unique(folds):
-        seen, held = (
-            np.unique(target.values[known & (folds != fold)]),
-            listing(np.unique(cohort.sites[folds == fold])),
-        )
-        if len(seen) < 2:
-            raise InputError(
-                f"{cohort.source}: without {held}, the other sites hold fewer than two values of {name}, "
-                "so nothing can be fitted for that fold. Add sites, or change eval.folds."
-            )
-        if unseen := [c for at, c in enumerate(target.classes) if at not in seen]:
-            warnings.append(f"{name}: only {held} has {listing(unseen)}, so that fold cannot predict it.")
-    if not known.all():
-        warnings.append(
-            f"{name} is missing or ignored for {(~known).sum()} scan(s), which are left out of its probes "
-            f"and scores: {listing(cohort.ids[~known], 20)}."
-        )
-    if unscored := sorted(set(cohort.sites) - set(scorable.index[scorable])):
-        score = "an AUC" if target.classes else "a correlation"
-        warnings.append(
-            f"{name} does not vary enough at {listing(unscored, 20)} to give {score}. "
-            f"That score is the mean over the other {scorable.sum()} site(s)."
-        )
-    cells = table[known].groupby(["site", "value"] if target.classes else ["site"])["subject"].nunique()
-    least = cells.groupby("site").min()
-    if small := list(least.index[(least < _FEW_SUBJECTS) & (scorable | (len(target.metrics) > 1))]):
-        warnings.append(
-            f"{name}: fewer than {_FEW_SUBJECTS} subjects{' of a class' if target.classes else ''} at "
-            f"{listing(small, 20)}. Each site counts equally in the mean, and intervals there are too narrow."
-        )
-    return warnings

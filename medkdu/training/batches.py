@@ -1,8 +1,7 @@
 """Batches of views. Order and augmentation follow from seed, epoch, sample and view alone."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -10,50 +9,68 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from medkdu.core.seeds import generator, seeded
-from medkdu.data.cache import Scans
-from medkdu.data.modality import Augmentation
+from medkdu.data.augmentation import Augmentation
+from medkdu.data.draws import uniforms
+from medkdu.data.scans import Scans, as_float
 from medkdu.training.hardware import Hardware
+
+Key = tuple[int, list[int]]
 
 
 @dataclass(frozen=True)
-class Batches(Dataset[tuple[Tensor, int]]):
+class Batches(Dataset[tuple[Tensor, Key]]):
     """Every batch is full, since the loss depends on its size. What is left over changes each epoch."""
 
     scans: Scans
     batch_size: int
     seed: int
     views: int = 1
-    augmentation: Augmentation | None = None
+    augmentation: Augmentation = field(default_factory=Augmentation)
 
     @property
     def steps(self) -> int:
         return max(1, len(self.scans) // self.batch_size)
 
-    @cached_property
-    def _ids(self) -> np.ndarray:
-        return self.scans.cohort.ids
-
     def rows(self, epoch: int) -> list[list[int]]:
         order = torch.randperm(len(self.scans), generator=generator(self.seed, "order", epoch))
         return [batch.tolist() for batch in order.split(self.batch_size)[: self.steps]]
 
-    def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, int]:
-        epoch, row = key
-        image, views = self.scans[row], []
-        for view in range(self.views):
-            with seeded(self.seed, "view", epoch, self._ids[row], view):
-                views.append(self.augmentation(image) if self.augmentation else image)
-        return torch.stack(views), row
+    def __getitem__(self, key: Key) -> tuple[Tensor, Key]:
+        """The loader's half of a batch: (n, 1, ...) as stored, or (n, views, ...) if it augments too."""
+        epoch, rows = key
+        images = self.scans.stored(rows)
+        if self.augmentation.first is None:
+            return images[:, None], key
+        views = torch.empty(len(rows), self.views, *images.shape[1:])
+        for at, view in np.ndindex(len(rows), self.views):
+            with seeded(self.seed, "view", epoch, self.scans.cohort.ids[rows[at]], view):
+                views[at, view] = self.augmentation.first(images[at])
+        return views, key
 
-    def load(self, epochs: range, hardware: Hardware) -> Iterator[tuple[Tensor, Tensor]]:
+    def augment(self, loaded: Tensor, key: Key) -> Tensor:
+        """The device's half: (n, views, C, ...) as the encoder takes them."""
+        epoch, rows = key
+        images = as_float(loaded).expand(-1, self.views, *loaded.shape[2:]).contiguous().flatten(0, 1)
+        for at, transform in enumerate(self.augmentation.batched):
+            count = transform.draws + 1
+            u = [uniforms(self.scans.keys[rows], count, self.seed, epoch, view, at) for view in range(self.views)]
+            images = transform(images, np.stack(u, axis=1).reshape(-1, count))
+        return self.scans.finish(images, np.repeat(rows, self.views)).unflatten(0, (len(rows), self.views))
+
+    def draw(self, epoch: int, rows: list[int]) -> Tensor:
+        return self.augment(*self[epoch, rows])
+
+    def load(self, epochs: range, hardware: Hardware) -> Iterator[tuple[Tensor, list[int]]]:
         """(views, rows) for every step of these epochs."""
-        keys = ([(epoch, row) for row in batch] for epoch in epochs for batch in self.rows(epoch))
-        yield from DataLoader(
+        loader = DataLoader(
             self,
-            batch_sampler=keys,
+            batch_size=None,
+            sampler=((epoch, rows) for epoch in epochs for rows in self.rows(epoch)),
             num_workers=hardware.workers,
             # A full-size batch is 1 GiB, so each worker keeps only one ready.
             prefetch_factor=1 if hardware.workers else None,
             pin_memory=hardware.device.type == "cuda",
             generator=torch.Generator(),
         )
+        for loaded, key in loader:
+            yield self.augment(loaded.to(hardware.device, non_blocking=True), key), key[1]

@@ -22,16 +22,16 @@ def backpropagate(
 
     def encode(chunk: Tensor) -> Tensor:
         with hardware.autocast():
-            return objective.encode(chunk.to(hardware.device, non_blocking=True))
+            return objective.encode(chunk.to(hardware.device, non_blocking=True)).float()
 
-    def descend(rows: Tensor, weight: float = 1.0) -> dict[str, Tensor]:
-        with hardware.autocast():
-            losses = objective.losses(rows, prior)
+    def descend(rows: Tensor, prior: Tensor | None, weight: float = 1.0) -> dict[str, Tensor]:
+        losses = objective.losses(rows, prior)
         scaler.scale(losses["loss"] * weight).backward()
         return {name: value.detach() * weight for name, value in losses.items()}
 
     if len(chunks) == 1 or objective.separable:
-        parts = [descend(encode(chunk), len(chunk) / len(views)) for chunk in chunks]
+        priors = [None] * len(chunks) if prior is None else prior.tensor_split(len(chunks))
+        parts = [descend(encode(x), own, len(x) / len(views)) for x, own in zip(chunks, priors, strict=True)]
         return {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
 
     # Gradient caching: find the loss's gradient for every row, then encode each chunk again with a
@@ -41,7 +41,7 @@ def backpropagate(
         rows = torch.cat([encode(chunk) for chunk in chunks])
         for buffer, saved in zip(objective.buffers(), statistics, strict=True):
             buffer.copy_(saved)
-    losses = descend(rows.requires_grad_())
+    losses = descend(rows.requires_grad_(), prior)
     assert rows.grad is not None
     for chunk, gradient in zip(chunks, rows.grad.tensor_split(len(chunks)), strict=True):
         encode(chunk).backward(gradient)

@@ -30,6 +30,8 @@ class Hardware:
         for layer in module.modules():
             if isinstance(layer, nn.Conv3d | nn.ConvTranspose3d) and self.device.type != "mps":
                 layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last_3d)
+            if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) and self.device.type != "mps":
+                layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
             if isinstance(layer, nn.Conv3d) and (self.device.type, self.precision) == ("cpu", "bf16"):
                 layer.forward = partial(_guarded_convolution, layer)  # type: ignore[method-assign]
 
@@ -43,10 +45,15 @@ def choose_hardware(train: Train) -> Hardware:
     if precision == "auto" and device.type == "cuda":
         precision = "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
     elif precision == "auto":
-        precision = "fp32"
+        precision = "bf16" if device.type == "cpu" and cpu_has_bf16() else "fp32"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(8, cores - 1) if device.type == "cuda" else 0
     return Hardware(device, precision, workers if train.workers is None else train.workers)
+
+
+def cpu_has_bf16() -> bool:
+    """Elsewhere bf16 is emulated, and slower than fp32."""
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
 def reuse_large_buffers() -> None:

@@ -6,7 +6,7 @@ from torch import nn
 
 from medkdu.config.schema import Train
 from medkdu.console import progress
-from medkdu.data.cache import Scans
+from medkdu.data.scans import Scans
 from medkdu.errors import TrainingError
 from medkdu.training.hardware import choose_hardware
 
@@ -18,11 +18,11 @@ def embed(module: nn.Module, scans: Scans, settings: Train, title: str) -> np.nd
     """One row per scan, in eval mode and fp32, so that a row depends on its own scan alone."""
     hardware = choose_hardware(settings.model_copy(update={"precision": "fp32"}))
     hardware.place(module.eval())
-    batches = torch.arange(len(scans)).split(max(1, _VOXELS_AT_ONCE // scans.mapped(0).size))
+    batches = torch.arange(len(scans)).split(min(256, max(1, _VOXELS_AT_ONCE // scans[0].numel())))
     parts = []
     with progress(title, len(batches)) as advance:
         for rows in batches:
-            parts.append(module(torch.stack([scans[row] for row in rows.tolist()]).to(hardware.device)).cpu())
+            parts.append(module(scans.plain(rows.numpy(), hardware.device)).cpu())
             advance("")
     features = torch.cat(parts).numpy()
     if not np.isfinite(features).all():

@@ -37,7 +37,7 @@ def train(
     checkpoint = folder / "checkpoint.safetensors"
     history = load_checkpoint(checkpoint, objective, optimiser, scaler) if checkpoint.exists() else []
 
-    def step(number: int, views: Tensor, rows: Tensor) -> dict[str, float]:
+    def step(number: int, views: Tensor, rows: list[int]) -> dict[str, float]:
         rate = learning_rate(settings, number, batches.steps)
         for group in optimiser.param_groups:
             group["lr"] = rate
@@ -54,6 +54,7 @@ def train(
             _require_finite(gradients, f"at step {number + 1} the gradient of")
         scaler.step(optimiser)
         scaler.update()
+        objective.after_step(number / (settings.epochs * batches.steps))
         return {name: value.item() for name, value in losses.items()}
 
     title = f"Training {folder.parent.name}/{folder.name} ({hardware.device}, {hardware.precision})"

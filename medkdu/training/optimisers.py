@@ -10,15 +10,15 @@ from medkdu.config.schema import Train
 
 def build_optimiser(module: nn.Module, train: Train) -> torch.optim.Optimizer:
     """Adam and SGD decay every parameter. AdamW and LARS spare biases and norms, as is their custom."""
-    parameters = list(module.parameters())
+    parameters = [p for p in module.parameters() if p.requires_grad]
     if train.optimizer == "adam":
-        return torch.optim.Adam(parameters, train.lr, weight_decay=train.weight_decay)
+        return torch.optim.Adam(parameters, train.lr, (train.momentum, 0.999), weight_decay=train.weight_decay)
     if train.optimizer == "sgd":
         return torch.optim.SGD(parameters, train.lr, train.momentum, weight_decay=train.weight_decay)
     weights = {"params": [p for p in parameters if p.ndim > 1], "weight_decay": train.weight_decay}
     others = {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0}
     if train.optimizer == "adamw":
-        return torch.optim.AdamW([weights, others], train.lr)
+        return torch.optim.AdamW([weights, others], train.lr, (train.momentum, 0.999))
     from timm.optim import Lars
 
     return Lars([{**weights, "always_adapt": True}, others], train.lr, train.momentum)

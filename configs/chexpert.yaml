@@ -1,0 +1,38 @@
+# Weakly supervised pretraining on CheXpert, at the paper's settings (Table 5).
+#   medkdu run chexpert data.root=CheXpert-v1.0-small prior.path=chexpert_resnet18.ckpt --out runs/chexpert
+# † From the authors' code, where the paper is silent.  ‡ Chosen here, where both are.
+format: 1
+modality: xray
+method: kdu
+seed: 0
+
+data: { root: null, table: null, views: [frontal] } # ‡
+pretrain_data: { root: null, table: null }
+
+image: { shape: 224, mean: 0.5024, std: 0.2898 }
+augment:
+  - RandomResizedCrop: { scale: [0.08, 1] }
+  - RandomHorizontalFlip
+  - RandomRotation: { degrees: 45 }
+
+model: { encoder: resnet18 }
+loss:
+  sigma: 10 # †
+  temperature: 0.07 # for the baselines
+prior: { kind: gloria, path: null }
+
+train:
+  epochs: 400
+  batch_size: 1024
+  micro_batch: null
+  optimizer: lars # †
+  lr: 2 # † 0.5 · batch / 256
+  weight_decay: 1e-6 # †
+  schedule: cosine # ‡
+  warmup_epochs: 10 # ‡
+
+eval:
+  targets: [Atelectasis, Cardiomegaly, Consolidation, Edema, Pleural Effusion]
+  mean: true
+  uncertain: ignore # the paper fits its probes on certain labels
+  unmentioned: negative # ‡ Otherwise Atelectasis would have 1,328 negatives in 223,414 rows.

@@ -1,0 +1,35 @@
+# ImageNet100 with BigBiGAN's features as the prior, at the paper's settings (Table 2).
+#   medkdu run imagenet100 data.root=ILSVRC2012 prior.path=bigbigan.npz --out runs/imagenet100
+# † From the authors' code, where the paper is silent.  ‡ Chosen here, where both are.
+format: 1
+modality: natural
+method: kdu
+seed: 0
+
+data: { root: null, table: null, layout: folders, classes: imagenet100 } # classes: null takes every folder
+pretrain_data: { root: null, table: null }
+
+image: { shape: 224, resize: 256 }
+augment:
+  - RandomResizedCrop
+  - RandomHorizontalFlip
+  - ColorJitter: { brightness: 0.8, contrast: 0.8, saturation: 0.8, hue: 0.2 } # SimCLR's for ImageNet
+  - RandomGrayscale
+
+model: { encoder: resnet50, head_hidden: 2048 } # ‡ the head
+loss:
+  sigma: 100 # †
+  temperature: 0.07 # for the baselines
+prior: { kind: file, path: null }
+
+train:
+  epochs: 400
+  batch_size: 256
+  micro_batch: null
+  optimizer: lars
+  lr: 0.32 # 0.02 · √batch
+  weight_decay: 1e-6 # ‡
+  schedule: cosine
+
+eval:
+  targets: [label]

@@ -1,0 +1,103 @@
+"""A cohort with its prepared images, which stay on disk."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, avg_pool3d
+
+from medkdu.config.schema import Image
+from medkdu.data.cohort import Cohort
+from medkdu.data.draws import id_keys, uniforms
+
+Rows = Sequence[int] | np.ndarray
+
+
+@dataclass(frozen=True)
+class Scans:
+    """
+    Attributes:
+        files, offsets: Where each image lies in the cache. All have one `shape` and `dtype`.
+        digests: What each image holds.
+    """
+
+    cohort: Cohort
+    files: np.ndarray
+    offsets: np.ndarray
+    digests: np.ndarray
+    shape: tuple[int, ...]
+    dtype: str
+    image: Image
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, row: int) -> Tensor:
+        return self.plain([row])[0]
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return id_keys(self.cohort.ids)
+
+    def take(self, rows: np.ndarray) -> "Scans":
+        parts = {name: getattr(self, name)[rows] for name in ("files", "offsets", "digests")}
+        return replace(self, cohort=self.cohort.take(rows), **parts)
+
+    def without_bits(self) -> "Scans":
+        return replace(self, image=self.image.model_copy(update={"bits": 0}))
+
+    def mapped(self, row: int) -> np.ndarray:
+        return np.memmap(self.files[row], self.dtype, "r", int(self.offsets[row]), self.shape)
+
+    def stored(self, rows: Rows) -> Tensor:
+        """Read and not mapped, so that the process's memory does not grow with what it has seen."""
+        batch = np.empty((len(rows), *self.shape), self.dtype)
+        for image, row in zip(batch, rows, strict=True):
+            with Path.open(self.files[row], "rb") as file:
+                file.seek(self.offsets[row])
+                if file.readinto(image.data) != image.nbytes:
+                    raise OSError(f"{self.files[row]} was cut short. Run the command again.")
+        return torch.from_numpy(batch)
+
+    def plain(self, rows: Rows, device: torch.device | None = None) -> Tensor:
+        """As the encoder takes them, without augmentation."""
+        return self.finish(as_float(self.stored(rows).to(device)), rows)
+
+    def bits(self, rows: Rows) -> np.ndarray:
+        """RandBits: (n, bits) of 0 or 1, the same for an id in every view, epoch and run."""
+        return (uniforms(self.keys[rows], self.image.bits, "bits") < 0.5).astype(np.float32)
+
+    def finish(self, images: Tensor, rows: Rows) -> Tensor:
+        """What follows augmentation, and is never changed by it."""
+        images = model_input(images, self.image)
+        if self.image.bits:
+            bits = torch.from_numpy(self.bits(rows)).to(images.device, non_blocking=True)
+            images = torch.cat([images, bits[:, :, None, None].expand(-1, -1, *self.image.shape)], dim=1)
+        return images
+
+
+def pooled(images: Tensor, most: int) -> np.ndarray:
+    """(n, C, ...) averaged over blocks, and flattened to about `most` values at most."""
+    factor = math.ceil((images[0].numel() / most) ** (1 / (images.ndim - 2)) - 1e-9)
+    return (avg_pool3d if images.ndim == 5 else avg_pool2d)(images, factor, ceil_mode=True).flatten(1).numpy()
+
+
+def as_float(stored: Tensor) -> Tensor:
+    return stored.float().div_(255) if stored.dtype == torch.uint8 else stored
+
+
+def model_input(images: Tensor, image: Image) -> Tensor:
+    """The centre of each image at the recipe's shape, and for pictures normalised."""
+    for axis, side in enumerate(image.shape, start=2):
+        images = images.narrow(axis, (images.shape[axis] - side) // 2, side)
+    if image.mean:
+        mean, std = (
+            torch.tensor(x).view(-1, 1, 1).to(images.device, non_blocking=True) for x in (image.mean, image.std)
+        )
+        images = (images - mean).div_(std)
+    return images

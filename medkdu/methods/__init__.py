@@ -1,0 +1,33 @@
+"""Ways to train an encoder. A new one is an `Objective` here, a line below, and a name in the schema."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from medkdu.methods import contrastive, genesis, momentum, supervised
+from medkdu.methods.parts import Parts
+from medkdu.training.objectives import Objective
+
+
+@dataclass(frozen=True)
+class Method:
+    """`views` fixes their number, where train.views does not. `augmented` is false if it distorts by itself."""
+
+    build: Callable[[Parts], Objective]
+    least_views: int = 2
+    views: int | None = None
+    augmented: bool = True
+
+
+# `vae` is not here: its encoder is the network that the VAE prior trains.
+METHODS = {
+    "kdu": Method(contrastive.uniformity, least_views=1),
+    "du": Method(contrastive.uniformity, least_views=1),
+    "simclr": Method(contrastive.info_nce),
+    "yaware": Method(contrastive.info_nce),
+    "cclk": Method(contrastive.cclk),
+    "byol": Method(momentum.BYOL),
+    "mocov2": Method(momentum.MoCoV2),
+    "mocov3": Method(momentum.MoCoV3),
+    "genesis": Method(genesis.Genesis, least_views=1, views=1, augmented=False),
+    "supervised": Method(supervised.Supervised, least_views=1, views=1),
+}

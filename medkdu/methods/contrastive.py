@@ -1,0 +1,52 @@
+"""Methods that are one encoder, one head and a loss over the batch."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from medkdu.core import contrastive
+from medkdu.core.kernels import exact, kernel_matrix, smoother
+from medkdu.core.losses import KernelDecoupledUniformity
+from medkdu.methods.parts import Parts
+from medkdu.training.objectives import Objective, each_view
+
+
+class Contrastive(Objective):
+    def __init__(self, encoder: nn.Module, head: nn.Module, loss: Callable[[Tensor, Tensor | None], Tensor]) -> None:
+        super().__init__()
+        self.encoder, self.head, self.loss = encoder, head, loss
+
+    def encode(self, views: Tensor) -> Tensor:
+        return each_view(self.encoder, views)
+
+    def losses(self, rows: Tensor, prior: Tensor | None) -> dict[str, Tensor]:
+        return {"loss": self.loss(each_view(self.head, rows), prior)}
+
+
+def uniformity(parts: Parts) -> Contrastive:
+    loss = parts.config.loss
+    return Contrastive(
+        parts.encoder, parts.head(), KernelDecoupledUniformity(loss.kernel, parts.sigma, loss.t, loss.ridge)
+    )
+
+
+def info_nce(parts: Parts) -> Contrastive:
+    """SimCLR, and with a prior y-aware InfoNCE."""
+    settings = parts.config.loss
+
+    def loss(z: Tensor, prior: Tensor | None) -> Tensor:
+        alike = None if prior is None else kernel_matrix(exact(prior, z), settings.kernel, parts.sigma)
+        return contrastive.weighted_info_nce(z, alike, settings.temperature)
+
+    return Contrastive(parts.encoder, parts.head(), loss)
+
+
+def cclk(parts: Parts) -> Contrastive:
+    settings = parts.config.loss
+
+    def loss(z: Tensor, prior: Tensor | None) -> Tensor:
+        assert prior is not None, "the schema has checked this"
+        kernel = kernel_matrix(exact(prior, z), settings.kernel, parts.sigma)
+        return contrastive.cclk(z, smoother(kernel, settings.ridge), settings.temperature)
+
+    return Contrastive(parts.encoder, parts.head(), loss)

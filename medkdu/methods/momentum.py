@@ -1,0 +1,90 @@
+"""Methods whose targets come from a moving average of the network."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from medkdu.core import contrastive
+from medkdu.methods.parts import Parts
+from medkdu.training.objectives import Objective, each_view
+
+
+class Momentum(Objective):
+    """A row holds the features of the network and then of its average: (n, 2, views, width)."""
+
+    def __init__(self, parts: Parts, head: nn.Module) -> None:
+        super().__init__()
+        self.settings, self.encoder, self.head = parts.config.loss, parts.encoder, head
+        self.slow_encoder, self.slow_head = (copy.deepcopy(x).requires_grad_(False) for x in (self.encoder, head))
+
+    def encode(self, views: Tensor) -> Tensor:
+        with torch.no_grad():
+            slow = self.encode_slowly(views)
+        return torch.stack([each_view(self.encoder, views), slow], dim=1)
+
+    def encode_slowly(self, views: Tensor) -> Tensor:
+        return each_view(self.slow_encoder, views)
+
+    def project(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return each_view(self.head, rows[:, 0]), each_view(self.slow_head, rows[:, 1].detach())
+
+    def momentum(self, progress: float) -> float:
+        return 1 - (1 - self.settings.momentum) * (1 + math.cos(math.pi * progress)) / 2
+
+    @torch.no_grad()
+    def after_step(self, progress: float) -> None:
+        for slow, fast in ((self.slow_encoder, self.encoder), (self.slow_head, self.head)):
+            torch._foreach_lerp_(list(slow.parameters()), list(fast.parameters()), 1 - self.momentum(progress))
+
+
+class BYOL(Momentum):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts, parts.head())
+        self.predictor = parts.head(parts.config.model.head_out)
+
+    def losses(self, rows: Tensor, prior: Tensor | None) -> dict[str, Tensor]:
+        online, target = self.project(rows)
+        return {"loss": self.compare(each_view(self.predictor, online), target)}
+
+    def compare(self, predicted: Tensor, target: Tensor) -> Tensor:
+        return contrastive.byol(predicted, target)
+
+
+class MoCoV3(BYOL):
+    def compare(self, predicted: Tensor, target: Tensor) -> Tensor:
+        return contrastive.moco_v3(predicted, target, self.settings.temperature)
+
+
+class MoCoV2(Momentum):
+    """Batch statistics that a query shares with its key, and not with the queue, would give the key away.
+
+    So the head has no batch norm, and keys are encoded in shuffled groups, as the original's GPUs do.
+    """
+
+    queue: Tensor
+
+    def __init__(self, parts: Parts) -> None:
+        model = parts.config.model
+        layers = nn.Linear(parts.width, model.head_hidden), nn.ReLU(), nn.Linear(model.head_hidden, model.head_out)
+        super().__init__(parts, nn.Sequential(*layers))
+        self.register_buffer("queue", normalize(torch.randn(self.settings.queue, model.head_out), dim=1))
+
+    def encode_slowly(self, views: Tensor) -> Tensor:
+        order = torch.randperm(len(views))
+        groups = order.tensor_split(min(8, max(2, len(views) // 16)) if len(views) >= 4 else 1)
+        return torch.cat([each_view(self.slow_encoder, views[group]) for group in groups])[order.argsort()]
+
+    def losses(self, rows: Tensor, prior: Tensor | None) -> dict[str, Tensor]:
+        query, key = self.project(rows)
+        self._newest = normalize(key[:, -1], dim=1)
+        return {"loss": contrastive.moco_v2(query, key, self.queue, self.settings.temperature)}
+
+    def momentum(self, progress: float) -> float:
+        return self.settings.momentum
+
+    def after_step(self, progress: float) -> None:
+        super().after_step(progress)
+        self.queue = torch.cat([self._newest, self.queue])[: len(self.queue)]

@@ -1,0 +1,1 @@
+"""Natural images: the benchmarks of the paper, class-per-folder trees and arrays."""

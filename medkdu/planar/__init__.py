@@ -1,0 +1,1 @@
+"""What radiographs and natural images share: files that Pillow reads, resizing, and 2D augmentation."""

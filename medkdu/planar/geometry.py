@@ -1,0 +1,93 @@
+"""Crops, flips and rotations of a batch, with torchvision's names, arguments and distributions."""
+
+from typing import Annotated, ClassVar, Self
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveFloat, model_validator
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from medkdu.data.augmentation import Probability, Transform, beside, between
+
+_ATTEMPTS = 10
+
+
+class RandomResizedCrop(Transform):
+    """`size` is the recipe's image.shape."""
+
+    size: tuple[int, int]
+    scale: tuple[Annotated[float, Field(gt=0, le=1)], Annotated[float, Field(gt=0, le=1)]] = (0.08, 1.0)
+    ratio: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
+    draws: ClassVar[int] = 2 * _ATTEMPTS + 2
+
+    @model_validator(mode="after")
+    def _ranges_rise(self) -> Self:
+        if self.scale[0] > self.scale[1] or self.ratio[0] > self.ratio[1]:
+            raise ValueError("give scale and ratio as [least, most].")
+        return self
+
+    def __call__(self, images: Tensor, u: np.ndarray) -> Tensor:
+        sides = np.array(images.shape[2:])
+        boxes = self.boxes(sides, u)
+        boxes[u[:, -1] >= self.p] = [*(sides - self.size) // 2, *self.size]
+        return resized_crops(images, boxes, self.size)
+
+    def boxes(self, sides: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """(n, 4): top, left, height and width. The first of ten attempts that fits, or else the middle."""
+        area = sides.prod() * between(u[:, :_ATTEMPTS], *self.scale)
+        aspect = np.exp(between(u[:, _ATTEMPTS : 2 * _ATTEMPTS], *np.log(self.ratio)))
+        tried = np.sqrt(np.stack([area / aspect, area * aspect], axis=2)).round()
+        fits = ((tried > 0) & (tried <= sides)).all(2)
+        nearest = np.clip(sides[1] / sides[0], *self.ratio)
+        middle = np.minimum(sides, np.round([sides[1] / nearest, sides[0] * nearest])).clip(1)
+        found = fits.any(1, keepdims=True)
+        sizes = np.where(found, tried[np.arange(len(u)), fits.argmax(1)], middle)
+        starts = np.where(found, u[:, 2 * _ATTEMPTS : self.draws] * (sides - sizes + 1), (sides - sizes) / 2)
+        return np.hstack([starts, sizes]).astype(int)
+
+
+def resized_crops(images: Tensor, boxes: np.ndarray, size: tuple[int, int]) -> Tensor:
+    """Antialiased bilinear resizing is a matrix on each axis."""
+    down, across = (_weights(boxes[:, axis], boxes[:, axis + 2], images, axis, size[axis]) for axis in (0, 1))
+    return down[:, None] @ (images.flatten(1, 2) @ across.mT).unflatten(1, images.shape[1:3])
+
+
+def _weights(starts: np.ndarray, lengths: np.ndarray, images: Tensor, axis: int, size: int) -> Tensor:
+    """(n, size, side): a triangle around each output pixel, cut off at the box."""
+    start, length = (beside(x, images)[:, None, None] for x in (starts, lengths))
+    sources = torch.arange(images.shape[2 + axis], device=images.device) + 0.5 - start
+    centres = (torch.arange(size, device=images.device)[:, None] + 0.5) * length / size
+    sources = sources.masked_fill((sources < 0) | (sources > length), torch.inf)
+    weights = (centres - sources).abs_().div_(-(length / size).clamp_min(1)).add_(1).clamp_min_(0)
+    return weights.div_(weights.sum(2, keepdim=True))
+
+
+class RandomHorizontalFlip(Transform):
+    p: Probability = 0.5
+
+    def apply(self, images: Tensor, u: np.ndarray) -> Tensor:
+        return images.flip(3)
+
+
+class RandomVerticalFlip(Transform):
+    p: Probability = 0.5
+
+    def apply(self, images: Tensor, u: np.ndarray) -> Tensor:
+        return images.flip(2)
+
+
+class RandomRotation(Transform):
+    """Bilinear, by up to `degrees` either way, with black corners."""
+
+    degrees: Annotated[float, Field(ge=0, le=180)] = 45.0
+    draws: ClassVar[int] = 1
+
+    def apply(self, images: Tensor, u: np.ndarray) -> Tensor:
+        angles = np.radians(between(u[:, 0], -self.degrees, self.degrees))
+        (height, width), cos, sin = images.shape[2:], np.cos(angles), np.sin(angles)
+        x, y = ((2 * np.arange(side) + 1) / side - 1 for side in (width, height))
+        along = np.stack([np.outer(cos, x), np.outer(sin * width / height, x)], axis=2)
+        down = np.stack([np.outer(-sin * height / width, y), np.outer(cos, y)], axis=2)
+        grid = beside(along, images)[:, None] + beside(down, images)[:, :, None]
+        return grid_sample(images, grid, align_corners=False)

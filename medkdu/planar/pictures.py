@@ -1,0 +1,70 @@
+"""Reads JPEG, PNG, TIFF and the like by their content, and brings them to the recipe's size."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from medkdu.errors import InputError
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".ppm", ".pgm", ".jp2")
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "PPM", "JPEG2000", "GIF")
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def read_picture(path: Path) -> np.ndarray:
+    """Float32 in 0..1, upright: (1, H, W) if the picture is grey, however it is stored, and else (3, H, W)."""
+    try:
+        with Image.open(path, formats=_FORMATS) as file:
+            if file.format == "TIFF" and getattr(file, "n_frames", 1) > 1:
+                raise ValueError("it has several pages")
+            white_is_zero = file.format == "TIFF" and file.getexif().get(262) == 0
+            picture = ImageOps.exif_transpose(file)
+            if picture.mode[0] in "IF":  # which convert() would saturate, and Pillow does not invert
+                return _deep(np.asarray(picture), white_is_zero)[None]
+            pixels = np.atleast_3d(np.asarray(picture if picture.mode == "L" else picture.convert("RGBA"))).transpose(
+                2, 0, 1
+            )
+    except Exception as error:  # Pillow passes on whatever its decoders raise
+        raise InputError(f"{path}: not a whole picture ({error}). Export or copy it again.") from error
+    grey = len(pixels) == 1 or (np.array_equal(pixels[0], pixels[1]) and np.array_equal(pixels[0], pixels[2]))
+    return np.divide(pixels[: 1 if grey else 3], 255, dtype=np.float32, order="C")
+
+
+def _deep(pixels: np.ndarray, white_is_zero: bool) -> np.ndarray:
+    if not np.isfinite(pixels).all():
+        raise ValueError("some pixels are not finite")
+    top = 1 if pixels.dtype.kind == "f" else 65535
+    unit = stretch(pixels) if pixels.min() < 0 or pixels.max() > top else pixels / np.float32(top)
+    unit = fill_depth(1 - unit if white_is_zero else unit) if top > 1 else unit
+    return unit.astype(np.float32)
+
+
+def stretch(pixels: np.ndarray) -> np.ndarray:
+    """For values that have no nominal range."""
+    pixels = pixels.astype(np.float32)
+    return (pixels - pixels.min()) / (np.ptp(pixels) or 1)
+
+
+def fill_depth(unit: np.ndarray) -> np.ndarray:
+    """A 16-bit file that never rises above 8, 10, 12 or 14 bits holds a picture of that depth."""
+    top = next(2**bits - 1 for bits in (8, 10, 12, 14, 16) if round(float(unit.max()) * 65535) < 2**bits)
+    return (unit * np.float32(65535 / top)).clip(0, 1)
+
+
+def resize(pixels: np.ndarray, shape: tuple[int, ...], crop: bool) -> np.ndarray:
+    """(C, H, W) in 0..1 -> uint8. With `crop` the middle is cut out, and otherwise the picture is squeezed."""
+    if pixels.shape[1:] != shape:
+        size, planes = (shape[1], shape[0]), map(Image.fromarray, pixels)
+        linear = Image.Resampling.BILINEAR
+        pixels = np.stack(
+            [np.asarray(ImageOps.fit(x, size, linear) if crop else x.resize(size, linear)) for x in planes]
+        )
+    return np.rint(pixels * 255).clip(0, 255).astype(np.uint8)
+
+
+def picture(view: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """For the report, on the original's scale."""
+    axes = (1, 2)
+    low, high = original.min(axes, keepdims=True), original.max(axes, keepdims=True)
+    return ((view - low) / (high - low).clip(1e-6)).clip(0, 1).transpose(1, 2, 0).squeeze()

@@ -1,0 +1,86 @@
+"""The penultimate layer of a DCGAN's discriminator (Radford et al., 2016), trained by the shared loop."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, softplus
+
+from medkdu.config.schema import Config
+from medkdu.core.seeds import seeded
+from medkdu.data.cohort import Cohort
+from medkdu.data.scans import Scans
+from medkdu.priors.base import LearnedPrior, Transform, require_pictures, training_settings
+from medkdu.training import loop
+from medkdu.training.batches import Batches
+from medkdu.training.inference import embed
+from medkdu.training.objectives import Objective
+
+_NOISE = 100
+
+
+class DCGAN(Objective):
+    """Both players take their step at once, each down its own loss. Images are resized to 32 or 64 pixels."""
+
+    separable = True
+    low: Tensor
+    span: Tensor
+
+    def __init__(self, sample: Tensor) -> None:
+        super().__init__()
+        low, high = sample.amin((0, 2, 3), keepdim=True), sample.amax((0, 2, 3), keepdim=True)
+        self.register_buffer("low", low)
+        self.register_buffer("span", (high - low).clamp_min(1e-6))
+        self.side = 32 if max(sample.shape[2:]) <= 32 else 64
+        widths = [sample.shape[1], 64, 128, 256, 512][: 4 if self.side == 32 else 5]
+        self.body, self.generator = nn.Sequential(), nn.Sequential(nn.ConvTranspose2d(_NOISE, widths[-1], 4))
+        for at, (narrow, wide) in enumerate(pairwise(widths)):
+            norm = nn.BatchNorm2d(wide) if at else nn.Identity()
+            self.body.extend(nn.Sequential(nn.Conv2d(narrow, wide, 4, 2, 1), norm, nn.LeakyReLU(0.2)))
+        for wide, narrow in pairwise(reversed(widths)):
+            self.generator.extend(
+                nn.Sequential(nn.BatchNorm2d(wide), nn.ReLU(), nn.ConvTranspose2d(wide, narrow, 4, 2, 1))
+            )
+        self.critic = nn.Conv2d(widths[-1], 1, 4)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+                nn.init.normal_(layer.weight, std=0.02)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.body(self.scaled(images)).flatten(1)
+
+    def scaled(self, images: Tensor) -> Tensor:
+        if images.shape[2:] != (self.side, self.side):
+            images = interpolate(images, (self.side, self.side), mode="bilinear", antialias=True)
+        return 2 * (images - self.low) / self.span - 1
+
+    def judge(self, images: Tensor) -> Tensor:
+        return self.critic(self.body(images)).flatten().float()
+
+    def encode(self, views: Tensor) -> Tensor:
+        fake = self.generator(torch.randn(len(views), _NOISE, 1, 1).to(views.device)).tanh()
+        caught = softplus(self.judge(fake.detach())) + softplus(-self.judge(self.scaled(views[:, 0])))
+        # With the discriminator's weights as constants, the generator's loss cannot reach them.
+        for part in (self.body, self.critic):
+            fake = torch.func.functional_call(part, {name: p.detach() for name, p in part.named_parameters()}, fake)
+        return torch.stack([caught, softplus(-fake.flatten().float())], dim=1)
+
+    def losses(self, rows: Tensor, prior: Tensor | None) -> dict[str, Tensor]:
+        discriminator, generator = rows.mean(0)
+        return {"loss": discriminator + generator, "discriminator": discriminator, "generator": generator}
+
+
+class DCGANPrior(LearnedPrior):
+    def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
+        super().__init__(config, cohorts)
+        require_pictures(config)
+
+    def learn(self, train: Scans, folder: Path) -> Transform:
+        settings = training_settings(self.config, lr=2e-4, momentum=0.5)
+        batches = Batches(train, settings.batch_size, self.config.seed)
+        with seeded(self.config.seed, "dcgan"):
+            gan = DCGAN(train.plain(batches.rows(0)[0]))
+        loop.train(gan, batches, settings, folder)
+        return lambda scans: embed(gan, scans, settings, f"Encoding {len(scans)} scans with the DCGAN")

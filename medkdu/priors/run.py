@@ -1,0 +1,45 @@
+"""Another run's embedding. Each fold takes one whose encoder has not seen its held-out subjects."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from medkdu.config.schema import Config
+from medkdu.data.cohort import Cohort
+from medkdu.data.features import Features
+from medkdu.data.modality import Modality
+from medkdu.data.scans import Scans
+from medkdu.errors import InputError, listing
+from medkdu.priors.base import Prior, Transform
+
+
+class RunPrior(Prior):
+    def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
+        super().__init__(config, cohorts)
+        paths = sorted(config.prior.path.glob("fits/*/embedding.safetensors")) if config.prior.path else []
+        self._embeddings = [Features.load(path) for path in paths if path.parent.name != "random"]
+        if not self._embeddings:
+            raise InputError(
+                f"prior.path is {config.prior.path}, and must be the folder of a run that has an embedding."
+            )
+        self._subjects = set(cohorts[0].subjects.tolist())
+        self.labels = self._embeddings[0].labels
+
+    def _chosen(self, train: Cohort) -> Features:
+        held_out = self._subjects - set(train.subjects.tolist())
+        return min(self._embeddings, key=lambda x: (len(held_out.intersection(x.fitted_on)), -len(x.fitted_on)))
+
+    def seen(self, train: Cohort) -> frozenset[str]:
+        return frozenset(self._chosen(train).fitted_on)
+
+    def lacks(self, cohort: Cohort) -> str | None:
+        absent = np.setdiff1d(cohort.ids, self._embeddings[0].ids)
+        return f"{self.config.prior.path}: that run did not embed {listing(absent)}." if absent.size else None
+
+    def identity(self) -> object:
+        return [float(features.values.sum(dtype=float)) for features in self._embeddings]
+
+    def fit(self, train: Scans, folder: Path, modality: Modality) -> Transform:
+        features = self._chosen(train.cohort)
+        return lambda scans: features.rows(scans.cohort.ids)

@@ -1,0 +1,1 @@
+"""Chest X-ray: DICOM and picture files, CheXpert and other tables."""
