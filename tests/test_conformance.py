@@ -49,7 +49,7 @@ def test_every_protocol_scores_only_unseen_subjects(study, tmp_path, protocol):
     table = pd.read_csv(tmp_path / "run/predictions.csv", dtype={"subject": str}).query("model == 'raw'")
     assert len(table) == (12 if protocol == "split" else 48)
     for fit in results["provenance"]["fits"]:
-        seen = Features.load(tmp_path / "run/fits" / fit["name"] / "embedding.safetensors").fitted_on
+        seen = Features.load(tmp_path / "run/fits" / fit["name"] / "embedding.safetensors").seen.subjects
         held_out = set(table["subject"][table["fold"].isin(fit["folds"])])
         assert (len(held_out) + len(seen), held_out & set(seen)) == (24, set())
     first = results["scores"][0]
@@ -172,6 +172,8 @@ def test_a_sweep_runs_each_combination_reuses_the_prior_and_resumes(clean_root, 
     ]
     table = pd.read_csv(tmp_path / "out/sweep.csv").query("model == method and metric == 'r'")
     assert table["method"].tolist() == ["du", "kdu", "simclr"]
+    with pytest.raises(InputError, match=r"different sweep.*train\.epochs"):
+        medkdu.run(recipe, tmp_path / "out", {"train.views": 2, "sweep.method": "byol", "train.epochs": 9})
     with pytest.raises(InputError, match="views to 2"):
         medkdu.run(recipe, tmp_path / "bad", {"sweep.method": "du,simclr", "train.views": 1})
     assert not (tmp_path / "bad").exists()

@@ -56,7 +56,7 @@ def test_a_held_out_sites_scans_and_labels_change_nothing_fitted_for_its_fold(ro
         assert same_tensors(a / own, b / own), own
         assert not same_tensors(a / other, b / other), other
     assert (a / "fits/fold-1/kernel.json").read_text() == (b / "fits/fold-1/kernel.json").read_text()
-    assert Features.load(b / "fits/fold-1/embedding.safetensors").fitted_on == list(table["participant_id"][~held])
+    assert Features.load(b / "fits/fold-1/embedding.safetensors").seen.subjects == set(table["participant_id"][~held])
 
 
 def test_held_out_labels_change_none_of_their_own_predictions(root, finished, tmp_path):

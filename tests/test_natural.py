@@ -118,4 +118,29 @@ def test_accuracy_comes_from_a_probe_and_from_neighbours(tmp_path):
     assert {x["metric"] for x in results["scores"]} == {"accuracy"}
     assert min(score(results, model, "label", "accuracy")["value"] for model in ("kdu", "kdu-knn", "raw")) > 0.9
     assert score(results, "demographics", "label", "accuracy")["value"] == pytest.approx(1 / 3)
+    assert np.ptp(score(results, "demographics", "label", "accuracy")["ci95"]) > 0.2
     assert "The prior saw them" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("splits", "message"),
+    [
+        (("Training", "Testing"), None),
+        (("first", "second"), "either could be"),
+        (("train", "val/images"), "shares no class"),
+    ],
+)
+def test_numbered_folders_are_classes_and_split_folders_are_not(tmp_path, splits, message):
+    for at, image in enumerate(layouts.pictures(range(24), 8)):
+        layouts.put(tmp_path / splits[at // 12] / str(at % 12) / "a.png", image)
+    if message:
+        with pytest.raises(InputError, match=message):
+            plan_tiny(**small("natural", tmp_path))
+    else:
+        assert plan_tiny(**small("natural", tmp_path)).targets[0].classes == tuple(map(str, range(12)))
+
+
+def test_pretraining_on_a_copy_of_the_test_split_is_refused(tmp_path):
+    shutil.copy(layouts.write_npz(tmp_path / "a") / "set.npz", layouts.write_npz(tmp_path / "b") / "copy.npz")
+    with pytest.raises(InputError, match="the same image"):
+        plan_tiny(**small("natural", tmp_path / "a", pretrain_data__table=tmp_path / "b/copy.npz"))

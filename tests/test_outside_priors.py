@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from support import editing, plan_tiny, run_tiny, small
+from support import editing, plan_tiny, run_tiny, small, write_cohort
 
 from medkdu import InputError
 from medkdu.data.features import Features
@@ -150,3 +150,25 @@ def test_bits_can_be_hidden_from_a_prior_or_regressed_out(tmp_path):
     np.testing.assert_array_equal(
         leak("hidden", prior__sees_bits=False)[1], prior_of(tmp_path / "none", **small("natural", root))[1].values
     )
+
+
+def test_a_run_remembers_the_columns_and_sites_that_it_saw(clean_root, tmp_path):
+    healthy = write_cohort(tmp_path / "healthy", {"beta": (14, 0)}, prefix="h", seed=1)
+    options = {
+        "prior__kind": "columns",
+        "prior__columns": "age",
+        "eval__targets": "sex",
+        "eval__allow_shared_sites": True,
+    }
+    plan = plan_tiny(clean_root, pretrain_data__root=healthy, **options)
+    steps.embed(plan, RunFolder(tmp_path / "run"), plan.fits[0])
+    options = {"prior__kind": "run", "prior__path": tmp_path / "run"}
+    with pytest.raises(InputError, match="has seen scans from beta"):
+        plan_tiny(clean_root, **options)
+    with pytest.raises(InputError, match='gives away the target "age"'):
+        plan_tiny(clean_root, eval__allow_shared_sites=True, **options)
+    other = plan_tiny(
+        write_cohort(tmp_path / "b", seed=2), eval__allow_shared_sites=True, eval__targets="sex", **options
+    )
+    assert other.shared_sites == ["beta"]
+    assert any("by id alone" in warning for warning in other.warnings)

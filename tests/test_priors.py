@@ -7,7 +7,7 @@ from sklearn.decomposition import PCA
 from support import editing, plan_tiny, run_tiny, score, table_of, write_cohort
 
 from medkdu import InputError
-from medkdu.data.features import Features
+from medkdu.data.features import Features, Seen
 from medkdu.study import steps
 from medkdu.study.folder import RunFolder
 
@@ -32,7 +32,7 @@ def test_columns_are_coded_and_scaled_by_the_training_sites(root, tmp_path):
     raw = np.column_stack([table["volume"][1:].astype(float), table["sex"][1:] == "F", table["sex"][1:] == "M"])
     np.testing.assert_allclose(features.values[1:], (raw - raw[11:].mean(0)) / raw[11:].std(0))
     np.testing.assert_allclose(features.values[0], 0, atol=1e-12)
-    assert features.fitted_on == IDS[12:]
+    assert sorted(features.seen.subjects) == IDS[12:]
 
 
 def test_principal_components_match_an_exact_pca(clean_root, tmp_path):
@@ -62,10 +62,10 @@ def test_a_file_is_joined_by_id(clean_root, tmp_path, name):
     ids, values = [*IDS[::-1], "extra"], np.vstack([VALUES[::-1], np.zeros(3)])
     pd.DataFrame(values, ids, list("abc")).to_csv(tmp_path / "f.csv", index_label="Participant ID")
     np.savez(tmp_path / "f.npz", ids=ids, features=values)
-    Features(ids, values, "elsewhere", ["stranger"]).save(tmp_path / "f.safetensors")
+    Features(ids, values, "elsewhere", Seen(frozenset(["stranger"]))).save(tmp_path / "f.safetensors")
     features = from_file(clean_root, tmp_path, name)
     np.testing.assert_array_equal(features.rows(IDS), VALUES)
-    assert ("stranger" in features.fitted_on) == (name == "f.safetensors")
+    assert ("stranger" in features.seen.subjects) == (name == "f.safetensors")
 
 
 def test_a_file_is_joined_by_participant_and_session(root, tmp_path):
@@ -100,12 +100,17 @@ def test_features_fitted_on_the_scored_subjects_are_refused(clean_root, finished
         plan_tiny(clean_root, prior__kind="file", prior__path=finished / "fits/fold-0/embedding.safetensors")
 
 
-@pytest.mark.parametrize(("column", "target"), [("Age", "age"), ("born", "age"), ("subtype", "diagnosis")])
+@pytest.mark.parametrize(
+    ("column", "target"),
+    [("Age", "age"), ("born", "age"), ("subtype", "diagnosis"), ("years", "diagnosis"), ("grade", "diagnosis")],
+)
 def test_a_prior_that_holds_the_target_is_refused(root, column, target):
     with editing(root) as table:
         table["born"] = (2020 - table["age"].astype(float)).round()
         table["subtype"] = table["diagnosis"] + table["sex"]
-    with pytest.raises(InputError, match=f'"{column}" gives away the target "{target}"'):
+        table["years"] = (table["diagnosis"] == "patient") * np.arange(1, 37) ** 2
+        table["grade"] = table["sex"].where(table["diagnosis"] == "patient", "n/a")
+    with pytest.raises(InputError, match=f'"{column}".* gives away the target "{target}"'):
         plan_tiny(root, prior__kind="columns", prior__columns=["volume", column])
 
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from medkdu import InputError
 from medkdu.config.documents import shipped
-from medkdu.config.recipes import dump_recipe, load_recipe, parse_overrides
+from medkdu.config.recipes import dump_recipe, load_recipe, load_recipes, parse_overrides
 from medkdu.config.schema import Config
 from medkdu.data.sites import load_site_file
 
@@ -113,3 +113,17 @@ def test_every_key_is_documented():
 
     page = (Path(__file__).parents[1] / "docs/recipes.md").read_text()
     assert [key for key in keys(Config) if f"`{key}`" not in page] == []
+
+
+def test_overrides_can_change_the_kind_of_prior_and_drop_a_cohort(tmp_path):
+    sweep = load_recipes("nih-cpu", {"sweep.prior.kind": "columns,vae", "sweep.loss.ridge": "null"})
+    assert [(len(x.config.prior.columns), x.config.loss.ridge) for x in sweep.points] == [(12, None), (0, None)]
+    assert not load_recipe(recipe(tmp_path, "pretrain_data.root: x"), {"pretrain_data": None}).pretrain_data.given
+
+
+def test_the_commands_for_the_papers_tables_are_valid():
+    page = (Path(__file__).parents[1] / "docs/paper.md").read_text()
+    commands = [row.split("`")[1].split() for row in page.splitlines() if re.match(r"\| \d", row)]
+    assert len(commands) == 13
+    for name, *words in commands:
+        assert load_recipes(name, parse_overrides(words))

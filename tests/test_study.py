@@ -82,7 +82,7 @@ def test_a_separate_cohort_is_pretrained_on_once_with_densenet(clean_root, tmp_p
     run_tiny(clean_root, tmp_path / "run", pretrain_data__root=healthy, eval__targets="age", **options)
     assert {path.name for path in (tmp_path / "run/fits").iterdir()} == {"pretrain", "random"}
     embedding = Features.load(tmp_path / "run/fits/pretrain/embedding.safetensors")
-    assert (embedding.values.shape, embedding.fitted_on) == ((36, 1024), ["h000", "h001", "h002", "h003"])
+    assert (embedding.values.shape, sorted(embedding.seen.subjects)) == ((36, 1024), ["h000", "h001", "h002", "h003"])
 
 
 def test_the_steps_one_at_a_time_equal_one_run(clean_root, finished, tmp_path, capsys):

@@ -118,3 +118,25 @@ def test_another_file_is_no_gloria_checkpoint(tree, tmp_path):
     for name, message in (("a.ckpt", "no ResNet18"), ("b.ckpt", "not a whole"), ("c.ckpt", "not a whole")):
         with pytest.raises(InputError, match=message):
             chexpert(tree, prior__kind="gloria", prior__path=tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("header", "message"), [("PatientID", None), ("MRN", "may name the people"), ("x", "names the patient")]
+)
+def test_an_images_id_is_never_taken_for_its_patient(tmp_path, header, message):
+    table = pd.read_csv(write_radiographs(tmp_path) / "labels.csv").rename(columns={"patient_id": header})
+    table.to_csv(tmp_path / "labels.csv", index_label="id")
+    if message:
+        with pytest.raises(InputError, match=message):
+            plan_tiny(**small("xray", tmp_path))
+    else:
+        assert len(set(plan_tiny(**small("xray", tmp_path)).cohort.subjects)) == 24
+
+
+def test_a_policy_says_what_it_filled_and_leaves_unlabelled_rows_alone(tmp_path):
+    table = pd.read_csv(write_radiographs(tmp_path) / "labels.csv", dtype=str)
+    table.loc[:2, "Edema"], table.loc[:1, "split"] = "", "unlabelled"
+    table.to_csv(tmp_path / "labels.csv", index=False)
+    plan = plan_tiny(**small("xray", tmp_path, eval__unmentioned="negative"))
+    assert (~plan.targets[0].known).sum() == 2
+    assert any("1 unmentioned label(s) count as negative" in warning for warning in plan.warnings)

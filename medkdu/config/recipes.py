@@ -13,7 +13,7 @@ import yaml
 
 from medkdu.config.documents import Section, find_yaml, parse_yaml, read_yaml, shipped, validate
 from medkdu.config.fields import as_list
-from medkdu.config.schema import Config
+from medkdu.config.schema import PRIOR_SOURCES, Config
 from medkdu.errors import InputError
 
 _COHORTS = ("data", "pretrain_data")
@@ -42,14 +42,16 @@ def load_recipes(recipe: str | Path, overrides: Mapping[str, Any] | None = None)
     axes = {key: x for key, x in content.pop("sweep", {}).items() if key not in fixed}
     axes = {} if "sweep" in (overrides or {}) and not changes["sweep"] else axes | changes.get("sweep", {})
     changes.pop("sweep", None)
-    content, axes = _merge(content, changes), {key: values for key, values in axes.items() if values}
+    if changes.get("pretrain_data", {}) is None:
+        content.pop("pretrain_data", None)
+    content, axes = _change(content, changes), {key: values for key, values in axes.items() if values}
     if not axes:
         return _config(content, source)
     points = []
     for chosen in product(*axes.values()):
         values = {key: text for key, (text, _) in zip(axes, chosen, strict=True)}
         name = ",".join(f"{key}={_folder_safe(text)}" for key, text in values.items())
-        merged = reduce(_merge, (change for _, change in chosen), content)
+        merged = reduce(_change, (change for _, change in chosen), content)
         points.append(Point(name, values, _config(merged, f"{source}, at {name}")))
     if len({point.name.casefold() for point in points}) < len(points):
         raise InputError(f"{source}: the sweep lists a value twice. Keep one.")
@@ -112,7 +114,7 @@ def _read(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     parent = content.pop("extends", None)
     if parent is None:
         return content
-    return _merge(_read(find_yaml(str(parent), "configs", path.parent), (*seen, path.resolve())), content)
+    return _change(_read(find_yaml(str(parent), "configs", path.parent), (*seen, path.resolve())), content)
 
 
 def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,6 +125,14 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
             value = {part: value}
         nested = _merge(nested, value)
     return nested
+
+
+def _change(base: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
+    """As `_merge`, but another kind of prior does not inherit the sources that it has no use for."""
+    old, new = base.get("prior"), change.get("prior")
+    if isinstance(old, dict) and isinstance(new, dict) and (kind := new.get("kind")):
+        base = base | {"prior": {key: x for key, x in old.items() if kind in PRIOR_SOURCES.get(key, [kind])}}
+    return _merge(base, change)
 
 
 def _merge(base: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
@@ -158,7 +168,10 @@ def _anchor(content: dict[str, Any], base: Path) -> dict[str, Any]:
         if not isinstance(content["sweep"], dict | None):
             raise InputError("sweep must list values under keys, as in sweep.seed=0,1,2.")
         content["sweep"] = {
-            key: [("null" if x is None else str(x), _anchor(_nest({key: x}), base)) for x in as_list(values)]
+            key: [
+                ("null" if x is None else str(x), _anchor(_nest({key: None if x == "null" else x}), base))
+                for x in as_list(values)
+            ]
             for key, values in flatten(content["sweep"] or {})
         }
     return content

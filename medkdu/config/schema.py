@@ -27,6 +27,8 @@ MethodName = Literal[
     "kdu", "du", "simclr", "byol", "mocov2", "mocov3", "cclk", "yaware", "genesis", "vae", "supervised"
 ]
 KERNEL_METHODS = ("kdu", "cclk", "yaware")
+# The keys that say where a prior comes from, and the kinds that read each.
+PRIOR_SOURCES = {"path": ("file", "run", "gloria", "hub"), "columns": ("columns", "file"), "model": ("hub",)}
 
 # What a recipe of each modality starts from, where that is not a field's own default.
 _STARTS: dict[str, dict[str, Any]] = {
@@ -161,8 +163,7 @@ class Prior(Section):
     def _has_its_source(self) -> Self:
         if self.kind == "columns" and not self.columns:
             raise ValueError("kind=columns needs their names, as in prior.columns=age,sex.")
-        readers = {"path": ("file", "run", "gloria", "hub"), "columns": ("columns", "file"), "model": ("hub",)}
-        for key, kinds in readers.items():
+        for key, kinds in PRIOR_SOURCES.items():
             if getattr(self, key) and self.kind not in (*kinds, "none"):
                 raise ValueError(f"kind={self.kind} would ignore prior.{key}. Add prior.kind={kinds[0]}, or unset it.")
         return self

@@ -1,5 +1,6 @@
 """Builds a `Cohort` from tables: finds the columns, applies the site file, and checks the rows."""
 
+import re
 from collections.abc import Mapping
 from difflib import SequenceMatcher
 from itertools import combinations
@@ -10,9 +11,11 @@ import pandas as pd
 from medkdu.config.schema import Columns, Data
 from medkdu.data.cohort import Cohort
 from medkdu.data.sites import SiteFile, canonical_names, load_site_file, recognise
-from medkdu.data.spelling import is_missing, person_key, site_key, tidy, usual_spellings, value_key
+from medkdu.data.spelling import header_key, is_missing, person_key, site_key, tidy, usual_spellings, value_key
 from medkdu.data.tables import ROLES, each, find_column, need_column
 from medkdu.errors import InputError, did_you_mean, listing, refuse
+
+_NAMES_PEOPLE = re.compile(r"(sub(j|ject)?|pat(ient)?|pt|participant|person)_?(id|no|nr|num|number|code|name|key)?|mrn")
 
 
 def assemble(section: str, data: Data, tables: Mapping[Path, pd.DataFrame]) -> Cohort:
@@ -50,6 +53,12 @@ def identify(path: Path, cells: pd.DataFrame, columns: Columns, section: str) ->
             f"{path}: no column names the subjects. Call one participant_id, or set "
             f"{section}.columns.subject to one of: {listing(cells, 40)}."
         )
+    if columns.subject is None and found["subject"] in (None, found["id"]):
+        for name in filter(lambda name: _NAMES_PEOPLE.fullmatch(header_key(name)) and cells[name].nunique() > 2, cells):
+            raise InputError(
+                f'{path}: "{name}" may name the people, and one person must not be in training and test at once. '
+                f'Set {section}.columns.subject to it, or to "{found["id"]}" if every row is another person.'
+            )
     found["participant"] = found.pop("subject") or found["id"]
     found["run"] = find_column(cells, "run")
     samples = pd.DataFrame({role: cells[name] if name else "" for role, name in found.items()}, dtype=object)

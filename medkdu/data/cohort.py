@@ -60,6 +60,10 @@ class Cohort:
         return self.samples["site"].to_numpy(str)
 
     @property
+    def unlabelled(self) -> np.ndarray:
+        return self.samples["split"].str.startswith("unlabel").to_numpy(bool)
+
+    @property
     def sources(self) -> list[tuple[Path, int]]:
         """Each sample's file, and its position in that file or -1."""
         return list(zip(self.samples["path"], self.samples["item"].tolist(), strict=True))

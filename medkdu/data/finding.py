@@ -67,4 +67,6 @@ def table_of_pictures(section: str, data: Data, path: Path) -> tuple[Cohort, boo
     )
     samples = cohort.samples.assign(path=listed_paths(cohort), item=-1)
     data = cohort.data.model_copy(update={"columns": data.columns})
-    return replace(cohort, samples=samples, data=data), found["subject"] is not None
+    return replace(cohort, samples=samples, data=data), bool(
+        columns.subject or found["subject"] not in (None, found["id"])
+    )

@@ -8,6 +8,10 @@ from collections.abc import Callable, Iterable
 _MISSING = {"", "n/a", "na", "nan", "#n/a", "null", "<na>", "-", "–", "—", "?", "."}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
+TRAINING_SPLITS = ("train", "training", "unlabelled", "unlabeled")
+# The first of these groups that a table has is the one that is scored.
+TESTING_SPLITS = (("test", "testing"), ("valid", "val", "validation"))
+
 
 def tidy(text: str) -> str:
     """Without stray spaces and invisible characters."""
@@ -29,8 +33,9 @@ def value_key(text: str) -> str:
 
 
 def header_key(text: str) -> str:
-    """Equal for `Participant ID` and `participant_id`."""
-    return re.sub(r"[ _-]+", "_", tidy(text).casefold())
+    """Equal for `Participant ID` and `participant_id`, and for `PatientID` and `patient_id`."""
+    key = re.sub(r"[ _-]+", "_", tidy(text).casefold())
+    return re.sub(r"^(participant|subject|patient|sample|scan|session|site)\.?id$", r"\1_id", key)
 
 
 def site_key(text: str) -> str:

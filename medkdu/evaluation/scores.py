@@ -78,7 +78,7 @@ def draw_scores(
         rows = known & (sites == site)
         drawn = sites == site if joint else rows
         random = np.random.default_rng([seed, zlib.crc32(site.encode())])
-        strata = truth[drawn] if target.classes and not joint else np.zeros(drawn.sum())
+        strata = truth[drawn] if "auc" in target.metrics and not joint else np.zeros(drawn.sum())
         owners, step = np.unique(subjects[drawn], return_inverse=True)[1], max(1, _WEIGHTS_AT_ONCE // drawn.sum())
         parts = defaultdict(list)
         for count in [0, *(min(step, resamples - done) for done in range(0, resamples, step))]:

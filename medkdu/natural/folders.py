@@ -7,12 +7,13 @@ from pathlib import Path
 import pandas as pd
 
 from medkdu.data.finding import visible
+from medkdu.data.spelling import TESTING_SPLITS, TRAINING_SPLITS
 from medkdu.data.tables import need_column, read_cells
 from medkdu.errors import InputError, listing
 from medkdu.natural.listing import Listing
 from medkdu.planar.pictures import SUFFIXES
 
-_SPLITS = ("train", "val", "valid", "validation", "test", "unlabelled", "unlabeled")
+_SPLITS = sum(TESTING_SPLITS, TRAINING_SPLITS)
 
 
 def folders(root: Path, classes: Sequence[str]) -> Listing:
@@ -25,6 +26,12 @@ def folders(root: Path, classes: Sequence[str]) -> Listing:
     rows, warnings = [], []
     if splits and (others := [path.name for path in inner if path not in splits]):
         warnings.append(f"{home}: the folders {listing(others)} are no split, and are not used.")
+    below = {tuple(x.name for x in visible(path) if x.is_dir()) for path in inner}
+    if not splits and len(below) == 1 and len(shared := below.pop()) > 1:
+        raise InputError(
+            f"{home}: {listing(x.name for x in inner)} each hold the folders {listing(shared)}, so either could be the "
+            "classes. Call the outer ones train and test, or list the images in a table."
+        )
     for folder in splits or [home]:
         split = folder.name.lower() if splits else ""
         labelled = [path for path in visible(folder) if path.is_dir() and (not classes or path.name in classes)]

@@ -62,6 +62,6 @@ def npz(path: Path) -> Listing:
         if values.dtype.kind in "iu":
             names = content["classes"].astype(str).tolist() if "classes" in content else None
             labels = named(path, values, names) if names else [f"class {label}" for label in labels]
-        parts.append(array_rows(path.stem, split, path, labels, item=item))
+        parts.append(array_rows(path.name, split, path, labels, item=item))
         item += count
     return Listing(pd.concat(parts))

@@ -9,6 +9,7 @@ import pandas as pd
 
 from medkdu.config.schema import Config, Train
 from medkdu.data.cohort import Cohort
+from medkdu.data.features import Seen
 from medkdu.data.modality import Modality
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError
@@ -18,23 +19,18 @@ Transform = Callable[[Scans], np.ndarray]
 
 
 class Prior:
-    """Made before any training, so the constructor is where bad input is refused.
-
-    Attributes:
-        labels: The targets that an outside model behind the prior is known to have been trained with.
-    """
+    """Made before any training, so the constructor is where bad input is refused."""
 
     # What prior.standardise defaults to.
     standardise: ClassVar[bool] = False
 
     def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
         self.config = config
-        self.labels: Sequence[str] = ()
         self.warnings: list[str] = []
 
-    def seen(self, train: Cohort) -> frozenset[str]:
-        """The subjects that an outside model behind the prior of `train` is known to have seen."""
-        return frozenset()
+    def seen(self, train: Cohort) -> Seen:
+        """What an outside model behind the prior of `train` is known to have seen."""
+        return Seen()
 
     def lacks(self, cohort: Cohort) -> str | None:
         """Why some of these samples have no prior, if any have none."""

@@ -9,7 +9,7 @@ import pandas as pd
 
 from medkdu.config.schema import Config
 from medkdu.data.cohort import Cohort, typed
-from medkdu.data.features import Features
+from medkdu.data.features import Features, Seen
 from medkdu.data.modality import Modality
 from medkdu.data.scans import Scans
 from medkdu.data.spelling import is_missing, person_key, tidy, value_key
@@ -28,18 +28,19 @@ class FilePrior(Prior):
         if not path.is_file():
             remedy = "For a run's folder, set prior.kind=run." if path.is_dir() else "Check prior.path."
             raise InputError(f"{path}: no such file. {remedy}")
-        self._seen: frozenset[str] = frozenset()
+        self._seen = Seen()
         if path.suffix == ".safetensors":
             features = Features.load(path)
             keys, values = pd.DataFrame({"id": features.ids}), pd.DataFrame(features.values)
-            self._seen, self.labels = frozenset(features.fitted_on), features.labels
+            self._seen = features.seen
+            self.warnings += features.doubts(cohorts[0])
         elif path.suffix.lower() in (".npz", ".npy"):
             keys, values = self._read_npz(path, cohorts[0])
         else:
             keys, values = _read_table(path, config.prior.columns, cohorts[0])
         if config.prior.columns and values.columns.dtype.kind == "i":
             raise InputError(f"{path}: its features have no names to choose by. Remove prior.columns.")
-        if not self._seen:
+        if not self._seen.subjects:
             self.warnings.append(
                 f"{path.name} does not say what it was fitted on. If that includes the scored scans, "
                 "the scores are too good."
@@ -53,7 +54,7 @@ class FilePrior(Prior):
         if broken.size:
             raise InputError(f"{path}: a value is missing or not finite for {listing(broken)}. Fill it in.")
 
-    def seen(self, train: Cohort) -> frozenset[str]:
+    def seen(self, train: Cohort) -> Seen:
         return self._seen
 
     def lacks(self, cohort: Cohort) -> str | None:
@@ -77,7 +78,7 @@ class FilePrior(Prior):
             raise InputError(f"{path}: ids and features cannot be read from it ({error}). {wanted}") from error
         if in_order and ids.ndim:
             ids = ids_by_order(path, ids, cohort, self.config)
-            self.warnings.append(f"{path.name} has no ids. Its rows were matched by order, since its labels agree.")
+            self.warnings.append(f"{path.name} has no ids. Its rows were matched by order, as its labels allow.")
         if ids.ndim != 1 or values.shape[:1] != ids.shape or not values.size or values.dtype.kind != "f":
             raise InputError(f"{path}: ids has shape {ids.shape} and features {values.shape}. {wanted}")
         return pd.DataFrame({"id": ids.astype(str)}), pd.DataFrame(values.reshape(len(ids), -1), copy=False)

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from medkdu.config.schema import Config
+from medkdu.core.seeds import seeded
 from medkdu.data.cohort import Cohort
 from medkdu.errors import InputError
 from medkdu.priors.pretrained import PretrainedPrior
@@ -24,7 +25,8 @@ class HubPrior(PretrainedPrior):
                 "prior.kind=hub needs a model. Add prior.model=facebook/dinov2-small, or prior.path=FOLDER."
             )
         try:
-            self.network, transform = (_from_timm if _is_timm(name) else _from_transformers)(name)
+            with seeded("hub"):  # an unused layer that the weights lack is then the same every time
+                self.network, transform = (_from_timm if _is_timm(name) else _from_transformers)(name)
         except InputError:
             raise
         except Exception as error:  # the hub's client and both libraries raise many kinds

@@ -34,4 +34,7 @@ def ids_by_order(path: Path, labels: np.ndarray, cohort: Cohort, config: Config)
 
 
 def _same_groups(a: pd.Series, b: pd.Series) -> bool:
+    in_blocks = (b.diff() != 0).sum() == b.nunique() > 2 if b.dtype.kind in "iuf" else False
+    if in_blocks and not b.is_monotonic_increasing:  # then any order of the classes would agree
+        return False
     return bool(1 < a.nunique() == b.nunique() == len(pd.DataFrame({"a": a.dropna(), "b": b}).drop_duplicates()))

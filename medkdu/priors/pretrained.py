@@ -33,7 +33,7 @@ class PretrainedPrior(Prior):
 
     def identity(self) -> object:
         """The weights' sums, which tell a changed model from the same one in a new place."""
-        return [float(tensor.numpy(force=True).sum(dtype=float)) for tensor in self.network.parameters()]
+        return [float(tensor.numpy(force=True).sum(dtype=float)) for tensor in self.network.state_dict().values()]
 
     def fit(self, train: object, folder: Path, modality: Modality) -> Transform:
         return lambda scans: self._features(self._cohorts[scans.cohort.section], modality).rows(scans.cohort.ids)
@@ -42,8 +42,15 @@ class PretrainedPrior(Prior):
     def _features(self, cohort: Cohort, modality: Modality) -> Features:
         """Nothing is fitted, so every fold and run shares them."""
         kind, read, sources = self.config.prior.kind, modality.read, cohort.sources
+        sample = self.preprocess(np.linspace(0, 1, 40 * 56, dtype=np.float32).reshape(1, 40, 56))
         key = cache_key(
-            kind, self.identity(), self.config.modality, modality.version, cohort.ids.tolist(), source_keys(cohort)
+            sample[:, ::16, ::16].tolist(),
+            kind,
+            self.identity(),
+            self.config.modality,
+            modality.version,
+            cohort.ids.tolist(),
+            source_keys(cohort),
         )
         path = cache_folder(self.config) / "priors" / f"{key}.safetensors"
         if not path.exists():
@@ -60,5 +67,5 @@ class PretrainedPrior(Prior):
                     parts.append(self.network(torch.stack(list(images)).to(hardware.device)).float().cpu().numpy())
                     advance("")
             self.network.cpu()
-            Features(cohort.ids.tolist(), np.concatenate(parts), f"{kind} model").save(path)
+            Features(cohort.ids.tolist(), np.concatenate(parts)).save(path)
         return Features.load(path)

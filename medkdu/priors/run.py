@@ -7,7 +7,7 @@ import numpy as np
 
 from medkdu.config.schema import Config
 from medkdu.data.cohort import Cohort
-from medkdu.data.features import Features
+from medkdu.data.features import Features, Seen
 from medkdu.data.modality import Modality
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError, listing
@@ -24,14 +24,14 @@ class RunPrior(Prior):
                 f"prior.path is {config.prior.path}, and must be the folder of a run that has an embedding."
             )
         self._subjects = set(cohorts[0].subjects.tolist())
-        self.labels = self._embeddings[0].labels
+        self.warnings += self._embeddings[0].doubts(cohorts[0])
 
     def _chosen(self, train: Cohort) -> Features:
         held_out = self._subjects - set(train.subjects.tolist())
-        return min(self._embeddings, key=lambda x: (len(held_out.intersection(x.fitted_on)), -len(x.fitted_on)))
+        return min(self._embeddings, key=lambda x: (len(held_out.intersection(x.seen.subjects)), -len(x.seen.subjects)))
 
-    def seen(self, train: Cohort) -> frozenset[str]:
-        return frozenset(self._chosen(train).fitted_on)
+    def seen(self, train: Cohort) -> Seen:
+        return self._chosen(train).seen
 
     def lacks(self, cohort: Cohort) -> str | None:
         absent = np.setdiff1d(cohort.ids, self._embeddings[0].ids)

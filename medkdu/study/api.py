@@ -43,8 +43,8 @@ def advance_sweep(sweep: Sweep, out: Path, until: Step) -> dict[str, Any]:
     """Every run is checked before the first one trains."""
     out = out.expanduser().resolve()
     sweeps.check_folder(sweep, out)
-    for point in sweep.points:
-        make_plan(point.config)
+    resolved = [make_plan(point.config).config for point in sweep.points]
+    sweeps.check_earlier_runs(sweep, resolved[0], out)
     sweeps.write_summary(sweep, out)
     for at, point in enumerate(sweep.points, start=1):
         say(f"Run {at} of {len(sweep.points)}: {point.name}", style="bold")

@@ -6,6 +6,7 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
+from medkdu.config.schema import Config
 from medkdu.data.cohort import Cohort
 from medkdu.data.scans import Scans
 from medkdu.data.spelling import header_key, person_key, site_key, value_key
@@ -37,7 +38,8 @@ def check_separate(
         raise InputError(
             f"{pretrain.source}: {len(overlap)} subject(s) overlap with {cohort.source} ({listing(overlap)}), "
             "so the encoder would be scored on people it has seen. Exclude them from pretraining with a site "
-            "file (pretrain_data.sites=bhb does so for BIOBD), or add a study column to both if they differ."
+            "file (pretrain_data.sites=bhb does so for BIOBD), or if they differ, give both a study "
+            "column and name it in data.columns.study and pretrain_data.columns.study."
         )
     warnings = []
     if namesakes := shared_subjects(cohort, (("", participant) for participant in theirs["participant"])):
@@ -71,7 +73,9 @@ def check_distinct_images(cohorts: Sequence[Scans], folds: np.ndarray, benchmark
         else:
             twins.append(" = ".join(rows["id"]))
     warnings = [f"Identical images are counted as separate scans: {listing(sorted(twins))}."] if twins else []
-    if benchmark and problems:
+    # A published split repeats a few images. A pretraining cohort that holds the test split is another matter.
+    copied = sum(np.isin(cohorts[0].digests[folds >= 0], x.digests).mean() for x in cohorts[1:])
+    if benchmark and problems and copied <= 0.01:
         return [*warnings, f"{len(problems)} image(s) are in training and test at once, such as {problems[0]}."]
     refuse([f"{x}: these are the same image, so it would be in training and test at once. Keep one." for x in problems])
     return warnings
@@ -86,6 +90,18 @@ def check_prior_subjects(seen: Collection[str], held_out: Cohort, source: object
         )
 
 
+def check_prior_sites(seen: Collection[str], held_out: Cohort, config: Config) -> list[str]:
+    """The held-out sites that a prior's outside model has seen, where that is allowed."""
+    spelled = set(map(site_key, seen))
+    shared = [site for site in np.unique(held_out.sites).tolist() if site_key(site) in spelled]
+    if shared and not config.eval.allow_shared_sites:
+        raise InputError(
+            f"{config.prior.path}: its model has seen scans from {listing(shared)}, which would then not be unseen. "
+            "Use other features, or set eval.allow_shared_sites=true to go on with the scores marked."
+        )
+    return shared
+
+
 def targets_in_prior(given: pd.DataFrame, targets: Sequence[Target]) -> dict[str, str]:
     """Target -> the part of the prior that is that target, by name or, like year of birth, by value."""
     found: dict[str, str] = {}
@@ -94,6 +110,7 @@ def targets_in_prior(given: pd.DataFrame, targets: Sequence[Target]) -> dict[str
     rows = np.arange(0, len(given), -(-len(given) // _MOST_ROWS_AUDITED))
     given = given.iloc[rows].reset_index(drop=True)
     parts = {f'column "{name}"': column for name, column in given.items()}
+    parts |= {f'column "{name}", by where it is missing,': x.isna() for name, x in given.items() if x.hasnans}
     parts["set of columns"] = (
         pd.util.hash_pandas_object(given, index=False).astype(str).where(given.notna().any(axis=1))
     )
@@ -117,4 +134,10 @@ def _gives_away(column: pd.Series, values: np.ndarray, target: Target) -> bool:
         and len(pd.unique(codes * len(classes) + labels)) == max(len(levels), len(classes)) <= len(values) / 4
     ):
         return True
-    return bool(column.dtype.kind == "f" and abs(np.corrcoef(numbers, values)[0, 1]) > 0.98)
+    if column.dtype.kind != "f":
+        return False
+    if len(classes) == 2 and np.bincount(labels).min() >= 15:
+        low, high = sorted((numbers[labels == at] for at in (0, 1)), key=np.mean)
+        if low.max() < high.min():
+            return True
+    return bool(abs(np.corrcoef(numbers, values)[0, 1]) > 0.98)

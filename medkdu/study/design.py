@@ -7,13 +7,11 @@ import numpy as np
 
 from medkdu.config.schema import Config
 from medkdu.data.cohort import Cohort
-from medkdu.data.spelling import value_key
+from medkdu.data.spelling import TESTING_SPLITS, TRAINING_SPLITS, value_key
 from medkdu.errors import InputError, listing, refuse
 from medkdu.evaluation.folds import assign_folds, deal_subjects
 
 NO_SITE = "all"
-_TRAINING = ("train", "training", "unlabelled", "unlabeled")
-_TESTING = (("test", "testing"), ("valid", "val", "validation"))
 
 
 @dataclass(frozen=True)
@@ -126,9 +124,9 @@ def _split_folds(config: Config, cohort: Cohort) -> tuple[Cohort, dict[str, int]
     if not any(counts):
         raise InputError(f"{cohort.source}: no column gives the split. Call one split, or set data.columns.split.")
     refuse([f"{where}: the split is missing. Fill it in." for where in samples["where"][samples["split"] == ""]])
-    usual = ([name for name in names if name in counts] for names in _TESTING)
+    usual = ([name for name in names if name in counts] for names in TESTING_SPLITS)
     tested = [value_key(name) for name in config.eval.test] or next(filter(None, usual), [])
-    groups = {name: -1 for name in _TRAINING if name in counts} | dict.fromkeys(tested, 0)
+    groups = {name: -1 for name in TRAINING_SPLITS if name in counts} | dict.fromkeys(tested, 0)
     if not tested or not set(tested) <= set(counts) or -1 not in groups.values():
         raise InputError(
             f"{cohort.source}: its splits are {listing(sorted(counts))}. One must be called train, and the one to "

@@ -23,7 +23,7 @@ from medkdu.study.plan import Plan
 # Target -> model -> values (n,) or class probabilities (n, classes), for the tested scans. The method comes first.
 Predictions = dict[str, dict[str, np.ndarray]]
 
-_PIXELS = 32 * 32
+_MOST_PIXELS = 1024
 
 
 def cross_validate(plan: Plan, run: RunFolder) -> Predictions:
@@ -63,14 +63,13 @@ def cross_validate(plan: Plan, run: RunFolder) -> Predictions:
 
 
 def _raw(plan: Plan) -> Callable[[np.ndarray], np.ndarray]:
-    """Training rows -> features for a linear model on voxels, or on pixels averaged down to about 32 × 32."""
+    """Training rows -> features for a linear model on voxels, or on pixels averaged over blocks."""
     scans = plan.scans.without_bits()
     if plan.modality.read is None:
         return partial(coordinates, gram_matrix(scans.mapped, len(scans)))
-    most = _PIXELS * plan.config.colours
-    pixels = np.empty((len(scans), pooled(scans.plain([0]), most).shape[1]), np.float32)
+    pixels = np.empty((len(scans), pooled(scans.plain([0]), _MOST_PIXELS).shape[1]), np.float32)
     for rows in np.array_split(np.arange(len(scans)), -(-len(scans) // 128)):
-        pixels[rows] = pooled(scans.plain(rows), most)
+        pixels[rows] = pooled(scans.plain(rows), _MOST_PIXELS)
     return lambda train: pixels
 
 

@@ -53,14 +53,20 @@ def results(plan: Plan, run: RunFolder, predictions: Predictions) -> dict[str, A
             "fits": fits,
             "prior": config.prior.kind,
             "bits": config.image.bits,
-            "prior_saw_bits": bool(
-                config.image.bits and config.prior.sees_bits and isinstance(plan.prior, LearnedPrior)
-            ),
+            "prior_saw_bits": _saw_bits(plan),
             "device": str(hardware.device),
             "precision": hardware.precision,
         },
         "versions": {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
     }
+
+
+def _saw_bits(plan: Plan) -> bool | None:
+    """None where that is not known."""
+    config = plan.config
+    if config.image.bits and config.prior.kind in ("run", "file"):
+        return None
+    return bool(config.image.bits and config.prior.sees_bits and isinstance(plan.prior, LearnedPrior))
 
 
 def _marks(plan: Plan, model: str, target: str) -> Iterator[str]:

@@ -125,7 +125,7 @@ def make_plan(config: Config) -> Plan:
     augmentation = modality.augmentation(config)
 
     cohort, design = make_design(config, modality.load_cohort("data", config))
-    targets = read_targets(config, cohort, modality.benchmark)
+    targets = read_targets(config, cohort, modality.benchmark, warnings)
     for target in targets:
         warnings += check_target(target, cohort, design)
     covariates = _covariates(config, cohort, targets, warnings)
@@ -152,7 +152,8 @@ def make_plan(config: Config) -> Plan:
     warnings += _check_sizes(config, fits)
     supervised = []
     if prior:
-        supervised = _audit_prior(config, prior, cohort, design, fits, targets)
+        supervised, seen_sites = _audit_prior(config, prior, cohort, design, fits, targets)
+        shared_sites = sorted({*shared_sites, *seen_sites})
         _check_removed(config, prepared, targets)
         warnings += prior.warnings
         if problem := prior.lacks(cohort):
@@ -190,20 +191,25 @@ def _covariates(config: Config, cohort: Cohort, targets: list[Target], warnings:
 
 def _audit_prior(
     config: Config, prior: Prior, cohort: Cohort, design: Design, fits: list[Fit], targets: list[Target]
-) -> list[str]:
-    """The targets that the prior contains, if the recipe allows that."""
+) -> tuple[list[str], list[str]]:
+    """The targets that the prior contains, and the held-out sites that it has seen, if the recipe allows them."""
+    labels: set[str] = set()
+    sites = []
     for fit in fits:
         train = fit.train.cohort
         if problem := prior.lacks(train):
             raise InputError(f"{problem} The prior is needed for every scan that is trained on.")
-        if seen := prior.seen(train):
-            audit.check_prior_subjects(seen, cohort.take(np.isin(design.folds, fit.folds)), config.prior.path)
+        if (seen := prior.seen(train)).subjects:
+            held_out = cohort.take(np.isin(design.folds, fit.folds))
+            audit.check_prior_subjects(seen.subjects, held_out, config.prior.path)
+            sites += audit.check_prior_sites(seen.sites, held_out, config) if design.protocol == "sites" else []
+            labels.update(map(header_key, seen.labels))
         given = prior.given(train)
         if len(given.columns) and not any(column.nunique() > 1 for _, column in given.items()):
             raise InputError(
                 f"{train.source}: the prior is the same for every scan of {fit.name}. Choose one that varies."
             )
-    leaks = {x.name: "model" for x in targets if header_key(x.name) in map(header_key, prior.labels)}
+    leaks = {x.name: "model" for x in targets if header_key(x.name) in labels}
     leaks |= audit.targets_in_prior(prior.given(cohort), targets)
     for target, part in leaks.items():
         if not config.prior.supervised:
@@ -211,7 +217,7 @@ def _audit_prior(
                 f'The prior\'s {part} gives away the target "{target}". Take it out of the prior, or '
                 "set prior.supervised=true to pretrain with labels and have the report say so."
             )
-    return list(leaks)
+    return list(leaks), sites
 
 
 def _check_removed(config: Config, prepared: list[Scans], targets: list[Target]) -> None:

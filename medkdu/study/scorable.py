@@ -31,7 +31,7 @@ def check_target(target: Target, cohort: Cohort, design: Design) -> list[str]:
             "be scored. Choose another split, fewer folds, or another target."
         )
     warnings = list(_check_training(target, cohort, design))
-    lacking = ~target.known & ~cohort.samples["split"].str.startswith("unlabel").to_numpy(bool)
+    lacking = ~target.known & ~cohort.unlabelled
     if lacking.any():
         warnings.append(
             f"{name} is missing or ignored for {lacking.sum()} scan(s), which are left out of its probes "
@@ -62,6 +62,14 @@ def _check_training(target: Target, cohort: Cohort, design: Design) -> Iterator[
             raise InputError(
                 f'{cohort.source}: without {held}, the other scans hold fewer than two values of "{target.name}", '
                 "so nothing can be fitted for that fold. Add data, or change eval.folds."
+            )
+        if (
+            target.classes
+            and not np.isin(target.values[design.folds == fold], seen).any()
+            and design.protocol == "split"
+        ):
+            raise InputError(
+                f'{cohort.source}: {held} shares no class of "{target.name}" with the training split. Check its labels.'
             )
         if unseen := [name for at, name in enumerate(target.classes) if at not in seen]:
             yield f'"{target.name}": only {held} has {listing(unseen)}, so that fold cannot predict it.'

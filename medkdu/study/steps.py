@@ -1,6 +1,6 @@
 """Prior, pretraining and embedding for one fit. Each step reads its file if that is already there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from medkdu.config.schema import KERNEL_METHODS, Config
 from medkdu.core.bandwidth import kept_share, solve_sigma
 from medkdu.core.seeds import seeded
 from medkdu.data.augmentation import Augmentation
-from medkdu.data.features import Features
+from medkdu.data.features import Features, Seen
 from medkdu.errors import TrainingError
 from medkdu.files import read_json, write_json
 from medkdu.methods import METHODS
@@ -43,8 +43,9 @@ def prior(plan: Plan, run: RunFolder, fit: Fit) -> Features | None:
         refined = refine(fit.train, train)
         if not (np.ptp(refined, axis=0) > 1e-7 * np.abs(refined).max(0)).any():
             raise TrainingError(f"{folder}: the prior is the same for every scan. Check the prior's settings.")
-        seen = [*fit.train.cohort.subjects.tolist(), *plan.prior.seen(fit.train.cohort)]
-        about = f"{settings.kind} prior", seen, plan.supervised
+        columns = [name for name in plan.prior.given(fit.train.cohort) if isinstance(name, str)]
+        seen = plan.prior.seen(fit.train.cohort).also(fit.train.cohort, [*plan.supervised, *columns])
+        about = str(plan.cohort.data.folder), seen
         if scored is not None:
             Features(plan.cohort.ids.tolist(), refine(plan.scans, scored), *about).save(folder / "prior.safetensors")
         Features(fit.train.cohort.ids.tolist(), refined, *about).save(folder / "prior-train.safetensors")
@@ -98,15 +99,14 @@ def _labels(plan: Plan, fit: Fit) -> np.ndarray:
 
 
 def embed(plan: Plan, run: RunFolder, fit: Fit) -> Features:
-    seen: Sequence[str] = fit.train.cohort.subjects.tolist()
-    labels: Sequence[str] = [target.name for target in plan.targets if plan.config.method == "supervised"]
+    seen = Seen().also(fit.train.cohort, [x.name for x in plan.targets if plan.config.method == "supervised"])
     if plan.config.method in KERNEL_METHODS and (features := prior(plan, run, fit)):
-        seen, labels = features.fitted_on, features.labels
-    return _embedding(plan, run.fit(fit.name), lambda: pretrain(plan, run, fit), seen, labels)
+        seen = features.seen
+    return _embedding(plan, run.fit(fit.name), lambda: pretrain(plan, run, fit), seen)
 
 
 def embed_untrained(plan: Plan, run: RunFolder) -> Features:
-    return _embedding(plan, run.fit("random"), lambda: initial_encoder(plan.config), [], [])
+    return _embedding(plan, run.fit("random"), lambda: initial_encoder(plan.config), Seen())
 
 
 def initial_encoder(config: Config) -> nn.Module:
@@ -115,13 +115,11 @@ def initial_encoder(config: Config) -> nn.Module:
         return build_encoder(config.model, config.input_shape)
 
 
-def _embedding(
-    plan: Plan, folder: Path, encoder: Callable[[], nn.Module], seen: Sequence[str], labels: Sequence[str]
-) -> Features:
+def _embedding(plan: Plan, folder: Path, encoder: Callable[[], nn.Module], seen: Seen) -> Features:
     path = folder / "embedding.safetensors"
     if not path.exists():
         values = inference.embed(encoder(), plan.scans, plan.config.train, f"Embedding with {folder.name}")
-        Features(plan.cohort.ids.tolist(), values, f"{plan.config.method}, {folder.name}", seen, labels).save(path)
+        Features(plan.cohort.ids.tolist(), values, str(plan.cohort.data.folder), seen).save(path)
     return Features.load(path)
 
 

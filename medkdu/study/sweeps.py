@@ -1,8 +1,10 @@
 """A sweep's folder: one run folder for each combination of values, and their scores side by side."""
 
 from pathlib import Path
+from typing import Any
 
-from medkdu.config.recipes import Sweep
+from medkdu.config.recipes import Sweep, flatten, load_recipe
+from medkdu.config.schema import PRIOR_SOURCES, Config
 from medkdu.errors import InputError, listing
 from medkdu.files import read_json, write_csv, write_json
 from medkdu.study.folder import RunFolder
@@ -21,10 +23,38 @@ def check_folder(sweep: Sweep, out: Path) -> None:
         RunFolder(out / point.name).check(point.config)
 
 
+def check_earlier_runs(sweep: Sweep, resolved: Config, out: Path) -> None:
+    """Runs that are listed side by side must differ in their swept keys alone. `resolved` is the first run's recipe."""
+    first = sweep.points[0]
+    wanted = dict(flatten(resolved.model_dump(mode="json")))
+    for run in _earlier(out):
+        if (path := out / run["folder"] / "config.yaml").exists() and run["folder"] not in (
+            x.name for x in sweep.points
+        ):
+            free = (
+                *run["values"],
+                *first.values,
+                "cache",
+                "train.device",
+                "train.workers",
+                *(f"prior.{x}" for x in PRIOR_SOURCES if "prior.kind" in first.values),
+            )
+            stored = flatten(load_recipe(path).model_dump(mode="json"))
+            if changed := [key for key, x in stored if wanted[key] != x and key not in free]:
+                raise InputError(
+                    f"{out} holds a different sweep: {run['folder']} has another {listing(changed)}. Change --out."
+                )
+
+
+def _earlier(out: Path) -> list[dict[str, Any]]:
+    return read_json(out / "sweep.json")["runs"] if (out / "sweep.json").exists() else []
+
+
 def write_summary(sweep: Sweep, out: Path) -> None:
     """Runs of an earlier sweep into this folder stay listed."""
-    earlier = read_json(out / "sweep.json")["runs"] if (out / "sweep.json").exists() else []
-    values = {run["folder"]: run["values"] for run in earlier} | {point.name: point.values for point in sweep.points}
+    values = {run["folder"]: run["values"] for run in _earlier(out)} | {
+        point.name: point.values for point in sweep.points
+    }
     runs = []
     for name, chosen in values.items():
         results = RunFolder(out / name).results

@@ -19,7 +19,7 @@ _NEGATIVE = {"control", "controls", "ctrl", "ctl", "hc", "cn", "nc", "healthy", 
 _NEGATIVE |= {"no", "n", "false", "negative", "none"}
 
 
-def read_targets(config: schema.Config, cohort: Cohort, by_accuracy: bool) -> list[Target]:
+def read_targets(config: schema.Config, cohort: Cohort, by_accuracy: bool, warnings: list[str]) -> list[Target]:
     specs = config.eval.targets
     if not specs:
         raise InputError(f"eval.targets is empty. Name what to predict, from: {listing(cohort.cells, 40)}.")
@@ -29,11 +29,13 @@ def read_targets(config: schema.Config, cohort: Cohort, by_accuracy: bool) -> li
     for spec in specs:
         text = cohort.text(spec.column, "eval.targets")
         keys = each(text, value_key)
-        ignored, guessed = keys.isin([value_key(value) for value in spec.ignore]), None
+        ignored, guessed = keys.isin([value_key(value) for value in spec.ignore]) | cohort.unlabelled, None
+        if by_accuracy and spec.kind == "auto" and header_key(spec.column) == "label":
+            spec = spec.model_copy(update={"kind": "multiclass"})  # also where the class folders are numbered
         is_finding = not spec.classes and spec.kind in ("auto", "binary") and set(keys.dropna()) <= {"1", "0", "-1"}
         if is_finding and (config.modality == "xray" or config.eval.uncertain or config.eval.unmentioned):
             text, guessed = (
-                _apply_policies(keys[~ignored], config.eval, cohort).reindex(keys.index),
+                _apply_policies(keys[~ignored], config.eval, cohort, warnings).reindex(keys.index),
                 (keys == "-1").to_numpy(),
             )
         target = _read(spec, text.mask(ignored), cohort)
@@ -43,7 +45,7 @@ def read_targets(config: schema.Config, cohort: Cohort, by_accuracy: bool) -> li
     return targets
 
 
-def _apply_policies(keys: pd.Series, settings: schema.Eval, cohort: Cohort) -> pd.Series:
+def _apply_policies(keys: pd.Series, settings: schema.Eval, cohort: Cohort, warnings: list[str]) -> pd.Series:
     """A finding is 1, 0, -1 for uncertain, or empty for unmentioned. Neither of the last two is guessed at."""
     for rows, name, choices in (
         (keys == "-1", "uncertain", "ignore, positive or negative"),
@@ -55,6 +57,8 @@ def _apply_policies(keys: pd.Series, settings: schema.Eval, cohort: Cohort) -> p
                 f'{cohort.source}: "{keys.name}" is {"-1" if name == "uncertain" else "empty"} in {rows.sum()} row(s). '
                 f"Say how {name} labels count: set eval.{name} to {choices}."
             )
+        if rows.any() and policy != "ignore":
+            warnings.append(f'"{keys.name}": {rows.sum()} {name} label(s) count as {policy}, by eval.{name}.')
         keys = keys.astype(object).mask(rows, {"positive": "1", "negative": "0"}.get(policy, "-1"))
     return keys.mask(keys == "-1")
 
