@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs, so that --help is instant."""
 
+import errno
 import io
 import sys
 from enum import StrEnum
@@ -25,6 +26,7 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as data.root=scans.")
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")]
+Fold = Annotated[str | None, typer.Option(metavar="N", help="Train this fold only, or with `all` the final model.")]
 
 
 class Modality(StrEnum):
@@ -56,7 +58,7 @@ def demo(
     from medkdu.training.hardware import reuse_large_buffers
 
     reuse_large_buffers()
-    _show(demo(modality.value, out))
+    print(_findings(demo(modality.value, out)))
 
 
 @app.command()
@@ -72,22 +74,29 @@ def check(recipe: Recipe, overrides: Overrides = None) -> None:
 
 def _add_step(name: str, until: "Step", summary: str) -> None:
     @app.command(name, help=summary)
-    def step(recipe: Recipe, out: Out, overrides: Overrides = None) -> None:
+    def step(recipe: Recipe, out: Out, overrides: Overrides = None, fold: Fold = None) -> None:
         config = _load(recipe, overrides)
         from medkdu.config.recipes import Sweep
         from medkdu.report.findings import sweep_summary
         from medkdu.study.api import advance, advance_sweep
+        from medkdu.training import world
         from medkdu.training.hardware import reuse_large_buffers
 
         reuse_large_buffers()
-        if isinstance(config, Sweep):
-            print(f"{sweep_summary(advance_sweep(config, out, until))}\n\nEvery run and score: {out}")
-            return
-        folder = advance(config, out, until)
-        if until == "evaluate":
-            _show(folder)
-        else:
-            print(f"Done as far as {name}: {folder.path}")
+        with world.joined():
+            if isinstance(config, Sweep):
+                if fold is not None:
+                    raise InputError("--fold takes one run, and this is a sweep. Add sweep=null.")
+                message = f"{sweep_summary(advance_sweep(config, out, until))}\n\nEvery run and score: {out}"
+            else:
+                folder = advance(config, out, until, fold)
+                message = f"Done as far as {name}: {folder.path}"
+                if fold is not None:
+                    message = f"Fold {fold} is done. When all are, run this without --fold."
+                elif until == "evaluate":
+                    message = _findings(folder)
+            if world.leads():
+                print(message)
 
 
 _add_step("run", "evaluate", "Run a whole study. Run it again to resume.")
@@ -103,13 +112,12 @@ def _load(recipe: str, overrides: list[str] | None) -> "Config | Sweep":
     return load_recipes(recipe, parse_overrides(overrides or []))
 
 
-def _show(folder: "RunFolder") -> None:
+def _findings(folder: "RunFolder") -> str:
     from medkdu.files import read_json
     from medkdu.report.findings import summary
 
     results = read_json(folder.results)
-    print(summary(results))
-    print(f"\nReport, with {len(results['warnings'])} warning(s): {folder.report}")
+    return f"{summary(results)}\n\nReport, with {len(results['warnings'])} warning(s): {folder.report}"
 
 
 def main() -> None:
@@ -120,3 +128,11 @@ def main() -> None:
     except (InputError, TrainingError) as error:
         say(f"Error: {error}", style="red")
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        say(
+            f"Error: a file could not be written ({error.strerror}). Nothing is lost: make room, and run it again.",
+            "red",
+        )
+        sys.exit(1)

@@ -14,6 +14,15 @@ def say(message: str, style: str | None = None) -> None:
     _console.print(message, style=style)
 
 
+@contextmanager
+def quiet(wanted: bool) -> Iterator[None]:
+    before, _console.quiet = _console.quiet, wanted
+    try:
+        yield
+    finally:
+        _console.quiet = before
+
+
 def log(message: str) -> None:
     """Print only where no bar can be drawn, as in a batch job's log."""
     if not _console.is_terminal:

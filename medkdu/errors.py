@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad input. The message names the file, the cause and the remedy."""
 
 
+class DamagedFileError(InputError):
+    """A file of medkdu's own is cut short, or does not hold what was written."""
+
+
 class TrainingError(RuntimeError):
     """Training could not go on. The last good checkpoint is kept."""
 

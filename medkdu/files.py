@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from medkdu.errors import InputError
+from medkdu.errors import DamagedFileError, InputError
 
 FORMAT = 1
 PARTIAL = ".partial"
@@ -107,16 +108,26 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], header: Mapping
     """Write a safetensors file whose metadata holds `header` as JSON."""
     # safetensors copies raw memory, so a strided array would be stored scrambled.
     packed = {name: np.require(array, requirements="C") for name, array in tensors.items()}
-    write_bytes(path, save(packed, metadata={"medkdu": json.dumps({"format": FORMAT, **header})}))
+    text = json.dumps({"format": FORMAT, **header})
+    write_bytes(path, save(packed, metadata={"medkdu": text, "crc32": _checksum(text, packed)}))
 
 
 def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     try:
         with safe_open(path, framework="numpy") as file:
-            header = _versioned(path, json.loads((file.metadata() or {}).get("medkdu", "null")))
-            return {name: file.get_tensor(name) for name in file.keys()}, header  # noqa: SIM118
-    except (SafetensorError, json.JSONDecodeError) as error:
+            metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
         raise _damaged(path, error) from error
+    if {"medkdu", "crc32"} & set(metadata) and metadata.get("crc32") != _checksum(metadata.get("medkdu", ""), tensors):
+        raise _damaged(path, "its checksum differs")
+    return tensors, _versioned(path, json.loads(metadata.get("medkdu", "null")))
+
+
+def _checksum(header: str, tensors: Mapping[str, np.ndarray]) -> str:
+    value = zlib.crc32(header.encode())
+    for name in sorted(tensors):
+        value = zlib.crc32(tensors[name].reshape(-1).data, zlib.crc32(name.encode(), value))
+    return f"{value:08x}"
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -140,5 +151,5 @@ def _versioned(path: Path, content: Any) -> dict[str, Any]:
     return content
 
 
-def _damaged(path: Path, error: Exception) -> InputError:
-    return InputError(f"{path}: the file is damaged ({error}). Restore it, or delete it to have it made again.")
+def _damaged(path: Path, error: object) -> InputError:
+    return DamagedFileError(f"{path}: the file is damaged ({error}). Restore it, or delete it to have it made again.")

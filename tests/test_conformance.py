@@ -17,7 +17,7 @@ from medkdu.study import steps
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import make_plan
 from medkdu.training.batches import Batches
-from medkdu.training.loop import read_log
+from medkdu.training.checkpoints import read_log
 
 PROTOCOLS = {"sites": {}, "subjects": {"eval__folds": 2}, "split": {}}
 

@@ -21,7 +21,7 @@ from medkdu.priors.dcgan import DCGAN
 from medkdu.study import steps
 from medkdu.study.evaluate import fit_on
 from medkdu.study.folder import RunFolder
-from medkdu.training.loop import read_log
+from medkdu.training.checkpoints import read_log
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing it asks its makers' server for the newest version
 

@@ -106,7 +106,7 @@ def test_views_differ_by_view_and_epoch_but_not_by_workers(batches):
     assert torch.equal(batches.draw(0, [3])[0], batches.draw(0, [9, 3, 4])[1])
     assert batches.rows(0) != batches.rows(1)
     alone, shared = (
-        torch.cat([views for views, _ in batches.load(range(2), choose_hardware(settings(workers=workers)))])
+        torch.cat([views for views, _ in batches.load(range(4), choose_hardware(settings(workers=workers)))])
         for workers in (0, 2)
     )
     assert alone.shape == (64, 2, 1, 8, 8, 8)
@@ -121,10 +121,10 @@ def test_views_differ_by_view_and_epoch_but_not_by_workers(batches):
     ],
 )
 def test_a_non_finite_step_stops_and_keeps_the_checkpoint(tmp_path, batches, change, message):
-    with pytest.raises(TrainingError, match=f"epoch 3: {message}.*checkpoint of epoch 2 is kept"):
+    with pytest.raises(TrainingError, match=f"epoch 3: {message}.*checkpoint of step 4 is kept"):
         train(spoil(contrastive(), 5, change), batches, settings(), tmp_path)
     tensors, header = read_tensors(tmp_path / CHECKPOINT)
-    assert len(header["history"]) == 2
+    assert len(header["state"]["history"]) == 2
     assert all(torch.tensor(array).isfinite().all() for array in tensors.values())
 
 
@@ -160,7 +160,7 @@ def test_micro_batches_give_the_whole_batchs_gradient():
     objective = contrastive(norm=nn.Identity)
     whole, chunked = gradient(objective, views, prior)[1], gradient(objective, views, prior, micro_batch=3)[1]
     assert (whole - chunked).norm() < 1e-5 * whole.norm()
-    assert gradient(contrastive(), views, prior, micro_batch=3)[0].encoder[1].num_batches_tracked == 4
+    assert gradient(contrastive(), views, prior, micro_batch=3)[0].encoder[1].num_batches_tracked == 1
 
     vae = generative().eval()
     vae.vae.sample = lambda mean, _: mean

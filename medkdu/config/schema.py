@@ -172,7 +172,9 @@ class Prior(Section):
 class Train(Section):
     epochs: PositiveInt = 50
     batch_size: AtLeastTwo = 64
-    micro_batch: AtLeastTwo | None = None
+    micro_batch: Annotated[AtLeastTwo | Literal["auto"] | None, expecting('a number from 2 up, or "auto"')] = None
+    checkpointing: bool = False
+    save_minutes: NonNegativeFloat = 15.0
     views: PositiveInt = 2
     optimizer: Literal["adam", "adamw", "sgd", "lars"] = "adam"
     lr: PositiveFloat = 1e-4

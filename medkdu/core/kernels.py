@@ -44,17 +44,19 @@ def default_ridge(n: int) -> float:
 
 def exact(values: Tensor, beside: Tensor) -> Tensor:
     """In float64 on the device of `beside`, or on the CPU for MPS, which has no float64."""
-    return values.to("cpu" if beside.device.type == "mps" else beside.device).double()
+    return (
+        values.cpu() if beside.device.type == "mps" else values.to(beside.device, non_blocking=values.is_cpu)
+    ).double()
 
 
 def smoother(kernel: Tensor, ridge: float | None) -> Tensor:
     """α = (K + ρI)⁻¹K."""
     identity = torch.eye(len(kernel), dtype=kernel.dtype, device=kernel.device)
-    return torch.linalg.solve(kernel + (ridge or default_ridge(len(kernel))) * identity, kernel)
+    return torch.linalg.solve_ex(kernel + (ridge or default_ridge(len(kernel))) * identity, kernel).result
 
 
-def kernel_matrix(prior: Tensor, kernel: str, sigma: float) -> Tensor:
-    """A float64 prior, (n, p) or (n,) -> (n, n), with no gradient."""
+def kernel_matrix(prior: Tensor, kernel: str, sigma: float, beside: Tensor | None = None) -> Tensor:
+    """A prior, (n, p) or (n,) -> (n, n), with no gradient. It is checked, then moved `beside` a tensor."""
     rows = prior.detach().reshape(len(prior), -1)
     broken = ~rows.isfinite().all(1)
     if broken.any():
@@ -62,4 +64,4 @@ def kernel_matrix(prior: Tensor, kernel: str, sigma: float) -> Tensor:
             f"The prior is not finite in row(s) {broken.nonzero().flatten().tolist()[:8]}. "
             "Fill in the missing values, or leave those samples out."
         )
-    return KERNELS[kernel](rows, sigma)
+    return KERNELS[kernel](exact(rows, rows if beside is None else beside), sigma)

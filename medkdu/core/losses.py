@@ -64,10 +64,12 @@ class KernelDecoupledUniformity(nn.Module):
                 f"Give one row per sample: ({n}, p) or ({n},)."
             )
         ridge = self.ridge or default_ridge(n)
-        system = kernel_matrix(exact(prior, centroids), self.kernel, self.sigma)
+        system = kernel_matrix(prior, self.kernel, self.sigma, centroids)
         system.diagonal().add_(ridge)
         # (K + ρI)⁻¹ K M = M - ρ (K + ρI)⁻¹ M: one solve, and no inverse.
-        return centroids - ridge * torch.cholesky_solve(centroids, torch.linalg.cholesky(system))
+        factor = torch.linalg.cholesky_ex(system).L  # the plain one would wait for the device
+        half = torch.linalg.solve_triangular(factor, centroids, upper=False)
+        return centroids - ridge * torch.linalg.solve_triangular(factor.mT, half, upper=True)
 
     def extra_repr(self) -> str:
         return f"kernel={self.kernel!r}, sigma={self.sigma}, t={self.t}, ridge={self.ridge}"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from medkdu.core import contrastive
-from medkdu.core.kernels import exact, kernel_matrix, smoother
+from medkdu.core.kernels import kernel_matrix, smoother
 from medkdu.core.losses import KernelDecoupledUniformity
 from medkdu.methods.parts import Parts
 from medkdu.training.objectives import Objective, each_view
@@ -35,7 +35,7 @@ def info_nce(parts: Parts) -> Contrastive:
     settings = parts.config.loss
 
     def loss(z: Tensor, prior: Tensor | None) -> Tensor:
-        alike = None if prior is None else kernel_matrix(exact(prior, z), settings.kernel, parts.sigma)
+        alike = None if prior is None else kernel_matrix(prior, settings.kernel, parts.sigma, z)
         return contrastive.weighted_info_nce(z, alike, settings.temperature)
 
     return Contrastive(parts.encoder, parts.head(), loss)
@@ -46,7 +46,7 @@ def cclk(parts: Parts) -> Contrastive:
 
     def loss(z: Tensor, prior: Tensor | None) -> Tensor:
         assert prior is not None, "the schema has checked this"
-        kernel = kernel_matrix(exact(prior, z), settings.kernel, parts.sigma)
+        kernel = kernel_matrix(prior, settings.kernel, parts.sigma, z)
         return contrastive.cclk(z, smoother(kernel, settings.ridge), settings.temperature)
 
     return Contrastive(parts.encoder, parts.head(), loss)

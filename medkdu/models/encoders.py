@@ -76,6 +76,12 @@ def stages(encoder: Any) -> list[nn.Module]:
     return [x for x in layers if not isinstance(x, nn.AdaptiveAvgPool2d | nn.AdaptiveAvgPool3d | nn.Flatten)]
 
 
+def blocks(module: nn.Module) -> list[nn.Module]:
+    """MONAI's repeating units, wherever they lie in `module`."""
+    kinds = ("Convolution", "ResNetBlock", "ResNetBottleneck", "_DenseLayer", "_Transition")
+    return [block for block in module.modules() if type(block).__name__ in kinds]
+
+
 def feature_maps(encoder: nn.Module, images: Tensor) -> list[Tensor]:
     """The last map at each resolution, finest first."""
     maps = {}

@@ -23,6 +23,8 @@ class Prior:
 
     # What prior.standardise defaults to.
     standardise: ClassVar[bool] = False
+    # True if it is fitted by the shared loop, in which every process of a run takes part.
+    trained: ClassVar[bool] = False
 
     def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
         self.config = config
@@ -71,7 +73,7 @@ def training_settings(config: Config, lr: float, **own: Any) -> Train:
         lr=prior.lr or lr,
         # The gradients of a summed squared error overflow fp16, even unscaled.
         precision="fp32" if choose_hardware(train).precision == "fp16" else train.precision,
-        **train.model_dump(include={"micro_batch", "device", "workers"}),
+        **train.model_dump(include={"micro_batch", "checkpointing", "save_minutes", "device", "workers"}),
         **own,
     )
 

@@ -73,6 +73,8 @@ class DCGAN(Objective):
 
 
 class DCGANPrior(LearnedPrior):
+    trained = True
+
     def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
         super().__init__(config, cohorts)
         require_pictures(config)

@@ -41,6 +41,8 @@ class VAEObjective(Objective):
 
 
 class VAEPrior(LearnedPrior):
+    trained = True
+
     def learn(self, train: Scans, folder: Path) -> Transform:
         vae = train_vae(self.config, train, folder)
         return lambda scans: embed(vae, scans, self.config.train, f"Encoding {len(scans)} scans with the VAE")

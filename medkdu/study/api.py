@@ -1,19 +1,21 @@
 """Runs a study, whole or as far as one of its steps."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
 from medkdu.config.recipes import Sweep, load_recipes
 from medkdu.config.schema import Config
 from medkdu.console import say
-from medkdu.errors import listing
+from medkdu.errors import InputError, listing
 from medkdu.files import read_json, write_json
 from medkdu.study import outputs, steps, sweeps
 from medkdu.study.evaluate import cross_validate
 from medkdu.study.folder import RunFolder
-from medkdu.study.plan import Plan, make_plan
+from medkdu.study.plan import Fit, Plan, make_plan
 from medkdu.study.reporting import write_report
+from medkdu.training import world
 
 Step = Literal["prior", "pretrain", "embed", "evaluate"]
 _STEPS = {"prior": steps.prior, "pretrain": steps.pretrain, "embed": steps.embed, "evaluate": steps.embed}
@@ -34,22 +36,27 @@ def run(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | None
         TrainingError: Training could not go on. The last good checkpoint is kept.
     """
     loaded = load_recipes(recipe, overrides)
-    if isinstance(loaded, Sweep):
-        return advance_sweep(loaded, Path(out), "evaluate")
-    return read_json(advance(loaded, Path(out), "evaluate").results)
+    with world.joined():
+        if isinstance(loaded, Sweep):
+            return advance_sweep(loaded, Path(out), "evaluate")
+        return read_json(advance(loaded, Path(out), "evaluate").results)
 
 
 def advance_sweep(sweep: Sweep, out: Path, until: Step) -> dict[str, Any]:
     """Every run is checked before the first one trains."""
     out = out.expanduser().resolve()
-    sweeps.check_folder(sweep, out)
-    resolved = [make_plan(point.config).config for point in sweep.points]
-    sweeps.check_earlier_runs(sweep, resolved[0], out)
-    sweeps.write_summary(sweep, out)
+    with world.in_turn():
+        sweeps.check_folder(sweep, out)
+        resolved = [make_plan(point.config).config for point in sweep.points]
+        sweeps.check_earlier_runs(sweep, resolved[0], out)
+        if world.leads():
+            sweeps.write_summary(sweep, out)
     for at, point in enumerate(sweep.points, start=1):
         say(f"Run {at} of {len(sweep.points)}: {point.name}", style="bold")
         advance(point.config, out / point.name, until)
-        sweeps.write_summary(sweep, out)
+        if world.leads():
+            sweeps.write_summary(sweep, out)
+    world.barrier()
     return read_json(out / "sweep.json")
 
 
@@ -70,19 +77,35 @@ def check(config: Config) -> Plan:
     return plan
 
 
-def advance(config: Config, out: Path, until: Step) -> RunFolder:
-    """Do whatever is still missing in `out`, up to and including a step."""
+def advance(config: Config, out: Path, until: Step, fold: str | None = None) -> RunFolder:
+    """Do whatever is still missing in `out`, up to and including a step. With `fold`, only that fold's training."""
     folder = RunFolder(out.expanduser().resolve())
-    folder.check(config)
-    plan = check(config)
-    with folder.claim(plan.config, plan.fingerprint):
-        write_json(folder.path / "folds.json", {"protocol": plan.design.protocol, "folds": plan.design.groups})
-        if not _finished(folder):
-            for fit in plan.fits:
+    with world.in_turn():
+        folder.check(config)
+        plan = check(config)
+    fits = plan.fits if fold is None else [_fit_of(plan, fold)]
+    about = {"data": plan.fingerprint, "protocol": plan.design.protocol, "folds": plan.design.groups}
+    with folder.claim(plan.config, about, [fit.name for fit in fits], fold is None) if world.leads() else nullcontext():
+        if not world.agree(_finished(folder)):
+            for fit in fits:
                 _STEPS[until](plan, folder, fit)
-            if until == "evaluate":
-                _evaluate(plan, folder)
+            if until == "evaluate" and fold is None:
+                steps.embed_untrained(plan, folder)
+                for fit in fits:
+                    steps.prior(plan, folder, fit)
+                if world.leads():
+                    with world.alone():
+                        _evaluate(plan, folder)
+    world.barrier()
     return folder
+
+
+def _fit_of(plan: Plan, fold: str) -> Fit:
+    known = {str(number): fit for fit in plan.fits for number in fit.folds} | {"all": plan.fits[-1]}
+    if len(plan.fits) == 1 or fold not in known:
+        remedy = f"Choose from: {listing(known, 30)}." if len(plan.fits) > 1 else "This study trains only once."
+        raise InputError(f"--fold {fold}: there is no such training. {remedy}")
+    return known[fold]
 
 
 def _finished(folder: RunFolder) -> bool:

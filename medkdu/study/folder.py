@@ -1,8 +1,8 @@
 """The run folder: whose it is, and where things lie in it."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,9 @@ _FREE: dict[str, Any] = {
     "data": _PLACES,
     "pretrain_data": _PLACES,
     "prior": {"path"},
-    "train": {"device", "workers"},
+    "train": {"device", "workers", "save_minutes"},
 }
+_SECONDS_TO_SET_UP = 20
 _ELSEWHERE = "Choose another --out."
 
 
@@ -71,29 +72,41 @@ class RunFolder:
             raise InputError(f"{self.path} holds a different run: {listing(changes, 4)}. {_ELSEWHERE}")
 
     @contextmanager
-    def claim(self, config: Config, fingerprint: str) -> Iterator[None]:
-        """Hold the folder for one process, as a new run or as the run that it already is."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise InputError(f"{self.path}: another process is running here. Wait for it. {_ELSEWHERE}") from None
-        except OSError as error:
-            raise InputError(f"{self.path}: cannot be written ({error.strerror}). {_ELSEWHERE}") from error
-        with lock:
+    def claim(self, config: Config, about: Mapping[str, Any], fits: Sequence[str], whole: bool) -> Iterator[None]:
+        """Hold these fits for one process, and if `whole` the rest of the folder too.
+
+        `about` is the data's fingerprint and the folds. The folder becomes a new run, or must already be this one.
+        """
+        with ExitStack() as held, ExitStack() as briefly:
+            # Jobs for other folds may be setting up at this moment, which takes a second.
+            (held if whole else briefly).enter_context(self._lock(".lock", 0 if whole else _SECONDS_TO_SET_UP))
             self.check(config)
             record = self.path / "run.json"
             if not record.exists():
-                write_json(record, {"data": fingerprint, "recipe": config.model_dump(mode="json", exclude=_FREE)})
-            elif read_json(record)["data"] != fingerprint:
+                write_json(record, {"data": about["data"], "recipe": config.model_dump(mode="json", exclude=_FREE)})
+            elif read_json(record)["data"] != about["data"]:
                 raise InputError(
                     f"{self.path} holds a different run: the recipe is the same, but the scans, table, folds or "
                     f"prior file are not. {_ELSEWHERE}"
                 )
-            for leftover in list(self.path.rglob(f".*{PARTIAL}")):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+            for name in fits:
+                held.enter_context(self._lock(f".lock-{name}", 0))
+            for folder in [self.path] if whole else map(self.fit, fits):
+                for leftover in list(folder.rglob(f".*{PARTIAL}")):
+                    shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
             write_text(self.path / "config.yaml", dump_recipe(config))
+            write_json(self.path / "folds.json", {key: about[key] for key in ("protocol", "folds")})
+            briefly.close()
             yield
+
+    def _lock(self, name: str, seconds: float) -> AbstractContextManager[object]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            return FileLock(self.path / name).acquire(timeout=seconds)
+        except Timeout:
+            raise InputError(f"{self.path}: another process is running here. Wait for it. {_ELSEWHERE}") from None
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot be written ({error.strerror}). {_ELSEWHERE}") from error
 
 
 def require_outside_data(path: Path, config: Config, what: str, remedy: str) -> None:

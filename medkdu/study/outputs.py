@@ -17,8 +17,8 @@ from medkdu.study import steps
 from medkdu.study.evaluate import Predictions, fit_on, save_probes
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import Fit, Plan
+from medkdu.training.checkpoints import read_log
 from medkdu.training.hardware import choose_hardware
-from medkdu.training.loop import read_log
 
 _PACKAGES = ("medkdu", "torch", "monai", "torchio", "nibabel", "scikit-learn", "numpy")
 

@@ -28,6 +28,7 @@ from medkdu.study.folder import require_outside_data
 from medkdu.study.modalities import modality_named
 from medkdu.study.scorable import check_target
 from medkdu.study.targets import read_targets
+from medkdu.training import world
 from medkdu.training.hardware import choose_hardware
 
 
@@ -243,5 +244,10 @@ def _check_sizes(config: Config, fits: list[Fit]) -> Iterator[str]:
         source, count = fit.train.cohort.source, len(fit.train)
         if count < 2:
             raise InputError(f"{source}: {fit.name} has one scan to learn from, and needs at least two.")
+        smallest = min(count, config.train.batch_size, config.prior.batch_size or count)
+        if smallest < 2 * world.size():
+            raise InputError(
+                f"A batch of {smallest} is too small for {world.size()} processes. Each needs two samples."
+            )
         if count < config.train.batch_size:
             yield f"{fit.name} has {count} scans, so its batch is that and not {config.train.batch_size}."

@@ -11,7 +11,7 @@ from medkdu.study.evaluate import Predictions
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import Plan
 from medkdu.training.batches import Batches
-from medkdu.training.loop import read_log
+from medkdu.training.checkpoints import read_log
 
 _MOST_SITES_PICTURED = 8
 

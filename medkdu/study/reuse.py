@@ -12,17 +12,21 @@ from medkdu.data.cache import cache_folder
 from medkdu.files import atomic_folder, read_tensors, write_bytes, write_tensors
 from medkdu.priors.base import LearnedPrior, training_settings
 from medkdu.study.plan import Fit, Plan, digest
+from medkdu.training import world
 from medkdu.training.hardware import choose_hardware
 
 _VALUES = "values.safetensors"
 _APPLIED_LATER = {"standardise", "whiten", "remove", "supervised", "epochs", "batch_size"}
 
 
-def prior_values(plan: Plan, fit: Fit, folder: Path) -> tuple[np.ndarray, np.ndarray | None]:
-    """Unrefined, for the scans of `fit`, and for the scored cohort if the prior covers it."""
+def prior_values(plan: Plan, fit: Fit, folder: Path) -> tuple[np.ndarray, np.ndarray | None] | None:
+    """Unrefined, for the scans of `fit`, and for the scored cohort if the prior covers it. For the leader alone."""
     assert plan.prior is not None
     home = _home(plan, fit) if isinstance(plan.prior, LearnedPrior) else None
-    if home and (home / _VALUES).exists():
+    stored = home is not None and world.agree((home / _VALUES).exists())
+    if not world.leads() and (stored or not plan.prior.trained):
+        return None
+    if home and stored:
         say(f"Reusing the {plan.config.prior.kind} prior for {fit.name}, from an earlier run.")
         for path in set(home.iterdir()) - {home / _VALUES}:
             write_bytes(folder / path.name, path.read_bytes())
@@ -30,6 +34,8 @@ def prior_values(plan: Plan, fit: Fit, folder: Path) -> tuple[np.ndarray, np.nda
         return values["train"], values["scored"]
     transform = plan.prior.fit(fit.train, folder, plan.modality)
     train, scored = transform(fit.train), None if plan.prior.lacks(plan.cohort) else transform(plan.scans)
+    if not world.leads():
+        return None
     if home and scored is not None:
         with atomic_folder(home) as scratch:
             if folder.exists():
@@ -51,7 +57,12 @@ def _home(plan: Plan, fit: Fit) -> Path:
     if config.prior.kind != "pca":
         settings = training_settings(config, lr=1)
         hardware = choose_hardware(settings)
-        parts += [settings.model_dump(exclude={"device", "workers"}), hardware.device.type, hardware.precision]
+        parts += [
+            settings.model_dump(exclude={"device", "workers", "save_minutes"}),
+            world.size(),
+            hardware.device.type,
+            hardware.precision,
+        ]
     for scans in (fit.train, plan.scans):
         parts += [scans.keys, scans.digests]
     return cache_folder(config) / "priors" / digest(*parts)[:32]

@@ -24,7 +24,7 @@ from medkdu.priors.vae import train_vae
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import Fit, Plan
 from medkdu.study.reuse import prior_values
-from medkdu.training import inference, loop
+from medkdu.training import inference, loop, world
 from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import load_weights, save_weights
 
@@ -35,21 +35,28 @@ def prior(plan: Plan, run: RunFolder, fit: Fit) -> Features | None:
     """The prior of the scans that `fit` learns from. That of the scored cohort is written beside it."""
     if plan.prior is None:
         return None
-    folder, settings = run.fit(fit.name), plan.config.prior
-    if not (folder / "prior-train.safetensors").exists():
-        train, scored = prior_values(plan, fit, folder / settings.kind)
-        standardise = plan.prior.standardise if settings.standardise is None else settings.standardise
-        refine = fit_refinement(plan.config, fit.train, train, standardise)
-        refined = refine(fit.train, train)
-        if not (np.ptp(refined, axis=0) > 1e-7 * np.abs(refined).max(0)).any():
-            raise TrainingError(f"{folder}: the prior is the same for every scan. Check the prior's settings.")
-        columns = [name for name in plan.prior.given(fit.train.cohort) if isinstance(name, str)]
-        seen = plan.prior.seen(fit.train.cohort).also(fit.train.cohort, [*plan.supervised, *columns])
-        about = str(plan.cohort.data.folder), seen
-        if scored is not None:
-            Features(plan.cohort.ids.tolist(), refine(plan.scans, scored), *about).save(folder / "prior.safetensors")
-        Features(fit.train.cohort.ids.tolist(), refined, *about).save(folder / "prior-train.safetensors")
+    folder = run.fit(fit.name)
+    if not world.agree((folder / "prior-train.safetensors").exists()):
+        if values := prior_values(plan, fit, folder / plan.config.prior.kind):
+            _save_prior(plan, fit, folder, *values)
+        world.barrier()
     return Features.load(folder / "prior-train.safetensors")
+
+
+def _save_prior(plan: Plan, fit: Fit, folder: Path, train: np.ndarray, scored: np.ndarray | None) -> None:
+    assert plan.prior is not None
+    settings = plan.config.prior
+    standardise = plan.prior.standardise if settings.standardise is None else settings.standardise
+    refine = fit_refinement(plan.config, fit.train, train, standardise)
+    refined = refine(fit.train, train)
+    if not (np.ptp(refined, axis=0) > 1e-7 * np.abs(refined).max(0)).any():
+        raise TrainingError(f"{folder}: the prior is the same for every scan. Check the prior's settings.")
+    columns = [name for name in plan.prior.given(fit.train.cohort) if isinstance(name, str)]
+    seen = plan.prior.seen(fit.train.cohort).also(fit.train.cohort, [*plan.supervised, *columns])
+    about = str(plan.cohort.data.folder), seen
+    if scored is not None:
+        Features(plan.cohort.ids.tolist(), refine(plan.scans, scored), *about).save(folder / "prior.safetensors")
+    Features(fit.train.cohort.ids.tolist(), refined, *about).save(folder / "prior-train.safetensors")
 
 
 def scored_prior(plan: Plan, run: RunFolder, fit: Fit) -> Features | None:
@@ -62,7 +69,7 @@ def pretrain(plan: Plan, run: RunFolder, fit: Fit) -> nn.Module:
     encoder = initial_encoder(config)
     if config.method == "vae":
         encoder = VAE(torch.zeros(config.input_shape), torch.ones(()), config.prior.dim, config.prior.network)
-    if weights.exists():
+    if world.agree(weights.exists()):
         load_weights(weights, encoder)
         return encoder
     if config.method == "vae":
@@ -73,7 +80,8 @@ def pretrain(plan: Plan, run: RunFolder, fit: Fit) -> nn.Module:
         encoder = train_vae(config, fit.train, run.fit(fit.name) / ("vae" if twin else "vae-encoder"))
     else:
         _train(plan, run, fit, encoder)
-    save_weights(weights, encoder, {})
+    if world.leads():
+        save_weights(weights, encoder)
     return encoder
 
 
@@ -117,15 +125,17 @@ def initial_encoder(config: Config) -> nn.Module:
 
 def _embedding(plan: Plan, folder: Path, encoder: Callable[[], nn.Module], seen: Seen) -> Features:
     path = folder / "embedding.safetensors"
-    if not path.exists():
+    if not world.agree(path.exists()):
         values = inference.embed(encoder(), plan.scans, plan.config.train, f"Embedding with {folder.name}")
-        Features(plan.cohort.ids.tolist(), values, str(plan.cohort.data.folder), seen).save(path)
+        if world.leads():
+            Features(plan.cohort.ids.tolist(), values, str(plan.cohort.data.folder), seen).save(path)
+        world.barrier()
     return Features.load(path)
 
 
 def _kernel(config: Config, batches: Batches, values: torch.Tensor, path: Path) -> dict[str, Any]:
     """σ and the share that it keeps, measured on the first batches of training."""
-    if not path.exists():
+    if world.leads() and not path.exists():
         loss, by_rows = config.loss, config.method == "yaware"
         rows = [batch for epoch in range(_BATCHES_FOR_SIGMA) for batch in batches.rows(epoch)]
         sample = [values[batch] for batch in rows[:_BATCHES_FOR_SIGMA]]
@@ -134,4 +144,5 @@ def _kernel(config: Config, batches: Batches, values: torch.Tensor, path: Path) 
             sigma = solve_sigma(sample, loss.kernel, loss.share, loss.ridge, by_rows)
         share = kept_share(sample, loss.kernel, sigma or 1.0, loss.ridge, by_rows)
         write_json(path, {"kernel": loss.kernel, "sigma": sigma, "share": share, "batch_size": len(rows[0])})
+    world.barrier()
     return read_json(path)

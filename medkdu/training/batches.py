@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -12,7 +13,9 @@ from medkdu.core.seeds import generator, seeded
 from medkdu.data.augmentation import Augmentation
 from medkdu.data.draws import uniforms
 from medkdu.data.scans import Scans, as_float
+from medkdu.training import world
 from medkdu.training.hardware import Hardware
+from medkdu.training.signals import ignore_warnings
 
 Key = tuple[int, list[int]]
 
@@ -60,17 +63,23 @@ class Batches(Dataset[tuple[Tensor, Key]]):
     def draw(self, epoch: int, rows: list[int]) -> Tensor:
         return self.augment(*self[epoch, rows])
 
-    def load(self, epochs: range, hardware: Hardware) -> Iterator[tuple[Tensor, list[int]]]:
-        """(views, rows) for every step of these epochs."""
+    def _at(self, steps: range) -> Iterator[Key]:
+        for epoch, numbers in groupby(steps, lambda step: step // self.steps):
+            rows = self.rows(epoch)
+            yield from ((epoch, rows[number % self.steps]) for number in numbers)
+
+    def load(self, steps: range, hardware: Hardware) -> Iterator[tuple[Tensor, list[int]]]:
+        """For each step, this process's share of the views, and the rows of the whole batch."""
         loader = DataLoader(
             self,
             batch_size=None,
-            sampler=((epoch, rows) for epoch in epochs for rows in self.rows(epoch)),
+            sampler=((epoch, rows[world.own(len(rows))]) for epoch, rows in self._at(steps)),
             num_workers=hardware.workers,
             # A full-size batch is 1 GiB, so each worker keeps only one ready.
             prefetch_factor=1 if hardware.workers else None,
             pin_memory=hardware.device.type == "cuda",
             generator=torch.Generator(),
+            worker_init_fn=ignore_warnings,
         )
-        for loaded, key in loader:
-            yield self.augment(loaded.to(hardware.device, non_blocking=True), key), key[1]
+        for (loaded, key), (_, rows) in zip(loader, self._at(steps), strict=True):
+            yield self.augment(loaded.to(hardware.device, non_blocking=True), key), rows

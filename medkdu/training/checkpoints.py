@@ -1,62 +1,137 @@
 """Weights and training state as safetensors, so that nothing is ever unpickled."""
 
+import csv
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from medkdu.files import read_tensors, write_tensors
+from medkdu.console import say
+from medkdu.errors import DamagedFileError
+from medkdu.files import read_tensors, write_csv, write_tensors
+from medkdu.training import world
 
 History = list[dict[str, float]]
 
-
-def save_weights(path: Path, module: nn.Module, header: Mapping[str, Any]) -> None:
-    _save(path, module.state_dict(), header)
-
-
-def load_weights(path: Path, module: nn.Module) -> dict[str, Any]:
-    tensors, header = _load(path)
-    module.load_state_dict(tensors)
-    return header
+# Newest first. The first exists only for an instant.
+_NAMES = ("checkpoint.next.safetensors", "checkpoint.safetensors", "checkpoint.previous.safetensors")
 
 
-def save_checkpoint(
-    path: Path,
-    module: nn.Module,
-    optimiser: torch.optim.Optimizer,
-    scaler: torch.GradScaler,
-    history: History,
-) -> None:
-    tensors = {f"model.{name}": value for name, value in module.state_dict().items()}
-    for index, state in optimiser.state_dict()["state"].items():
-        tensors |= {f"optimiser.{index}.{name}": value for name, value in state.items() if value is not None}
-    _save(path, tensors, {"history": history, "scaler": scaler.state_dict()})
+@dataclass
+class State:
+    """`history` has a row for each finished epoch. `losses` and `seconds` are those of the epoch under way."""
+
+    step: int = 0
+    micro_batch: Any = None
+    history: History = field(default_factory=list)
+    losses: History = field(default_factory=list)
+    seconds: float = 0.0
+
+    def end_epoch(self, rate: float) -> dict[str, float]:
+        means = {name: sum(row[name] for row in self.losses) / len(self.losses) for name in self.losses[0]}
+        rest = {
+            "lr": rate,
+            "micro_batch": self.micro_batch or 0,
+            "processes": world.size(),
+            "seconds": round(self.seconds, 2),
+        }
+        self.history.append({"epoch": len(self.history) + 1, **means, **rest})
+        self.losses, self.seconds = [], 0.0
+        return self.history[-1]
 
 
-def load_checkpoint(
-    path: Path, module: nn.Module, optimiser: torch.optim.Optimizer, scaler: torch.GradScaler
-) -> History:
-    tensors, header = _load(path)
-    parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
-    weights = {}
-    state: dict[int, dict[str, Tensor]] = defaultdict(dict)
-    for key, value in tensors.items():
-        part, _, name = key.partition(".")
-        if part == "model":
-            weights[name] = value
-            continue
-        index, _, name = name.partition(".")
-        like = parameters[int(index)]
-        # Moments take their parameter's memory format again, as they had before the stop.
-        state[int(index)][name] = torch.empty_like(like).copy_(value) if value.shape == like.shape else value
-    module.load_state_dict(weights)
-    optimiser.load_state_dict({**optimiser.state_dict(), "state": dict(state)})
-    if header["scaler"]:
-        scaler.load_state_dict(header["scaler"])
-    return header["history"]
+class Checkpoints:
+    """The newest checkpoint and the one before it. `step` is the newest one's."""
+
+    def __init__(
+        self, folder: Path, module: nn.Module, optimiser: torch.optim.Optimizer, scaler: torch.GradScaler
+    ) -> None:
+        self.folder, self.module, self.optimiser, self.scaler = folder, module, optimiser, scaler
+        self.paths = [folder / name for name in _NAMES]
+        self.step = 0
+
+    def save(self, state: State) -> None:
+        if world.leads():
+            tensors = {f"model.{name}": value for name, value in self.module.state_dict().items()}
+            for index, own in self.optimiser.state_dict()["state"].items():
+                tensors |= {f"optimiser.{index}.{name}": value for name, value in own.items() if value is not None}
+            _save(self.paths[0], tensors, {"state": asdict(state), "scaler": self.scaler.state_dict()})
+            self._rotate()
+            self._write_log(state.history)
+        self.step = state.step
+        world.barrier()
+
+    def load(self) -> State:
+        if world.leads():
+            self._set_damaged_aside()
+        if not world.agree(self.paths[1].exists()):
+            return State()
+        tensors, header = _load(self.paths[1])
+        parameters = [parameter for group in self.optimiser.param_groups for parameter in group["params"]]
+        weights = {}
+        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, value in tensors.items():
+            part, _, name = key.partition(".")
+            if part == "model":
+                weights[name] = value
+                continue
+            index, _, name = name.partition(".")
+            like = parameters[int(index)]
+            # Moments take their parameter's memory format again, as they had before the stop.
+            moments[int(index)][name] = torch.empty_like(like).copy_(value) if value.shape == like.shape else value
+        self.module.load_state_dict(weights)
+        self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": dict(moments)})
+        if header["scaler"]:
+            self.scaler.load_state_dict(header["scaler"])
+        state = State(**header["state"])
+        if world.leads():  # it may have stopped between a checkpoint and its log
+            self._write_log(state.history)
+        self.step = state.step
+        return state
+
+    def _rotate(self) -> None:
+        newest, current, previous = self.paths
+        if current.exists():
+            current.replace(previous)
+        newest.replace(current)
+
+    def _set_damaged_aside(self) -> None:
+        """Afterwards the current checkpoint is the newest whole one, if there is any."""
+        for path in filter(Path.exists, self.paths):
+            try:
+                read_tensors(path)
+            except DamagedFileError:
+                say(f"Warning: {path} is damaged, so training goes on from before it.", style="yellow")
+                path.replace(path.with_suffix(".damaged"))
+                continue
+            if path == self.paths[0]:
+                self._rotate()
+            elif path == self.paths[2]:
+                path.replace(self.paths[1])
+            return
+
+    def _write_log(self, history: History) -> None:
+        if history:
+            write_csv(self.folder / "metrics.csv", list(history[0]), [list(row.values()) for row in history])
+
+
+def read_log(folder: Path) -> History:
+    """A row per epoch, or none where nothing was trained."""
+    path = folder / "metrics.csv"
+    rows = csv.DictReader(path.read_text().splitlines() if path.exists() else [])
+    return [{name: float(value) for name, value in row.items()} for row in rows]
+
+
+def save_weights(path: Path, module: nn.Module) -> None:
+    _save(path, module.state_dict(), {})
+
+
+def load_weights(path: Path, module: nn.Module) -> None:
+    module.load_state_dict(_load(path)[0])
 
 
 def _save(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ from medkdu.config.schema import Train
 from medkdu.console import progress
 from medkdu.data.scans import Scans
 from medkdu.errors import TrainingError
+from medkdu.training import world
 from medkdu.training.hardware import choose_hardware
 
 _VOXELS_AT_ONCE = 2**22
@@ -20,11 +21,11 @@ def embed(module: nn.Module, scans: Scans, settings: Train, title: str) -> np.nd
     hardware.place(module.eval())
     batches = torch.arange(len(scans)).split(min(256, max(1, _VOXELS_AT_ONCE // scans[0].numel())))
     parts = []
-    with progress(title, len(batches)) as advance:
-        for rows in batches:
+    with progress(title, len(mine := batches[world.own(len(batches))])) as advance:
+        for rows in mine:
             parts.append(module(scans.plain(rows.numpy(), hardware.device)).cpu())
             advance("")
-    features = torch.cat(parts).numpy()
+    features = world.concatenate(parts).numpy()
     if not np.isfinite(features).all():
         raise TrainingError(f"{title}: the features are not finite. Lower the learning rate, with a new --out.")
     return features

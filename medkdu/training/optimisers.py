@@ -8,17 +8,20 @@ from torch import nn
 from medkdu.config.schema import Train
 
 
-def build_optimiser(module: nn.Module, train: Train) -> torch.optim.Optimizer:
+def build_optimiser(module: nn.Module, train: Train, device: torch.device) -> torch.optim.Optimizer:
     """Adam and SGD decay every parameter. AdamW and LARS spare biases and norms, as is their custom."""
     parameters = [p for p in module.parameters() if p.requires_grad]
+    fused = device.type == "cuda"  # which also lets loss scaling skip a step without asking the host
     if train.optimizer == "adam":
-        return torch.optim.Adam(parameters, train.lr, (train.momentum, 0.999), weight_decay=train.weight_decay)
+        return torch.optim.Adam(
+            parameters, train.lr, (train.momentum, 0.999), weight_decay=train.weight_decay, fused=fused
+        )
     if train.optimizer == "sgd":
-        return torch.optim.SGD(parameters, train.lr, train.momentum, weight_decay=train.weight_decay)
+        return torch.optim.SGD(parameters, train.lr, train.momentum, weight_decay=train.weight_decay, fused=fused)
     weights = {"params": [p for p in parameters if p.ndim > 1], "weight_decay": train.weight_decay}
     others = {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0}
     if train.optimizer == "adamw":
-        return torch.optim.AdamW([weights, others], train.lr, (train.momentum, 0.999))
+        return torch.optim.AdamW([weights, others], train.lr, (train.momentum, 0.999), fused=fused)
     from timm.optim import Lars
 
     return Lars([{**weights, "always_adapt": True}, others], train.lr, train.momentum)
