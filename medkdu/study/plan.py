@@ -151,7 +151,7 @@ def make_plan(config: Config) -> Plan:
     scans, pretrain = prepared[0], prepared[1] if len(prepared) > 1 else None
     fits = _fits(config, scans, pretrain, design, targets)
     warnings += _check_sizes(config, fits)
-    supervised = []
+    supervised: list[str] = []
     if prior:
         supervised, seen_sites = _audit_prior(config, prior, cohort, design, fits, targets)
         shared_sites = sorted({*shared_sites, *seen_sites})

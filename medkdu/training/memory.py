@@ -62,7 +62,7 @@ def _job_limit() -> float:
 def recompute_activations(encoder: nn.Module) -> None:
     """Keep only each block's input, and run the block again in the backward pass."""
     for block in blocks(encoder):
-        block.forward = partial(_recomputed, type(block).forward, block)  # type: ignore[method-assign]
+        block.forward = partial(_recomputed, type(block).forward, block)
 
 
 def _recomputed(forward: Callable[[nn.Module, Tensor], Tensor], block: nn.Module, images: Tensor) -> Tensor:
