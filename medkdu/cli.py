@@ -2,6 +2,7 @@
 
 import errno
 import io
+import json
 import sys
 from enum import StrEnum
 from importlib.metadata import version
@@ -55,9 +56,7 @@ def demo(
 ) -> None:
     """Simulate a cohort and run a whole study on it."""
     from medkdu.study.demo import demo
-    from medkdu.training.hardware import reuse_large_buffers
 
-    reuse_large_buffers()
     print(_findings(demo(modality.value, out)))
 
 
@@ -72,6 +71,32 @@ def check(recipe: Recipe, overrides: Overrides = None) -> None:
     print(f"Ready to run, with {len({warning for x in configs for warning in check(x).warnings})} warning(s).")
 
 
+@app.command()
+def bench(
+    recipe: Recipe = "cifar10",
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(min=1, help="Steps to time.")] = 5,
+    warmup: Annotated[int, typer.Option(min=0, help="Steps before those.")] = 2,
+    out: Annotated[Path | None, typer.Option(metavar="JSON", help="A new file for the figures.")] = None,
+) -> None:
+    """Time full training steps, on the recipe's images or else on noise, and print the figures as JSON."""
+    from medkdu.config.recipes import load_recipe, parse_overrides
+
+    config = load_recipe(recipe, parse_overrides(overrides or []))
+    if out and out.exists():
+        raise InputError(f"{out}: this already exists. Choose another --out.")
+    from medkdu.files import FORMAT, write_json
+    from medkdu.study.bench import bench
+    from medkdu.training import world
+
+    with world.joined():
+        found = bench(config, steps, warmup)
+        if world.leads():
+            print(json.dumps({"format": FORMAT, **found}, indent=1))
+            if out:
+                write_json(out, found)
+
+
 def _add_step(name: str, until: "Step", summary: str) -> None:
     @app.command(name, help=summary)
     def step(recipe: Recipe, out: Out, overrides: Overrides = None, fold: Fold = None) -> None:
@@ -80,9 +105,7 @@ def _add_step(name: str, until: "Step", summary: str) -> None:
         from medkdu.report.findings import sweep_summary
         from medkdu.study.api import advance, advance_sweep
         from medkdu.training import world
-        from medkdu.training.hardware import reuse_large_buffers
 
-        reuse_large_buffers()
         with world.joined():
             if isinstance(config, Sweep):
                 if fold is not None:

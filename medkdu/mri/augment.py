@@ -14,8 +14,9 @@ from medkdu.config.schema import Config
 from medkdu.data import augmentation as batched
 from medkdu.data.augmentation import Augmentation, Transform
 from medkdu.errors import InputError, did_you_mean
+from medkdu.mri.transforms import Contrast, Mirror, Shift
 
-_BATCHED: dict[str, type[Transform]] = {"Cutout": batched.Cutout}
+_BATCHED: dict[str, type[Transform]] = {kind.__name__: kind for kind in (batched.Cutout, Mirror, Shift, Contrast)}
 
 
 class OneAtATime(tio.IntensityTransform):

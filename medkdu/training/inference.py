@@ -9,6 +9,7 @@ from medkdu.console import progress
 from medkdu.data.scans import Scans
 from medkdu.errors import TrainingError
 from medkdu.training import world
+from medkdu.training.allocator import reusing_memory
 from medkdu.training.hardware import choose_hardware
 
 _VOXELS_AT_ONCE = 2**22
@@ -21,7 +22,7 @@ def embed(module: nn.Module, scans: Scans, settings: Train, title: str) -> np.nd
     hardware.place(module.eval())
     batches = torch.arange(len(scans)).split(min(256, max(1, _VOXELS_AT_ONCE // scans[0].numel())))
     parts = []
-    with progress(title, len(mine := batches[world.own(len(batches))])) as advance:
+    with progress(title, len(mine := batches[world.own(len(batches))])) as advance, reusing_memory():
         for rows in mine:
             parts.append(module(scans.plain(rows.numpy(), hardware.device)).cpu())
             advance("")

@@ -9,18 +9,15 @@ from torch import Tensor
 
 from medkdu.config.schema import Train
 from medkdu.console import log, progress
-from medkdu.core.seeds import seeded
 from medkdu.errors import TrainingError
 from medkdu.training import world
+from medkdu.training.allocator import reusing_memory
 from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import Checkpoints, History
-from medkdu.training.gradients import backpropagate
-from medkdu.training.hardware import choose_hardware
-from medkdu.training.memory import choose_micro_batch, recompute_activations
 from medkdu.training.objectives import Objective
-from medkdu.training.optimisers import build_optimiser, learning_rate
 from medkdu.training.signals import warned
-from medkdu.training.watch import NotFiniteError, Watch
+from medkdu.training.stepper import Stepper
+from medkdu.training.watch import NotFiniteError
 
 _SECONDS_BETWEEN_READINGS = 2
 
@@ -38,50 +35,28 @@ def train(
     objective: Objective, batches: Batches, settings: Train, folder: Path, prior: Tensor | None = None
 ) -> History:
     """Train in place, from the checkpoint in `folder` if there is one. `prior` has a row per scan."""
-    hardware = choose_hardware(settings)
-    hardware.place(objective.train())
-    if settings.checkpointing:
-        recompute_activations(objective)
-    optimiser = build_optimiser(objective, settings, hardware.device)
-    scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-    checkpoints = Checkpoints(folder, objective, optimiser, scaler)
-    state, watch = checkpoints.load(), Watch(objective, batches)
-    total, per_epoch = settings.epochs * batches.steps, batches.steps
-
-    def step(views: Tensor, rows: list[int]) -> None:
-        if not state.step:
-            automatic = settings.micro_batch == "auto"
-            state.micro_batch = choose_micro_batch(objective, views, hardware) if automatic else settings.micro_batch
-        for group in optimiser.param_groups:
-            group["lr"] = learning_rate(settings, state.step, per_epoch)
-        optimiser.zero_grad()
-        with seeded(batches.seed, "step" + "+" * world.rank(), state.step):
-            own = None if prior is None else prior[rows]
-            watch.note(state.step, backpropagate(objective, views, own, state.micro_batch, hardware, scaler, len(rows)))
-        scaler.step(optimiser)
-        scaler.update()
-        objective.after_step(state.step / total)
-        state.step += 1
-
+    step = Stepper(objective, batches, settings, prior)
+    checkpoints = Checkpoints(folder, objective, step.optimiser, step.scaler)
+    state, watch, hardware, total = checkpoints.load(), step.watch, step.hardware, step.total
     title = f"Training {folder.parent.name}/{folder.name} ({hardware.device}, {hardware.precision})"
-    with progress(title, total, state.step) as advance, warned() as warnings:
+    with progress(title, total, state.step) as advance, warned() as warnings, reusing_memory():
         read_at = saved_at = time.monotonic()
         try:
             for views, rows in batches.load(range(state.step, total), hardware):
-                step(views, rows)
-                now, ends_epoch = time.monotonic(), state.step % per_epoch == 0
+                step(state, views, rows)
+                now, ends_epoch = time.monotonic(), state.step % batches.steps == 0
                 due = _Due.READING if now - read_at > _SECONDS_BETWEEN_READINGS else _Due.NOTHING
                 due = _Due.CHECKPOINT if ends_epoch or now - saved_at > 60 * settings.save_minutes else due
                 due = _Due(world.most(_Due.STOP if warnings else due))
                 if due >= _Due.READING:
-                    for losses in watch.read(scaler):
+                    for losses in watch.read(step.scaler):
                         state.losses.append(losses)
                         advance(f"epoch {len(state.history) + 1}, loss {losses['loss']:.4g}")
                     state.seconds, read_at = state.seconds + time.monotonic() - read_at, time.monotonic()
                 if due >= _Due.CHECKPOINT:
                     watch.require_finite_weights()
                     if ends_epoch:
-                        row = state.end_epoch(optimiser.param_groups[0]["lr"])
+                        row = state.end_epoch(step.optimiser.param_groups[0]["lr"])
                         log(f"  epoch {row['epoch']}/{settings.epochs}: loss {row['loss']:.5g}, {row['seconds']:.1f} s")
                     checkpoints.save(state)
                     saved_at = time.monotonic()

@@ -62,10 +62,10 @@ def _job_limit() -> float:
 def recompute_activations(encoder: nn.Module) -> None:
     """Keep only each block's input, and run the block again in the backward pass."""
     for block in blocks(encoder):
-        block.forward = partial(_recomputed, type(block).forward, block)
+        block.forward = partial(_recomputed, block.forward)
 
 
-def _recomputed(forward: Callable[[nn.Module, Tensor], Tensor], block: nn.Module, images: Tensor) -> Tensor:
+def _recomputed(forward: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
-        return forward(block, images)
-    return checkpoint(forward, block, images, use_reentrant=False, preserve_rng_state=False)
+        return forward(images)
+    return checkpoint(forward, images, use_reentrant=False, preserve_rng_state=False)

@@ -1,0 +1,87 @@
+"""Faster ways to run some layers. Each replaces a `forward`, and leaves weights and results as they are."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv2d, conv3d, pad
+
+from medkdu.models.encoders import blocks
+
+
+def speed_up(module: nn.Module, device: torch.device, precision: str) -> None:
+    if device.type == "mps":  # which has no channels-last in 3D
+        return
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d):
+            # Channels-last weights make every activation channels-last too.
+            layer.weight.data = layer.weight.data.to(memory_format=_channels_last(layer.weight))
+        if device.type != "cpu" or not isinstance(layer, nn.Conv2d | nn.Conv3d):
+            continue
+        if layer.in_channels == 1 and (layer.kernel_size[0], layer.stride[0], layer.padding[0]) == (7, 2, 3):
+            layer.forward = partial(_folded_stem, layer)  # type: ignore[method-assign]
+        elif isinstance(layer, nn.Conv3d) and precision == "bf16":
+            layer.forward = partial(_guarded_convolution, layer)  # type: ignore[method-assign]
+    for block in blocks(module):
+        if type(block).__name__ == "_Transition" and device.type == "cpu":
+            block.forward = partial(_pool_first, block)
+
+
+def _channels_last(like: Tensor) -> torch.memory_format:
+    return torch.channels_last_3d if like.ndim == 5 else torch.channels_last
+
+
+def _guarded_convolution(layer: nn.Conv3d, images: Tensor) -> Tensor:
+    """On CPUs with AVX-512 BF16, torch 2.14 returns garbage weight gradients for an input of depth 2."""
+    if images.shape[2] != 2 or layer.kernel_size[0] == 1:
+        return nn.Conv3d.forward(layer, images)
+    with torch.autocast("cpu", enabled=False):
+        return nn.Conv3d.forward(layer, images.float())
+
+
+def _folded_stem(layer: nn.Conv2d | nn.Conv3d, images: Tensor) -> Tensor:
+    """One channel wastes most of a vector register. With each 2×2(×2) cell as channels, the stride becomes 1."""
+    if torch.is_autocast_enabled("cpu"):
+        images = images.to(torch.get_autocast_dtype("cpu"))
+    images = pad(images, [x for side in reversed(images.shape[2:]) for x in (4, 2 + side % 2)])
+    weight = pad(layer.weight, (1, 0) * (images.ndim - 2))
+    return (conv3d if images.ndim == 5 else conv2d)(_fold(images), _fold(weight), layer.bias)
+
+
+def _fold(x: Tensor) -> Tensor:
+    """(n, 1, 2a, 2b, ...) -> (n, 2·2·…, a, b, ...), channels-last."""
+    axes = x.ndim - 2
+    cells = x.reshape(len(x), *(part for side in x.shape[2:] for part in (side // 2, 2)))
+    return cells.permute(0, *range(1, 2 * axes, 2), *range(2, 2 * axes + 1, 2)).flatten(axes + 1).movedim(-1, 1)
+
+
+def _pool_first(transition: Any, images: Tensor) -> Tensor:
+    """DenseNet's transition. Averaging commutes with its 1×1 convolution, which then has far less to do."""
+    return transition.conv(_Halve.apply(transition.relu(transition.norm(images))))
+
+
+class _Halve(torch.autograd.Function):
+    """Average pooling by 2 that stays channels-last, which torch's own does not in 3D."""
+
+    @staticmethod
+    def forward(ctx: Any, images: Tensor) -> Tensor:
+        ctx.shape = images.shape
+        for axis, side in enumerate(images.shape[2:], start=2):
+            images = torch.add(*images.narrow(axis, 0, side - side % 2).unflatten(axis, (-1, 2)).unbind(axis + 1))
+        return images.div_(2 ** (images.ndim - 2))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        whole = torch.empty(ctx.shape, dtype=gradient.dtype, memory_format=_channels_last(gradient))
+        cells, share = (
+            whole.zero_() if any(side % 2 for side in ctx.shape[2:]) else whole,
+            gradient / 2 ** (gradient.ndim - 2),
+        )
+        for axis in reversed(range(2, gradient.ndim)):
+            cells, share = (
+                cells.narrow(axis, 0, 2 * gradient.shape[axis]).unflatten(axis, (-1, 2)),
+                share.unsqueeze(axis + 1),
+            )
+        cells.copy_(share)
+        return whole
