@@ -12,6 +12,7 @@ image:
   shape: [40, 48, 40]
   spacing: 4.2
 augment:
+  - Contrast: { log_gamma: 0.3 }
   - Cutout: { fraction: 0.25 }
 
 model:

@@ -60,3 +60,16 @@ def test_distances_are_in_millimetres():
 def test_a_bad_transform_is_refused_at_once(step, message):
     with pytest.raises(InputError, match=message):
         augmentation(tiny(augment=[step]))
+
+
+def test_mirror_shift_and_contrast_are_torchios_at_the_same_draw():
+    image = torch.zeros(1, 9, 9, 9)
+    image[0, 2:7, 2:7, 2:7] = torch.rand(5, 5, 5)
+    u = np.array([[0.0, 0.5, 0.99, 0.0]])
+    mirror, shift, contrast = (
+        x(image[None].clone(), u)[0] for x in augmentation(tiny(augment="Mirror,Shift,Contrast")).batched
+    )
+    assert torch.equal(mirror, tio.Flip("LR")(image))
+    torch.testing.assert_close(shift, tio.Crop((2, 0, 0, 0, 0, 2))(tio.Pad((0, 2, 0, 0, 2, 0))(image)))
+    powered = tio.RandomGamma((-0.3, -0.3))(image)
+    torch.testing.assert_close(contrast, (powered - powered.mean()) / powered.std() * image.std() + image.mean())

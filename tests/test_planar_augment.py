@@ -34,7 +34,7 @@ def test_draws_are_uniform_and_independent():
     assert np.abs(np.sort(u, axis=0) - np.linspace(0, 1, 20000)[:, None]).max() < 0.015
 
 
-@pytest.mark.parametrize("size", [(8, 8), (20, 28), (100, 120)])
+@pytest.mark.parametrize("size", [(8, 8), (20, 28), (100, 120), (130, 140)])
 def test_crops(size):
     crop = RandomResizedCrop(size=size)
     assert_each(

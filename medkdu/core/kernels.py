@@ -12,13 +12,12 @@ from medkdu.errors import InputError
 def squared_distances(rows: Tensor) -> Tensor:
     """(n, p) -> (n, n). Centred first: far from zero, the expansion below would cancel to noise."""
     centred = rows - rows.mean(0)
-    gram = centred @ centred.T
-    norms = gram.diagonal()
-    return norms[:, None] + norms[None, :] - 2 * gram
+    norms = centred.square().sum(1)
+    return torch.addmm(norms, centred, centred.T, alpha=-2).add_(norms[:, None])
 
 
 def _rbf(prior: Tensor, sigma: float) -> Tensor:
-    return torch.exp(squared_distances(prior).clamp_min(0) / (-2 * sigma**2))
+    return squared_distances(prior).clamp_min_(0).fill_diagonal_(0).div_(-2 * sigma**2).exp_()
 
 
 def _laplacian(prior: Tensor, sigma: float) -> Tensor:

@@ -92,9 +92,9 @@ def _centroids(z: Tensor) -> Tensor:
 
 def _uniformity(centroids: Tensor, t: float, like: Tensor) -> Tensor:
     n = len(centroids)
-    own = torch.eye(n, dtype=torch.bool, device=centroids.device)
-    exponents = (-t * squared_distances(centroids)).masked_fill(own, -math.inf)
-    loss = exponents.logsumexp((0, 1)) - math.log(n * (n - 1))
+    exponents = squared_distances(centroids).mul_(-t).fill_diagonal_(-math.inf)
+    highest = exponents.detach().max()
+    loss = exponents.sub_(highest).exp_().sum().log() + highest - math.log(n * (n - 1))
     return loss.to(torch.promote_types(like.dtype, torch.float32)).to(like.device)
 
 

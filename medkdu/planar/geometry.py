@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
-from torch.nn.functional import grid_sample
+from torch.nn.functional import grid_sample, interpolate
 
 from medkdu.data.augmentation import Probability, Transform, beside, between
 
@@ -48,7 +48,16 @@ class RandomResizedCrop(Transform):
 
 
 def resized_crops(images: Tensor, boxes: np.ndarray, size: tuple[int, int]) -> Tensor:
-    """Antialiased bilinear resizing is a matrix on each axis."""
+    """Antialiased bilinear resizing is a matrix on each axis. On a CPU, large images are faster one at a time."""
+    if images.is_cpu and min(size) > 128:
+        crops = [
+            x[None, :, top : top + h, left : left + w]
+            for x, (top, left, h, w) in zip(images, boxes.tolist(), strict=True)
+        ]
+        shrink = (boxes[:, 2:] > size).any(1).tolist()
+        return torch.cat(
+            [interpolate(x, size, mode="bilinear", antialias=own) for x, own in zip(crops, shrink, strict=True)]
+        )
     down, across = (_weights(boxes[:, axis], boxes[:, axis + 2], images, axis, size[axis]) for axis in (0, 1))
     return down[:, None] @ (images.flatten(1, 2) @ across.mT).unflatten(1, images.shape[1:3])
 
@@ -87,7 +96,8 @@ class RandomRotation(Transform):
         angles = np.radians(between(u[:, 0], -self.degrees, self.degrees))
         (height, width), cos, sin = images.shape[2:], np.cos(angles), np.sin(angles)
         x, y = ((2 * np.arange(side) + 1) / side - 1 for side in (width, height))
-        along = np.stack([np.outer(cos, x), np.outer(sin * width / height, x)], axis=2)
-        down = np.stack([np.outer(-sin * height / width, y), np.outer(cos, y)], axis=2)
-        grid = beside(along, images)[:, None] + beside(down, images)[:, :, None]
-        return grid_sample(images, grid, align_corners=False)
+        along = beside(np.stack([np.outer(cos, x), np.outer(sin * width / height, x)], axis=2), images)
+        down = beside(np.stack([np.outer(-sin * height / width, y), np.outer(cos, y)], axis=2), images)
+        # As complex numbers, the sum runs along whole rows and not over pairs.
+        grid = torch.view_as_complex(along)[:, None] + torch.view_as_complex(down)[:, :, None]
+        return grid_sample(images, torch.view_as_real(grid), align_corners=False)
