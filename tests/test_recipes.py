@@ -48,6 +48,18 @@ def test_yaml_guesses_nothing(tmp_path, encoding):
     assert (config.seed, config.train.lr, config.eval.covariates) == (10, 1e-4, ("NO", "1.10", "âge"))
 
 
+def test_keywords_take_any_case(tmp_path):
+    config = load_recipe(
+        recipe(tmp_path, "modality:\xa0XRay\nmethod: MoCo-v2\nloss: {kernel: RBF, sigma: Auto}", "utf-8")
+    )
+    assert (config.image.shape, config.method, config.loss.kernel, config.loss.sigma) == (
+        (224, 224),
+        "mocov2",
+        "rbf",
+        "auto",
+    )
+
+
 def test_overrides_take_short_forms():
     words = ["eval.targets=age,sex", "image.shape=64", "loss.ridge=null", "augment=[cutout, {RandomFlip: {p: 5e-1}}]"]
     config = load_recipe("bipolar", parse_overrides(words))

@@ -7,10 +7,10 @@ scalar but null stays text, and the schema alone decides what is a number.
 from collections.abc import Hashable
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from medkdu.errors import InputError, did_you_mean, listing, refuse
 from medkdu.files import read_text
@@ -24,6 +24,13 @@ class Section(BaseModel):
         allow_inf_nan=False,
         str_strip_whitespace=True,
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _keywords_in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        keywords = [word for part in (kind, *get_args(kind)) if get_origin(part) is Literal for word in get_args(part)]
+        return value.strip().lower() if isinstance(value, str) and value.strip().lower() in keywords else value
 
 
 S = TypeVar("S", bound=Section)
@@ -47,7 +54,7 @@ class _TextLoader(yaml.SafeLoader):
 
 def parse_yaml(text: str, source: str) -> Any:
     try:
-        return yaml.load(text, _TextLoader)
+        return yaml.load(text.replace(":\xa0", ": "), _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(

@@ -242,7 +242,7 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _start_from_the_modality(cls, content: dict[str, Any]) -> dict[str, Any]:
-        modality, content = str(content.get("modality", "mri")), dict(content)
+        modality, content = str(content.get("modality", "mri")).strip().lower(), dict(content)
         for key, start in _STARTS.get(modality, {}).items():
             given = content.get(key, start)
             content[key] = start | given if isinstance(start, dict) and isinstance(given, dict) else given
