@@ -18,7 +18,7 @@ VALUES = np.random.default_rng(0).normal(size=(36, 3)).round(4)
 def prior_of(root, tmp_path, **overrides):
     """The whole cohort's prior, fitted without the first site."""
     plan = plan_tiny(root, **overrides)
-    return steps.prior(plan, RunFolder(tmp_path / "run"), plan.fits[0])[1]
+    return steps.scored_prior(plan, RunFolder(tmp_path / "run"), plan.fits[0])
 
 
 def from_file(root, tmp_path, name, **overrides):

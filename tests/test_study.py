@@ -10,6 +10,7 @@ import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
+from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 from support import TINY, command, editing, run_tiny, same_tensors, score, snapshot, table_of, write_cohort
 
@@ -58,7 +59,10 @@ def test_the_model_folder_alone_scores_a_scan(finished, clean_root):
     np.testing.assert_allclose(features, stored, atol=1e-5)
     probe = {key[4:]: x for key, x in load_file(finished / "model/probes.safetensors").items() if key[:4] == "age/"}
     predicted = ((features - probe["mean"]) / probe["scale"]) @ probe["weight"].T + probe["bias"]
-    assert np.corrcoef(predicted[:, 0], table["age"].astype(float))[0, 1] > 0.8
+    ridge = Ridge(36 * probe["penalty"].item()).fit(
+        x := (stored - stored.mean(0)) / probe["scale"].numpy(), table["age"].astype(float)
+    )
+    np.testing.assert_allclose(predicted[:, 0], ridge.predict(x), atol=0.05)
 
 
 def test_a_multi_class_target_without_a_kernel_or_covariates(root, tmp_path):

@@ -113,7 +113,9 @@ def test_resampling_keeps_things_where_they_are_in_the_world(tmp_path, spacing, 
     affine = from_matvec(matrix, [3, 1, -2] - matrix @ shape / 2)
     world = apply_affine(affine, np.moveaxis(np.indices(shape), 0, -1))
     blob = np.exp(-((world - [8, -6, 4]) ** 2).sum(-1) / 32).astype(np.float32)
-    image = prepared(save(tmp_path / "a.nii", blob, affine), shape=32, spacing=2, centre=0, normalise="none").image[0]
+    image = prepared(
+        save(tmp_path / "a.nii", blob, affine), shape=(32,) * 3, spacing=2, centre=0, normalise="none"
+    ).image[0]
     centre = (np.indices(image.shape) * image).sum((1, 2, 3)) / image.sum()
     np.testing.assert_allclose((centre - 16) * 2, [8, -6, 4], atol=0.1)
 

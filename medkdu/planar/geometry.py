@@ -54,7 +54,7 @@ def resized_crops(images: Tensor, boxes: np.ndarray, size: tuple[int, int]) -> T
             x[None, :, top : top + h, left : left + w]
             for x, (top, left, h, w) in zip(images, boxes.tolist(), strict=True)
         ]
-        shrink = (boxes[:, 2:] > size).any(1).tolist()
+        shrink = [h > size[0] or w > size[1] for *_, h, w in boxes.tolist()]
         return torch.cat(
             [interpolate(x, size, mode="bilinear", antialias=own) for x, own in zip(crops, shrink, strict=True)]
         )

@@ -76,7 +76,8 @@ def _cohort(content: Content) -> list[dict[str, object]]:
 def _describe(column: pd.Series) -> str:
     present = column.dropna()
     counts = present.value_counts()
-    parts = [f"{count} {f'of {value}' if str(value).isdigit() else value}" for value, count in sorted(counts.items())]
+    names = {"0": "no", "1": "yes"} if set(counts.index) <= {"0", "1"} else {}
+    parts = [f"{count} {names.get(x, f'× {x}' if str(x)[0].isdigit() else x)}" for x, count in sorted(counts.items())]
     if len(parts) > 6:
         parts = [f"{len(counts)} classes, of {counts.min()} to {counts.max()} each"]
     if column.dtype == float and present.nunique() > 2:
