@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-WARMUP, STEPS = 3, 3
+WARMUP, STEPS = 2, 5
 # Name -> peer, batch, side, and medkdu's recipe.
 TRAINING = {
     "resnet18-32": ("lightly", 128, 32, "cifar10 data.layout=npz"),
@@ -48,12 +48,18 @@ def call(*words: object, cwd: Path | None = None) -> dict:
     return json.loads(done.stdout)
 
 
+def precisions() -> tuple[str, ...]:
+    """Where bf16 is only emulated, its timings would say nothing."""
+    probe = "import torch, medkdu.training.hardware as h; print(int(torch.cuda.is_available() or h.cpu_has_bf16()))"
+    return ("fp32", "bf16") if call("-c", probe) else ("fp32",)
+
+
 def training(peer: str, batch: int, side: int, recipe: str) -> dict[str, dict]:
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
         (root := Path(scratch, "data")).mkdir()
         write_noise(root, peer, batch, side)
-        for precision in ("fp32", "bf16"):
+        for precision in precisions():
             keys = (
                 f"data.root={root}",
                 "data.simulated=true",

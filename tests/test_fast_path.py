@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support import TINY, command
 from medkdu.config.schema import Model, Train
 from medkdu.core.seeds import seeded
 from medkdu.models.encoders import build_encoder
+from medkdu.training.checkpoints import read_log
 from medkdu.training.hardware import choose_hardware
 
 ACCELERATED = torch.cuda.is_available() or torch.backends.mps.is_available()
@@ -54,3 +56,41 @@ def test_bench_writes_its_figures_once(clean_root, tmp_path, capsys, with_data):
     forward = 2 * 27 * (64 * 16 + 8 * 16 * 32 + 32 * 64 + 64 * 128 + 128 * 256)
     assert (found["gflop_per_view"], found["simulated"]) == (pytest.approx(3 * forward / 1e9, rel=0.01), not with_data)
     assert command(*words) == 2
+
+
+@pytest.mark.parametrize("sides", [(32, 32, 37), (45, 64)])
+def test_a_dense_block_in_training_is_monais(sides, monkeypatch):
+    monkeypatch.setattr("medkdu.models.dense._VALUES_AT_ONCE", 5000)
+    with seeded(0):
+        plain = build_encoder(Model(), (1, *sides)).features.denseblock1
+        images, direction = (torch.randn(3, width, *(side // 4 for side in sides)) for width in (64, 256))
+        for parameter in plain.parameters():
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    fast, rough = copy.deepcopy(plain), copy.deepcopy(plain)
+    choose_hardware(Train(device="cpu", precision="fp32")).place(fast)
+    (hardware := choose_hardware(Train(device="cpu", precision="bf16"))).place(rough)
+    assert "forward" in vars(fast)
+
+    def gradients(block, x):
+        (block(x.requires_grad_()) * direction).sum().backward()
+        return [x.grad, *(parameter.grad for parameter in block.parameters())]
+
+    expected = gradients(plain, images.clone())
+    with hardware.autocast():
+        in_bf16 = gradients(rough, images.bfloat16())
+    for true, exact, near in zip(expected, gradients(fast, images.clone()), in_bf16, strict=True):
+        assert (exact - true).norm() <= 0.01 * true.norm()
+        assert (near - true).norm() <= 0.3 * true.norm()
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_compiled_encoder_trains_alike(clean_root, tmp_path):
+    losses = []
+    for compiled in (False, True):
+        keys = "method=du", "prior.kind=none", "train.optimizer=sgd", "train.batch_size=36", f"train.compile={compiled}"
+        out = tmp_path / str(compiled)
+        assert command("pretrain", TINY, f"data.root={clean_root}", *keys, "--out", out, "--fold", "all") == 0
+        losses.append([row["loss"] for row in read_log(out / "fits/all-sites/du")])
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)

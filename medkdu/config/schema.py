@@ -174,6 +174,7 @@ class Train(Section):
     batch_size: AtLeastTwo = 64
     micro_batch: Annotated[AtLeastTwo | Literal["auto"] | None, expecting('a number from 2 up, or "auto"')] = None
     checkpointing: bool = False
+    compile: bool = False
     save_minutes: NonNegativeFloat = 15.0
     views: PositiveInt = 2
     optimizer: Literal["adam", "adamw", "sgd", "lars"] = "adam"

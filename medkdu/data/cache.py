@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,13 +63,13 @@ def stamp(path: Path) -> str:
 
 
 def source_keys(cohort: Cohort) -> list[str]:
-    stamped = cache(stamp)
-    return [cache_key(stamped(path), item) for path, item in cohort.sources]
+    stamped = lru_cache(256)(stamp)
+    return [cache_key(stamped(path), item) for path, item in cohort.sources()]
 
 
 def prepare(cohort: Cohort, modality: Modality, config: Config) -> Scans:
     """Fill the cache, and refuse all unreadable images together."""
-    data, image, sources = cohort.data, config.image, cohort.sources
+    data, image = cohort.data, config.image
     settings = [image.stored, image.spacing, image.centre, image.normalise, data.orientation, data.voxel_mm]
     folder = cache_folder(config) / "images" / cache_key(config.modality, modality.version, data.folder, settings)
     shape, dtype = (config.colours, *image.stored), "uint8" if modality.read else "float32"
@@ -77,9 +77,9 @@ def prepare(cohort: Cohort, modality: Modality, config: Config) -> Scans:
     keys, entries = source_keys(cohort), _read_index(folder, size)
     todo = [row for row, key in enumerate(keys) if key not in entries]
 
-    def read(row: int) -> Prepared | InputError:
+    def read(source: tuple[Path, int]) -> Prepared | InputError:
         try:
-            return modality.prepare(*sources[row], data, image)
+            return modality.prepare(*source, data, image)
         except InputError as error:
             return error
 
@@ -93,7 +93,7 @@ def prepare(cohort: Cohort, modality: Modality, config: Config) -> Scans:
         ):
             for start in range(0, len(todo), step):
                 rows, shard = todo[start : start + step], {}
-                for row, found in zip(rows, pool.map(read, rows), strict=True):
+                for row, found in zip(rows, pool.map(read, cohort.sources(rows)), strict=True):
                     if isinstance(found, InputError):
                         problems.append(str(found))
                     else:
@@ -148,9 +148,9 @@ def _check_room(folder: Path, needed: int) -> None:
 def _warnings(cohort: Cohort, entries: Sequence[_Entry]) -> list[str]:
     files = defaultdict(list)
     grids = Counter(entry.grid for entry in entries)
-    for name, (path, item), entry in zip(cohort.ids.tolist(), cohort.sources, entries, strict=True):
+    for name, (path, item), entry in zip(cohort.ids, cohort.sources(), entries, strict=True):
         for note, detail in entry.notes.items():
-            shown = path.name if item < 0 else name
+            shown = path.name if item < 0 else str(name)
             files[note].append(f"{shown}: {detail}" if detail else shown)
     warnings = [f"{len(names)} scan(s) ({listing(names, 5)}): {note}" for note, names in files.items()]
     if len(grids) > 1:

@@ -1,7 +1,7 @@
 """A checked table of samples."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -63,10 +63,9 @@ class Cohort:
     def unlabelled(self) -> np.ndarray:
         return self.samples["split"].str.startswith("unlabel").to_numpy(bool)
 
-    @property
-    def sources(self) -> list[tuple[Path, int]]:
+    def sources(self, rows: Sequence[int] | slice = slice(None)) -> Iterator[tuple[Path, int]]:
         """Each sample's file, and its position in that file or -1."""
-        return list(zip(self.samples["path"], self.samples["item"].tolist(), strict=True))
+        return zip(map(Path, self.samples["path"].iloc[rows]), self.samples["item"].iloc[rows].tolist(), strict=True)
 
     @property
     def missing_remedy(self) -> str:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -124,7 +125,8 @@ def _text_rows(path: Path) -> tuple[Rows, str]:
 
     try:
         delimiter = max(",\t;|", key=fit)
-        rows = list(enumerate(reader(delimiter), start=1))
+        # Most cells repeat a few values, and are kept once.
+        rows = [(number, list(map(sys.intern, row))) for number, row in enumerate(reader(delimiter), start=1)]
     except csv.Error as error:
         raise InputError(f"{path}: not a readable table ({error}). Look for an unclosed quote.") from error
     for number, row in rows:

@@ -3,8 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from medkdu.config.schema import Config
+from medkdu.data.augmentation import Augmentation
+from medkdu.data.scans import Scans
 from medkdu.methods import contrastive, genesis, momentum, supervised
 from medkdu.methods.parts import Parts
+from medkdu.training.batches import Batches
 from medkdu.training.objectives import Objective
 
 
@@ -16,6 +20,10 @@ class Method:
     least_views: int = 2
     views: int | None = None
     augmented: bool = True
+
+    def batches(self, scans: Scans, config: Config, augmentation: Augmentation) -> Batches:
+        views, augmentation = self.views or config.train.views, augmentation if self.augmented else Augmentation()
+        return Batches(scans, config.train.batch_size, config.seed, views, augmentation)
 
 
 # `vae` is not here: its encoder is the network that the VAE prior trains.

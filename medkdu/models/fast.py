@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, conv3d, pad
 
+from medkdu.models.dense import dense_block
 from medkdu.models.encoders import blocks
 
 
@@ -26,6 +27,14 @@ def speed_up(module: nn.Module, device: torch.device, precision: str) -> None:
     for block in blocks(module):
         if type(block).__name__ == "_Transition" and device.type == "cpu":
             block.forward = partial(_pool_first, block)
+    for block in module.modules():
+        # Layers that are checkpointed have a `forward` of their own, which must be called.
+        if (
+            type(block).__name__ == "_DenseBlock"
+            and device.type == "cpu"
+            and "forward" not in vars(next(block.children()))
+        ):
+            block.forward = partial(dense_block, block)  # type: ignore[method-assign]
 
 
 def _channels_last(like: Tensor) -> torch.memory_format:

@@ -41,7 +41,7 @@ class PretrainedPrior(Prior):
     @torch.no_grad()
     def _features(self, cohort: Cohort, modality: Modality) -> Features:
         """Nothing is fitted, so every fold and run shares them."""
-        kind, read, sources = self.config.prior.kind, modality.read, cohort.sources
+        kind, read, sources = self.config.prior.kind, modality.read, list(cohort.sources())
         sample = self.preprocess(np.linspace(0, 1, 40 * 56, dtype=np.float32).reshape(1, 40, 56))
         key = cache_key(
             sample[:, ::16, ::16].tolist(),

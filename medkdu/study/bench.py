@@ -16,8 +16,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from medkdu.config.schema import KERNEL_METHODS, Config, Data
-from medkdu.data.augmentation import Augmentation
-from medkdu.data.cache import cache_folder, prepare
+from medkdu.data.cache import prepare
 from medkdu.data.cohort import Cohort
 from medkdu.data.modality import Modality
 from medkdu.data.scans import Scans
@@ -25,12 +24,11 @@ from medkdu.errors import InputError
 from medkdu.methods import METHODS
 from medkdu.methods.parts import Parts
 from medkdu.models.encoders import check_shape
-from medkdu.study.folder import require_outside_data
+from medkdu.study.folder import check_cache
 from medkdu.study.modalities import modality_named
 from medkdu.study.steps import initial_encoder
 from medkdu.training import world
 from medkdu.training.allocator import reusing_memory
-from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import State
 from medkdu.training.hardware import Hardware
 from medkdu.training.stepper import Stepper
@@ -45,8 +43,7 @@ def bench(config: Config, steps: int, warmup: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch, reusing_memory():
         with world.in_turn():
             scans = _images(config, modality) if config.data.given else _noise(config, modality, Path(scratch))
-        augmentation = modality.augmentation(config) if method.augmented else Augmentation()
-        batches = Batches(scans, config.train.batch_size, config.seed, method.views or config.train.views, augmentation)
+        batches = method.batches(scans, config, modality.augmentation(config))
         prior = torch.randn(len(scans), 1 if config.method == "supervised" else 64, generator=torch.Generator())
         objective = method.build(Parts(config, initial_encoder(config), 8.0, (0,)))
         step = Stepper(
@@ -125,7 +122,7 @@ def processor() -> str:
 
 
 def _images(config: Config, modality: Modality) -> Scans:
-    require_outside_data(cache_folder(config), config, "the cache", "Set cache=DIR to a folder outside it.")
+    check_cache(config)
     return prepare(modality.load_cohort("data", config), modality, config)
 
 

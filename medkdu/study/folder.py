@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from medkdu.config.documents import validate
 from medkdu.config.recipes import dump_recipe, flatten
 from medkdu.config.schema import Config
+from medkdu.data.cache import cache_folder
 from medkdu.errors import InputError, listing
 from medkdu.files import PARTIAL, read_json, write_json, write_text
 
@@ -107,6 +108,10 @@ class RunFolder:
             raise InputError(f"{self.path}: another process is running here. Wait for it. {_ELSEWHERE}") from None
         except OSError as error:
             raise InputError(f"{self.path}: cannot be written ({error.strerror}). {_ELSEWHERE}") from error
+
+
+def check_cache(config: Config) -> None:
+    require_outside_data(cache_folder(config), config, "the cache", "Set cache=DIR to a folder outside it.")
 
 
 def require_outside_data(path: Path, config: Config, what: str, remedy: str) -> None:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from medkdu.config.schema import Config
 from medkdu.data.augmentation import Augmentation
-from medkdu.data.cache import cache_folder, prepare
+from medkdu.data.cache import prepare
 from medkdu.data.cohort import Cohort
 from medkdu.data.modality import Modality
 from medkdu.data.scans import Scans
@@ -24,7 +24,7 @@ from medkdu.priors import PRIORS, Prior
 from medkdu.priors.refine import nuisance
 from medkdu.study import audit
 from medkdu.study.design import Design, make_design
-from medkdu.study.folder import require_outside_data
+from medkdu.study.folder import check_cache
 from medkdu.study.modalities import modality_named
 from medkdu.study.scorable import check_target
 from medkdu.study.targets import read_targets
@@ -76,7 +76,7 @@ class Plan:
     def tested(self) -> Cohort:
         return self.cohort.take(self.design.tested)
 
-    @property
+    @cached_property
     def tested_targets(self) -> list[Target]:
         return [target.scored(self.design.tested) for target in self.targets]
 
@@ -117,7 +117,7 @@ def make_plan(config: Config) -> Plan:
     """The cheap checks come first, so that a typing error does not wait for the cache."""
     if not config.data.given and not config.data.download:
         raise InputError("The recipe names no data. Add data.root=FOLDER, the folder with the scans and table.")
-    require_outside_data(cache_folder(config), config, "the cache", "Set cache=DIR to a folder outside it.")
+    check_cache(config)
     modality = modality_named(config.modality)
     choose_hardware(config.train)
     warnings = check_shape(config.model, config.image.shape)

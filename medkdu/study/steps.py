@@ -11,7 +11,6 @@ from torch import nn
 from medkdu.config.schema import KERNEL_METHODS, Config
 from medkdu.core.bandwidth import kept_share, solve_sigma
 from medkdu.core.seeds import seeded
-from medkdu.data.augmentation import Augmentation
 from medkdu.data.features import Features, Seen
 from medkdu.errors import TrainingError
 from medkdu.files import read_json, write_json
@@ -66,9 +65,7 @@ def scored_prior(plan: Plan, run: RunFolder, fit: Fit) -> Features | None:
 
 def pretrain(plan: Plan, run: RunFolder, fit: Fit) -> nn.Module:
     config, weights = plan.config, run.fit(fit.name) / "encoder.safetensors"
-    encoder = initial_encoder(config)
-    if config.method == "vae":
-        encoder = VAE(torch.zeros(config.input_shape), torch.ones(()), config.prior.dim, config.prior.network)
+    encoder = blank_vae(config) if config.method == "vae" else initial_encoder(config)
     if world.agree(weights.exists()):
         load_weights(weights, encoder)
         return encoder
@@ -87,8 +84,7 @@ def pretrain(plan: Plan, run: RunFolder, fit: Fit) -> nn.Module:
 
 def _train(plan: Plan, run: RunFolder, fit: Fit, encoder: nn.Module) -> None:
     config, folder, method = plan.config, run.fit(fit.name), METHODS[plan.config.method]
-    views, augmentation = method.views or config.train.views, plan.augmentation if method.augmented else Augmentation()
-    batches = Batches(fit.train, config.train.batch_size, config.seed, views, augmentation)
+    batches = method.batches(fit.train, config, plan.augmentation)
     values, sigma = None, None
     if config.method in KERNEL_METHODS and (features := prior(plan, run, fit)):
         values = torch.from_numpy(features.rows(fit.train.cohort.ids))
@@ -121,6 +117,10 @@ def initial_encoder(config: Config) -> nn.Module:
     """Where every fit starts, and so also the `random` baseline."""
     with seeded(config.seed, "encoder"):
         return build_encoder(config.model, config.input_shape)
+
+
+def blank_vae(config: Config) -> VAE:
+    return VAE(torch.zeros(config.input_shape), torch.ones(()), config.prior.dim, config.prior.network)
 
 
 def _embedding(plan: Plan, folder: Path, encoder: Callable[[], nn.Module], seen: Seen) -> Features:

@@ -11,7 +11,7 @@ from medkdu.config.schema import Train
 def build_optimiser(module: nn.Module, train: Train, device: torch.device) -> torch.optim.Optimizer:
     """Adam and SGD decay every parameter. AdamW and LARS spare biases and norms, as is their custom."""
     parameters = [p for p in module.parameters() if p.requires_grad]
-    fused = device.type == "cuda"  # which also lets loss scaling skip a step without asking the host
+    fused = device.type != "mps"  # on CUDA this also lets loss scaling skip a step without asking the host
     if train.optimizer == "adam":
         return torch.optim.Adam(
             parameters, train.lr, (train.momentum, 0.999), weight_decay=train.weight_decay, fused=fused

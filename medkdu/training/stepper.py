@@ -22,9 +22,9 @@ class Stepper:
     def __init__(self, objective: Objective, batches: Batches, settings: Train, prior: Tensor | None) -> None:
         self.objective, self.batches, self.settings, self.prior = objective, batches, settings, prior
         self.hardware = choose_hardware(settings)
-        self.hardware.place(objective.train())
         if settings.checkpointing:
             recompute_activations(objective)
+        self.hardware.place(objective.train())
         self.optimiser = build_optimiser(objective, settings, self.hardware.device)
         self.scaler = torch.GradScaler(self.hardware.device.type, enabled=self.hardware.precision == "fp16")
         self.watch = Watch(objective, batches)
@@ -37,6 +37,8 @@ class Stepper:
             state.micro_batch = (
                 choose_micro_batch(objective, views, self.hardware) if automatic else settings.micro_batch
             )
+        if settings.compile and "encode" not in vars(objective):  # only now, since measuring a chunk copies it
+            objective.encode = torch.compile(objective.encode)  # type: ignore[method-assign]
         for group in self.optimiser.param_groups:
             group["lr"] = learning_rate(settings, state.step, self.batches.steps)
         self.optimiser.zero_grad()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -74,7 +75,7 @@ def read(section: str, data: Data, found: dict[str, Path]) -> Cohort:
             ]
         )
         tables[table] = cells.assign(
-            id=["/".join(t.groups()) for t in tails if t], patient_id=[t[1] for t in tails if t]
+            id=["/".join(t.groups()) for t in tails if t], patient_id=[sys.intern(t[1]) for t in tails if t]
         )
         if not find_column(cells, "split"):
             tables[table]["split"] = split
@@ -85,8 +86,8 @@ def read(section: str, data: Data, found: dict[str, Path]) -> Cohort:
     return replace(cohort, data=cohort.data.model_copy(update={"columns": data.columns}))
 
 
-def find_images(cohort: Cohort) -> list[Path]:
-    """By their tails, wherever the patients' folders lie under the root."""
+def find_images(cohort: Cohort) -> list[str]:
+    """By their tails, wherever the patients' folders lie under the root. As text, which is a third of a Path's size."""
     root, homes, seen = cohort.data.folder, defaultdict(list), set()
     for folder, inner, _ in os.walk(root, followlinks=True):
         if (real := os.path.realpath(folder)) in seen:
@@ -102,6 +103,6 @@ def find_images(cohort: Cohort) -> list[Path]:
         if len(matches) != 1:
             cause = f"is in several places ({listing(matches, 2)})" if matches else f"does not exist under {root}"
             problems.append(f"{where}: {tail} {cause}. Check {cohort.section}.root, and that the download is whole.")
-        paths += matches
+        paths += map(str, matches)
     refuse(problems)
     return paths
