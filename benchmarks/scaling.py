@@ -47,7 +47,7 @@ def measure(home: Path, train: bool) -> str:
     from medkdu.study import steps
     from medkdu.study.bench import peak_memory
     from medkdu.study.folder import RunFolder
-    from medkdu.study.plan import make_plan
+    from medkdu.study.planning import make_plan
     from medkdu.training.checkpoints import read_log
 
     plan = make_plan(load_recipe("chexpert", {"data.root": home / "data", "cache": home / "cache", **SMALL}))

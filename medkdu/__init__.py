@@ -13,13 +13,16 @@ if TYPE_CHECKING:
     from medkdu.data.tables import read_table
     from medkdu.study.api import run
     from medkdu.study.modalities import read_image
+    from medkdu.use.estimators import Embedder, LeaveSiteOut
 
 __version__ = "0.1.0"
 
 __all__ = [
     "DecoupledUniformity",
+    "Embedder",
     "InputError",
     "KernelDecoupledUniformity",
+    "LeaveSiteOut",
     "TrainingError",
     "read_image",
     "read_table",
@@ -30,6 +33,8 @@ __all__ = [
 _HOMES = {
     "DecoupledUniformity": "medkdu.core.losses",
     "KernelDecoupledUniformity": "medkdu.core.losses",
+    "Embedder": "medkdu.use.estimators",
+    "LeaveSiteOut": "medkdu.use.estimators",
     "read_image": "medkdu.study.modalities",
     "read_table": "medkdu.data.tables",
     "run": "medkdu.study.api",

@@ -28,6 +28,16 @@ Overrides = Annotated[
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")]
 Fold = Annotated[str | None, typer.Option(metavar="N", help="Train this fold only, or with `all` the final model.")]
+Model = Annotated[Path, typer.Argument(help="A finished run, or its model/ folder.")]
+Files = Annotated[
+    list[str], typer.Argument(metavar="FILE...", help="Scans, folders of a DICOM series, or tables of scans.")
+]
+NewFolder = Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")]
+
+
+class MapMethod(StrEnum):
+    occlusion = "occlusion"
+    gradcam = "gradcam"
 
 
 class Modality(StrEnum):
@@ -61,14 +71,68 @@ def demo(
 
 
 @app.command()
-def check(recipe: Recipe, overrides: Overrides = None) -> None:
-    """Read the data and check the design, without training."""
+def init(
+    folder: Annotated[Path, typer.Argument(help="The folder with the scans.")],
+    table: Annotated[Path | None, typer.Option(metavar="FILE", help="Its table, if that is not obvious.")] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where recipe.yaml and sites.yaml go.")] = Path(),
+) -> None:
+    """Look at a data folder, and write a commented recipe and site file to start from."""
+    from medkdu.starter.write import init
+
+    print(init(folder, table, out))
+
+
+@app.command()
+def check(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(metavar="HTML", help="A new file for the page of thumbnails.")] = None,
+) -> None:
+    """List every problem with the data and the design, without training."""
     loaded = _load(recipe, overrides)
     from medkdu.config.recipes import Sweep
     from medkdu.study.api import check
 
     configs = [point.config for point in loaded.points] if isinstance(loaded, Sweep) else [loaded]
-    print(f"Ready to run, with {len({warning for x in configs for warning in check(x).warnings})} warning(s).")
+    warnings = {warning for at, x in enumerate(configs) for warning in check(x, None if at else out).warnings}
+    print(f"Ready to run, with {len(warnings)} warning(s).")
+
+
+@app.command()
+def predict(
+    model: Model,
+    files: Files,
+    out: Annotated[Path, typer.Option(metavar="CSV", help="A new file for the predictions.")],
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Leave an unusable scan's row empty, and go on.")
+    ] = False,
+) -> None:
+    """Score new scans with a finished model."""
+    from medkdu.use.predict import predict
+
+    print(predict(model, files, out, skip_bad))
+
+
+@app.command()
+def explain(
+    model: Model,
+    files: Files,
+    out: NewFolder,
+    target: Annotated[str | None, typer.Option(metavar="NAME", help="One target. By default, all.")] = None,
+    method: Annotated[MapMethod | None, typer.Option(help="One kind of map. By default, both.")] = None,
+) -> None:
+    """Write maps of where each scan's scores come from."""
+    from medkdu.use.explain import explain
+
+    print(explain(model, files, out, target, [x.value for x in ([method] if method else MapMethod)]))
+
+
+@app.command()
+def export(model: Model, out: NewFolder) -> None:
+    """Write the encoder for plain MONAI or torchvision, the model as ONNX, and a model card."""
+    from medkdu.use.export import export
+
+    print(export(model, out))
 
 
 @app.command()

@@ -2,10 +2,30 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import NamedTuple
 
 
 class InputError(ValueError):
     """Bad input. The message names the file, the cause and the remedy."""
+
+
+class Problem(NamedTuple):
+    """`rows` are the table rows that it spoils, each as its `where`. With none, it stops the whole study."""
+
+    kind: str
+    text: str
+    rows: tuple[str, ...] = ()
+
+
+class ProblemsError(InputError):
+    """Several problems, grouped by kind."""
+
+    def __init__(self, problems: Sequence[Problem], ending: str = "", most: int = 20) -> None:
+        self.problems, lines = list(problems), []
+        for kind, texts in by_kind(problems).items():
+            rest = [f"  ... and {len(texts) - most} more."] * (len(texts) > most)
+            lines += [f"{kind} ({len(texts)}):", *(f"  {text}" for text in texts[:most]), *rest]
+        super().__init__("\n".join(filter(None, [f"{len(problems)} problem(s).", *lines, ending])))
 
 
 class DamagedFileError(InputError):
@@ -14,6 +34,13 @@ class DamagedFileError(InputError):
 
 class TrainingError(RuntimeError):
     """Training could not go on. The last good checkpoint is kept."""
+
+
+def by_kind(problems: Iterable[Problem]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for problem in problems:
+        groups.setdefault(problem.kind, []).append(problem.text)
+    return groups
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
@@ -35,3 +62,9 @@ def refuse(problems: Sequence[str], most: int = 20) -> None:
     if problems:
         rest = [f"... and {len(problems) - most} more."] if len(problems) > most else []
         raise InputError("\n".join([*problems[:most], *rest]))
+
+
+def refuse_rows(kind: str, found: Iterable[tuple[Iterable[str], str]]) -> None:
+    """As `refuse`, for faults that leaving some rows out would cure. Each is those rows, and a message."""
+    if problems := [Problem(kind, text, tuple(rows)) for rows, text in found]:
+        raise ProblemsError(problems)

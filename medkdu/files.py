@@ -17,6 +17,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from medkdu import limits
 from medkdu.errors import DamagedFileError, InputError
 
 FORMAT = 1
@@ -53,6 +54,21 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def require_new(path: Path, folder: bool) -> None:
+    """For an --out, which is never written over. Where a `folder` is wanted, an empty one will do."""
+    if path.exists() and not (folder and path.is_dir() and not any(path.iterdir())):
+        raise InputError(f"{path}: this already exists. Choose another --out.")
+    home = next(parent for parent in path.absolute().parents if parent.exists())
+    if not home.is_dir() or not os.access(home, os.W_OK):
+        raise InputError(f"{path}: nothing can be written in {home}. Choose another --out.")
+
+
+def safe_name(text: str) -> str:
+    """Users' text as one part of a path. Texts that differ stay different."""
+    safe = re.sub(r"[^A-Za-z0-9._+-]+|^[.-]+", "_", text)[-40:]
+    return safe if safe == text else f"{safe}-{zlib.crc32(text.encode(errors='replace')):08x}"
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as scratch:
         scratch.write_bytes(content)
@@ -62,9 +78,11 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int = limits.TABLE_BYTES) -> str:
     """A user's text file, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
     try:
+        if path.stat().st_size > most or path.is_char_device():
+            raise InputError(f"{path}: the file is past the limit of {most / 2**20:.0f} MiB. Check the path.")
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
@@ -88,7 +106,7 @@ def open_array(path: Path) -> np.ndarray:
     """Memory-map an .npy file. Nothing is unpickled."""
     try:
         return np.lib.format.open_memmap(path, mode="r")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path}: not a whole .npy array of numbers ({error}). Copy or save it again.") from error
 
 

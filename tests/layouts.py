@@ -6,6 +6,7 @@ from importlib.resources import files
 
 import numpy as np
 import pandas as pd
+import pydicom
 import torch
 import torchvision
 from PIL import Image
@@ -196,3 +197,34 @@ def write_utzappos(root):
     (root / "ut-zap50k-data").mkdir()
     pd.DataFrame(rows).to_csv(root / "ut-zap50k-data/meta-data-bin.csv", index=False)
     return root
+
+
+def write_series(folder, voxels, affine, enhanced=False, slope=1):
+    """An MR series in shuffled order, without extensions. `voxels` go by column, row and slice."""
+    folder.mkdir(parents=True)
+    lps, series = np.diag([-1, -1, 1, 1]) @ affine, pydicom.uid.generate_uid()
+    spacing, order = np.linalg.norm(lps[:3, :2], axis=0), np.random.default_rng(0).permutation(voxels.shape[2])
+
+    def holding(**values):
+        item = pydicom.Dataset()
+        item.update({key: np.round(x, 6).tolist() if isinstance(x, np.ndarray) else x for key, x in values.items()})
+        return item
+
+    shared = {
+        "PlaneOrientationSequence": [holding(ImageOrientationPatient=(lps[:3, :2] / spacing).T.ravel())],
+        "PixelMeasuresSequence": [holding(PixelSpacing=spacing[::-1])],
+        "PixelValueTransformationSequence": [holding(RescaleSlope=slope, RescaleIntercept=-10)],
+    }
+    places = [holding(ImagePositionPatient=lps[:3] @ [0, 0, at, 1]) for at in order]
+    pixels = np.rint((voxels.T[order] + 10) / slope).astype(np.uint16)
+    for at, frames in enumerate([pixels] if enhanced else pixels):
+        file = holding(Modality="MR", SeriesInstanceUID=series, SOPClassUID=pydicom.uid.MRImageStorage)
+        file.set_pixel_data(frames, "MONOCHROME2", 16)
+        if enhanced:
+            file.SharedFunctionalGroupsSequence = [holding(**shared)]
+            file.PerFrameFunctionalGroupsSequence = [holding(PlanePositionSequence=[place]) for place in places]
+        else:
+            for (item,) in (*shared.values(), [places[at]]):
+                file.update(item)
+        file.save_as(folder / f"IM{at}", enforce_file_format=True)
+    return folder

@@ -12,7 +12,7 @@ import medkdu
 from medkdu import cli
 from medkdu.config.recipes import load_recipe
 from medkdu.files import read_tensors
-from medkdu.study.plan import make_plan
+from medkdu.study.planning import make_plan
 
 TINY = Path(__file__).with_name("tiny.yaml")
 SITES = {"alpha": (6, 6), "beta": (7, 5), "gamma": (5, 7)}
@@ -23,7 +23,7 @@ def save(path, voxels, affine=None, kind=nib.Nifti1Image):
     return path
 
 
-def write_cohort(root, sites=SITES, effect=2.0, prefix="p", seed=0):
+def write_cohort(root, sites=SITES, effect=2.0, prefix="p", seed=0, anatomy=0):
     """Each site has its own pattern, age brightens one corner, and the disease darkens another."""
     random, rows = np.random.default_rng(seed), []
     (root / "scans").mkdir(parents=True)
@@ -32,6 +32,7 @@ def write_cohort(root, sites=SITES, effect=2.0, prefix="p", seed=0):
         for ill in [0] * controls + [1] * patients:
             name, age = f"{prefix}{len(rows):03d}", round(random.uniform(20, 80), 1)
             voxels = 10 + 0.5 * pattern + random.normal(size=(8, 8, 8))
+            voxels += anatomy * np.indices((8, 8, 8)).sum(0)
             voxels[:3, :3, :3] += age / 10
             voxels[5:, 5:, 5:] -= effect * ill
             save(root / "scans" / f"{name}.nii.gz", voxels.astype(np.float32))

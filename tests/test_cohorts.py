@@ -78,10 +78,10 @@ def test_scans_are_found_by_id_without_a_path_column(root, clean_root, layout):
             (root / layout.format(name)).parent.mkdir(parents=True, exist_ok=True)
             (root / path).rename(root / layout.format(name))
     assert_same_scans(root, clean_root)
-    shutil.copy(root / layout.format("03"), root / layout.format("03").replace("T1w", "T2w"))
+    shutil.copy(root / layout.format("03"), root / layout.format("03").replace("T1w", "acq-fast_T1w"))
     with pytest.raises(InputError, match='"03" matches several files'):
         plan_tiny(root)
-    assert_same_scans(root, clean_root, data__pattern="**/*T1w.nii.gz")
+    assert_same_scans(root, clean_root, data__pattern="**/*[0-9]_T1w.nii.gz")
 
 
 def test_spellings_of_one_site_are_one_site(root):

@@ -15,7 +15,7 @@ from medkdu.data.features import Features
 from medkdu.methods import METHODS
 from medkdu.study import steps
 from medkdu.study.folder import RunFolder
-from medkdu.study.plan import make_plan
+from medkdu.study.planning import make_plan
 from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import read_log
 

@@ -9,12 +9,16 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+from scipy import ndimage
 from scipy.stats import ttest_ind
 from support import command, score
 
 from medkdu import read_table
-from medkdu.files import read_json
+from medkdu.config.schema import Data
+from medkdu.files import read_json, read_tensors
+from medkdu.mri.prepare import in_own_space
 from medkdu.mri.simulate import EFFECT_CENTRES_MM, EFFECT_RADIUS_MM
+from medkdu.study.saved import SavedModel
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -82,3 +86,22 @@ def test_the_demo_can_be_run_again_but_not_over_other_files(demo, tmp_path, caps
     (tmp_path / "thesis.tex").touch()
     assert command("demo", "--out", tmp_path) == 2
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_the_maps_find_the_planted_effect(demo, tmp_path):
+    def distance(values, affine):
+        peak = nib.affines.apply_affine(affine, np.unravel_index(values.argmax(), values.shape))
+        return np.linalg.norm(peak - EFFECT_CENTRES_MM, axis=1).min()
+
+    root, model = demo[0] / "simulated/study", SavedModel.load(demo[0])
+    patients = [root / path for path in read_table(root / "participants.tsv").query("diagnosis == 'patient'")["path"]]
+    mean = in_own_space(
+        read_tensors(demo[0] / "maps.safetensors")[0]["diagnosis"], patients[0], -1, Data(), model.config.image
+    )
+    assert distance(ndimage.gaussian_filter(mean.get_fdata(), 1.5), mean.affine) < 1.5 * EFFECT_RADIUS_MM
+    assert (
+        command("explain", demo[0], *patients[:6], "--target", "diagnosis", "--method", "occlusion", "--out", tmp_path)
+        == 0
+    )
+    maps = [nib.load(path).get_fdata() for path in tmp_path.glob("*.nii.gz")]
+    assert distance(np.mean(maps, axis=0), mean.affine) < 1.5 * EFFECT_RADIUS_MM

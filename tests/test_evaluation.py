@@ -8,7 +8,7 @@ from medkdu.evaluation import voxels
 from medkdu.evaluation.folds import assign_folds
 from medkdu.evaluation.metrics import METRICS
 from medkdu.evaluation.probes import fit_probe
-from medkdu.evaluation.scores import score_models
+from medkdu.evaluation.scores import Units, score_models
 from medkdu.evaluation.targets import Target
 from medkdu.report.findings import verdict
 
@@ -34,7 +34,7 @@ def two_columns(score):
 def scored(scores, labels=LABELS, sites=SITES, subjects=SUBJECTS, resamples=400):
     predictions = {model: two_columns(values) for model, values in scores.items()}
     folds = np.unique(sites, return_inverse=True)[1]
-    return score_models(Target("y", labels, ("a", "b")), predictions, sites, subjects, folds, resamples, 0)
+    return score_models(Target("y", labels, ("a", "b")), predictions, Units(sites, subjects, folds, resamples, 0))
 
 
 def test_biobd_falls_into_five_even_folds_of_whole_sites():
@@ -159,6 +159,6 @@ def test_folds_of_one_site_are_not_pooled_for_an_auc():
     others = np.array([LABELS[folds != fold].mean() for fold in folds])
     assert metrics.roc_auc_score(LABELS, others) < 0.49
     scores, _ = score_models(
-        Target("y", LABELS, ("a", "b")), {"m": two_columns(others)}, SITES, SUBJECTS, folds, 100, 0
+        Target("y", LABELS, ("a", "b")), {"m": two_columns(others)}, Units(SITES, SUBJECTS, folds, 100, 0)
     )
     assert scores[0]["value"] == 0.5

@@ -11,7 +11,7 @@ from support import dotted, plan_tiny, run_tiny, score, small
 from medkdu import InputError
 from medkdu.config.recipes import load_recipe
 from medkdu.natural.arrays import cifar_batch
-from medkdu.study.plan import make_plan
+from medkdu.study.planning import make_plan
 from medkdu.training.batches import Batches
 
 

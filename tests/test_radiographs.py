@@ -6,6 +6,7 @@ from PIL import Image
 from pydicom.pixels import apply_voi_lut
 
 from medkdu import InputError, read_image
+from medkdu.xray.dicom import read_dicom
 
 RAMP = np.arange(48 * 64).reshape(48, 64) * 4095 // (48 * 64 - 1)
 UNIT = RAMP / 4095
@@ -93,7 +94,7 @@ def test_a_long_8_bit_table_does_not_wrap(tmp_path, dtype):
 
 def test_what_is_no_radiograph_is_refused(tmp_path):
     with pytest.raises(InputError, match="part of a volume"):
-        read_image(dicom(tmp_path / "a.dcm", RAMP, Modality="CT"))
+        read_dicom(dicom(tmp_path / "a.dcm", RAMP, Modality="CT"))
     (tmp_path / "b.dcm").write_bytes(dicom(tmp_path / "b.dcm", RAMP).read_bytes()[:-999])
     Image.fromarray(RAMP.astype("u1")).save(tmp_path / "c.jpg")
     (tmp_path / "c.jpg").write_bytes((tmp_path / "c.jpg").read_bytes()[:-300])

@@ -12,7 +12,7 @@ import medkdu
 from medkdu import InputError
 from medkdu.config.recipes import load_recipe
 from medkdu.priors.gloria import preprocess
-from medkdu.study.plan import make_plan
+from medkdu.study.planning import make_plan
 
 
 def chexpert(root, **overrides):

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
+from medkdu import limits
 from medkdu.errors import InputError, did_you_mean, listing, refuse
 from medkdu.files import read_text
 
@@ -52,9 +53,33 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _check_size(text: str, source: str) -> None:
+    """From the parser's events, since a few nested aliases can stand for billions of values."""
+    count, opened, anchors = 0, list[tuple[str | None, int]](), dict[str | None, tuple[int, int]]()
+    depths = [0]
+    for event in yaml.parse(text, _TextLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            depths.append(0)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, before), inner = opened.pop(), depths.pop() + 1
+            anchors[anchor], depths[-1] = (count - before, inner), max(depths[-1], inner)
+        elif isinstance(event, yaml.AliasEvent):
+            inside_itself = any(anchor == event.anchor for anchor, _ in opened)
+            values, inner = (0, limits.YAML_DEPTH + 1) if inside_itself else anchors.get(event.anchor, (0, 0))
+            count, depths[-1] = count + values, max(depths[-1], inner)
+        count += 1
+        if len(opened) + depths[-1] > limits.YAML_DEPTH or count > limits.YAML_VALUES:
+            raise InputError(
+                f"{source}: past the limit of {limits.YAML_DEPTH} levels or {limits.YAML_VALUES:,} values, with its "
+                "aliases written out. Simplify it."
+            )
+
+
 def parse_yaml(text: str, source: str) -> Any:
     try:
-        return yaml.load(text.replace(":\xa0", ": "), _TextLoader)
+        _check_size(text := text.replace(":\xa0", ": "), source)
+        return yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(
@@ -66,7 +91,7 @@ def parse_yaml(text: str, source: str) -> Any:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    content = parse_yaml(read_text(path), str(path))
+    content = parse_yaml(read_text(path, limits.YAML_BYTES), str(path))
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected lines of the form `key: value`. Check the path.")
     return content

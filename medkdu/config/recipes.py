@@ -1,7 +1,6 @@
 """From a recipe and overrides to a `Config`, and back to YAML."""
 
-import re
-import zlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
@@ -11,10 +10,12 @@ from typing import Any
 
 import yaml
 
+from medkdu import limits
 from medkdu.config.documents import Section, find_yaml, parse_yaml, read_yaml, shipped, validate
 from medkdu.config.fields import as_list
 from medkdu.config.schema import PRIOR_SOURCES, Config
 from medkdu.errors import InputError
+from medkdu.files import safe_name
 
 _COHORTS = ("data", "pretrain_data")
 
@@ -47,10 +48,12 @@ def load_recipes(recipe: str | Path, overrides: Mapping[str, Any] | None = None)
     content, axes = _change(content, changes), {key: values for key, values in axes.items() if values}
     if not axes:
         return _config(content, source)
+    if math.prod(map(len, axes.values())) > limits.SWEEP_RUNS:
+        raise InputError(f"{source}: the sweep is past the limit of {limits.SWEEP_RUNS:,} runs. Split it.")
     points = []
     for chosen in product(*axes.values()):
         values = {key: text for key, (text, _) in zip(axes, chosen, strict=True)}
-        name = ",".join(f"{key}={_folder_safe(text)}" for key, text in values.items())
+        name = ",".join(f"{key}={safe_name(text)}" for key, text in values.items())
         merged = reduce(_change, (change for _, change in chosen), content)
         points.append(Point(name, values, _config(merged, f"{source}, at {name}")))
     if len({point.name.casefold() for point in points}) < len(points):
@@ -71,11 +74,6 @@ def flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
-
-
-def _folder_safe(text: str) -> str:
-    safe = re.sub(r"[^A-Za-z0-9._+-]+", "_", text)[-40:]
-    return safe if safe == text else f"{safe}-{zlib.crc32(text.encode()):08x}"
 
 
 def _config(content: dict[str, Any], source: str) -> Config:
@@ -121,6 +119,8 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         value = dict(value) if isinstance(value, Mapping) else value
+        if str(key).count(".") > limits.YAML_DEPTH:
+            raise InputError(f"The key {str(key)[:40]}… is past the limit of {limits.YAML_DEPTH} levels. Correct it.")
         for part in reversed(str(key).split(".")):
             value = {part: value}
         nested = _merge(nested, value)

@@ -1,5 +1,6 @@
 """The validated recipe. docs/recipes.md describes every key."""
 
+import math
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -15,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from medkdu import limits
 from medkdu.config.documents import Section
 from medkdu.config.fields import Groups, Names, as_list, as_triple, expecting, guess_types
 from medkdu.files import FORMAT
@@ -81,6 +83,7 @@ class Data(Section):
     orientation: str | None = None
     voxel_mm: Spacing | None = None
     simulated: bool = False
+    skip_bad: bool = False
 
     @property
     def given(self) -> bool:
@@ -118,6 +121,8 @@ class Image(Section):
 
     @model_validator(mode="after")
     def _crop_fits(self) -> Self:
+        if math.prod(self.stored if self.shape else ()) > limits.VOXELS:
+            raise ValueError(f"the shape is past the limit of {limits.VOXELS:,} values. Lower it.")
         if self.resize and self.resize < min(self.shape, default=0):
             raise ValueError(f"resize is {self.resize}, less than the shape that is cut from it. Raise or unset it.")
         return self
@@ -175,6 +180,7 @@ class Train(Section):
     micro_batch: Annotated[AtLeastTwo | Literal["auto"] | None, expecting('a number from 2 up, or "auto"')] = None
     checkpointing: bool = False
     compile: bool = False
+    tensorboard: bool = False
     save_minutes: NonNegativeFloat = 15.0
     views: PositiveInt = 2
     optimizer: Literal["adam", "adamw", "sgd", "lars"] = "adam"
@@ -213,6 +219,10 @@ class Eval(Section):
     covariates: Names | None = None
     resamples: Annotated[int, Field(ge=100)] = 2000
     allow_shared_sites: bool = False
+    label_shares: Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], BeforeValidator(as_list)] = ()
+    finetune_epochs: NonNegativeInt = 0
+    finetune_lr: PositiveFloat = 1e-4
+    maps: Annotated[NonNegativeInt | Literal["auto"], expecting('a number of scans, or "auto"')] = "auto"
 
 
 class Config(Section):

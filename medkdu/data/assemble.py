@@ -13,15 +13,14 @@ from medkdu.data.cohort import Cohort
 from medkdu.data.sites import SiteFile, canonical_names, load_site_file, recognise
 from medkdu.data.spelling import header_key, is_missing, person_key, site_key, tidy, usual_spellings, value_key
 from medkdu.data.tables import ROLES, each, find_column, need_column
-from medkdu.errors import InputError, did_you_mean, listing, refuse
+from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
 
 _NAMES_PEOPLE = re.compile(r"(sub(j|ject)?|pat(ient)?|pt|participant|person)_?(id|no|nr|num|number|code|name|key)?|mrn")
 
 
 def assemble(section: str, data: Data, tables: Mapping[Path, pd.DataFrame]) -> Cohort:
     """`samples` also gets table and item, each row's file and its position there, for a layout to use."""
-    label, site_file = load_site_file(data.sites) if data.sites not in (None, "auto") else ("", SiteFile())
-    columns = site_file.columns.model_copy(update=data.columns.model_dump(exclude_none=True))
+    label, site_file, columns = site_settings(data)
     samples = pd.concat([identify(path, cells, columns, section) for path, cells in tables.items()], ignore_index=True)
     if data.sites == "auto":
         return assemble(section, data.model_copy(update={"sites": recognise(samples["site"])}), tables)
@@ -40,9 +39,14 @@ def assemble(section: str, data: Data, tables: Mapping[Path, pd.DataFrame]) -> C
             cells[column] = [names.get(value_key(x), x) if isinstance(x, str) else x for x in cells[column]]
 
     cohort = _exclude(Cohort(section, data, source, samples, cells, site_file), label)
-    cohort = _name_sites(cohort, label)
-    _check_rows(cohort)
+    cohort = cohort.sifted(_check_ids).sifted(lambda rest: _name_sites(rest, label))
     return cohort.take(cohort.ids.argsort()).warn(*_doubtful_subjects(cohort))
+
+
+def site_settings(data: Data) -> tuple[str, SiteFile, Columns]:
+    """The site file's name and content, and its columns with the recipe's over them."""
+    label, site_file = load_site_file(data.sites) if data.sites not in (None, "auto") else ("", SiteFile())
+    return label, site_file, site_file.columns.model_copy(update=data.columns.model_dump(exclude_none=True))
 
 
 def identify(path: Path, cells: pd.DataFrame, columns: Columns, section: str) -> pd.DataFrame:
@@ -106,12 +110,13 @@ def _name_sites(cohort: Cohort, label: str) -> Cohort:
         names = usual_spellings((tidy(site) for site in samples["site"] if not is_missing(site)), site_key)
     sites = each(samples["site"], lambda site: names.get(site_key(site), "")).tolist()
     unknown = samples[[not new and not is_missing(old) for new, old in zip(sites, samples["site"], strict=True)]]
-    refuse(
-        [
-            f'{row.where}: site "{row.site}" is not in {label}.{did_you_mean(row.site, declared)} '
-            f"Correct it, or name a site file that lists it with {cohort.section}.sites=FILE."
-            for row in unknown.drop_duplicates("site").itertuples()
-        ]
+    remedy = f"Correct it, or name a site file that lists it with {cohort.section}.sites=FILE."
+    refuse_rows(
+        "Sites",
+        (
+            (rows, f'{rows.iloc[0]}: site "{site}" is not in {label}.{did_you_mean(site, declared)} {remedy}')
+            for site, rows in unknown.groupby("site")["where"]
+        ),
     )
     samples["site"] = sites
     alike = [] if declared else [pair for pair in combinations(sorted(set(sites)), 2) if _misspelt(*pair)]
@@ -130,16 +135,19 @@ def _misspelt(a: str, b: str) -> bool:
     return not numbered and SequenceMatcher(None, a, b).ratio() > 0.82
 
 
-def _check_rows(cohort: Cohort) -> None:
+def _check_ids(cohort: Cohort) -> Cohort:
     samples = cohort.samples
     unnamed = samples[(samples["id"] == "") | (samples["participant"] == "")]
-    refuse([f"{where}: the id is missing. Fill it in, or remove the row." for where in unnamed["where"]])
-    problems = [
-        f'{rows["where"].iloc[1]}: the id "{name}" is also at {rows["where"].iloc[0]}. Remove the repeat, '
-        "or add a session column if the person was scanned more than once."
-        for name, rows in samples[samples.duplicated("id", keep=False)].groupby("id")
-    ]
-    refuse(problems)
+    refuse_rows("Ids", (([x], f"{x}: the id is missing. Fill it in, or remove the row.") for x in unnamed["where"]))
+    remedy = "Remove the repeat, or add a session column if the person was scanned more than once."
+    refuse_rows(
+        "Ids",
+        (
+            (rows, f'{rows.iloc[1]}: the id "{name}" is also at {rows.iloc[0]}. {remedy}')
+            for name, rows in samples[samples.duplicated("id", keep=False)].groupby("id")["where"]
+        ),
+    )
+    return cohort
 
 
 def _doubtful_subjects(cohort: Cohort) -> list[str]:

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from platformdirs import user_cache_path
 
@@ -27,11 +28,12 @@ from medkdu.console import progress
 from medkdu.data.cohort import Cohort
 from medkdu.data.modality import Modality, Prepared
 from medkdu.data.scans import Scans
-from medkdu.errors import InputError, listing, refuse
+from medkdu.errors import InputError, listing, refuse_rows
 from medkdu.files import atomic, read_json, write_json
 
 _SHARD_BYTES = 2**26
 _SHARD_IMAGES = 2048
+_PLAIN = (".jpg", ".png", ".JPEG")
 
 
 class _Entry(NamedTuple):
@@ -50,10 +52,27 @@ def cache_key(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
 
+def image_digest(image: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()[:32]
+
+
+def digest(*parts: object) -> str:
+    """Of tables, arrays and anything that JSON can hold. The case of text does not count."""
+    found = hashlib.sha256()
+    for part in parts:
+        for piece in [column.to_numpy() for _, column in part.items()] if isinstance(part, pd.DataFrame) else [part]:
+            if isinstance(piece, np.ndarray) and piece.dtype != object:
+                found.update((np.where(piece == piece, piece, np.nan) if piece.dtype.kind == "f" else piece).tobytes())
+            else:
+                found.update(json.dumps(piece, default=list).casefold().encode())
+    return found.hexdigest()
+
+
 def stamp(path: Path) -> str:
     """Changes whenever the file does."""
     # An .hdr and its .img are one image, so a change to either counts.
     parts = [path.with_suffix(end) for end in (".hdr", ".img")] if path.suffix in (".hdr", ".img") else [path]
+    parts = sorted(path.rglob("*")) if path.suffix not in _PLAIN and path.is_dir() else parts  # a DICOM series
     found = [str(path)]
     for part in parts:
         with suppress(OSError):
@@ -83,7 +102,7 @@ def prepare(cohort: Cohort, modality: Modality, config: Config) -> Scans:
         except InputError as error:
             return error
 
-    problems = []
+    problems: dict[str, list[str]] = defaultdict(list)
     if todo:
         _check_room(folder, len(todo) * size)
         step = min(max(1, _SHARD_BYTES // size), _SHARD_IMAGES)
@@ -95,13 +114,13 @@ def prepare(cohort: Cohort, modality: Modality, config: Config) -> Scans:
                 rows, shard = todo[start : start + step], {}
                 for row, found in zip(rows, pool.map(read, cohort.sources(rows)), strict=True):
                     if isinstance(found, InputError):
-                        problems.append(str(found))
+                        problems[str(found)].append(cohort.samples["where"][row])
                     else:
                         shard[keys[row]] = found
                     advance("")
                 if shard:
                     entries |= _read_shard(_write_shard(folder, shard, dtype), size)
-    refuse(list(dict.fromkeys(problems)))
+    refuse_rows("Unusable scans", ((rows, text) for text, rows in problems.items()))
     mine = [entries[key] for key in keys]
     files, offsets, digests = (np.array([entry[at] for entry in mine]) for at in range(3))
     return Scans(cohort.warn(*_warnings(cohort, mine)), files, offsets, digests.astype("S"), shape, dtype, image)
@@ -113,7 +132,7 @@ def _write_shard(folder: Path, shard: dict[str, Prepared], dtype: str) -> Path:
     with atomic(file) as scratch, scratch.open("wb") as stream:
         np.save(stream, images)
     records = [
-        [key, hashlib.sha256(image.data).hexdigest()[:32], prepared.grid, prepared.notes]
+        [key, image_digest(image), prepared.grid, prepared.notes]
         for (key, prepared), image in zip(shard.items(), images, strict=True)
     ]
     write_json(file.with_suffix(".json"), {"bytes": file.stat().st_size, "images": records})

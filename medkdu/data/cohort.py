@@ -1,7 +1,7 @@
 """A checked table of samples."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from medkdu.config.schema import Data
 from medkdu.data.sites import SiteFile
 from medkdu.data.spelling import as_number
 from medkdu.data.tables import each, find_column, need_column, unify
-from medkdu.errors import refuse
+from medkdu.errors import Problem, ProblemsError, refuse_rows
 
 # Codes that stand for "not recorded" in many clinical tables.
 _CODES = (-1, -9, -99, -999, -9999, -99999, 999, 9999, 99999)
@@ -33,6 +33,7 @@ class Cohort:
             the table and row for messages.
         cells: The table's own columns as text, row for row with `samples`, NaN where missing.
         own_attributes: The columns that the data set itself offers as a prior.
+        faults: Why rows were taken out. A plan is refused over them, unless the recipe skips bad rows.
     """
 
     section: str
@@ -43,6 +44,7 @@ class Cohort:
     site_file: SiteFile = field(default_factory=SiteFile)
     warnings: tuple[str, ...] = ()
     own_attributes: tuple[str, ...] = ()
+    faults: tuple[Problem, ...] = ()
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -78,6 +80,28 @@ class Cohort:
             cells=self.cells.iloc[rows].reset_index(drop=True),
         )
 
+    def without(self, problems: Sequence[Problem]) -> Self:
+        places = set(self.samples["where"]) if problems else set()
+        if not (own := [problem for problem in problems if not places.isdisjoint(problem.rows)]):
+            return self
+        bad = self.samples["where"].isin([row for problem in own for row in problem.rows]).to_numpy()
+        if bad.all():
+            raise ProblemsError([problem._replace(rows=()) for problem in (*self.faults, *own)])
+        return replace(self.take(~bad), faults=(*self.faults, *own))
+
+    def sifted(self, step: Callable[[Self], Self]) -> Self:
+        """`step` of the rows that it accepts, so that later checks can still find what else is wrong."""
+        try:
+            return step(self)
+        except ProblemsError as error:
+            if (fewer := self.without(error.problems)) is self:
+                raise
+        return fewer.sifted(step)
+
+    def at(self, paths: Sequence[Path] | Sequence[str]) -> Self:
+        """With a file of its own for each row."""
+        return replace(self, samples=self.samples.assign(path=paths, item=-1))
+
     def warn(self, *warnings: str) -> Self:
         return replace(self, warnings=(*self.warnings, *warnings))
 
@@ -104,22 +128,19 @@ def typed(column: pd.Series, places: Mapping[int, str], remedy: str) -> pd.Serie
     numeric = each(present, lambda text: bool(_LIKE_A_NUMBER.fullmatch(text))).astype(bool) | numbers.notna()
     if numbers.isna().any() and numeric.mean() <= 0.5:
         return column
-    refuse(
-        [
-            f'{places[row]}: "{present[row]}" in column "{column.name}" is not a plain number such as 1234.5. ' + remedy
-            for row in present.index[~np.isfinite(numbers)]
-        ]
-    )
+
+    def refuse(rows: pd.Index, cause: str, quote: str = "") -> None:
+        cell = f'{{}}: {quote}{{}}{quote} in column "{{}}" {cause}. {{}}'
+        refuse_rows(
+            "Bad values", (([places[x]], cell.format(places[x], present[x], column.name, remedy)) for x in rows)
+        )
+
+    refuse(present.index[~np.isfinite(numbers)], "is not a plain number such as 1234.5", '"')
     usual = numbers[~numbers.isin(_CODES)]
     if usual.nunique() > 1:
         span = usual.max() - usual.min()
         odd = (numbers < usual.min() - span) | (numbers > usual.max() + span)
         if column.name == "age" and usual.median() > 5:
             odd |= numbers < 0
-        refuse(
-            [
-                f'{places[row]}: {present[row]} in column "{column.name}" looks like a code, not a value. ' + remedy
-                for row in numbers.index[odd]
-            ]
-        )
+        refuse(numbers.index[odd], "looks like a code, not a value")
     return numbers.reindex(column.index)

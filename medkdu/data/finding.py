@@ -1,14 +1,14 @@
 """Finds a cohort's table, and the files that it lists."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from medkdu.config.schema import Data
 from medkdu.data import tables
-from medkdu.data.assemble import assemble, role_column
+from medkdu.data.assemble import assemble, role_column, site_settings
 from medkdu.data.cohort import Cohort
-from medkdu.data.sites import load_site_file
-from medkdu.errors import InputError, listing, refuse
+from medkdu.errors import InputError, listing, refuse_rows
 
 
 def require_folder(section: str, data: Data) -> None:
@@ -33,27 +33,27 @@ def find_table(section: str, data: Data, found: list[Path]) -> Path:
     return named[0]
 
 
-def listed_paths(cohort: Cohort) -> list[Path]:
-    paths, problems, root = [], [], cohort.data.folder
+def at_listed_paths(cohort: Cohort) -> Cohort:
+    paths, problems = [], []
     for listed, where in cohort.samples[["path", "where"]].to_numpy():
-        path = root / Path(listed.replace("\\", "/")).expanduser()
+        paths.append(path := listed_path(cohort.data.folder, listed))
         if not listed:
-            problems.append(f"{where}: the path is empty. Fill it in, or remove the row.")
-        elif not path.is_file():
-            problems.append(
-                f"{where}: the file {path} does not exist. Correct the path or {cohort.section}.root, "
-                "or remove the row."
-            )
-        paths.append(path)
-    refuse(problems)
-    return paths
+            problems.append(([where], f"{where}: the path is empty. Fill it in, or remove the row."))
+        elif not os.path.exists(path):  # noqa: PTH110, since Path's raises for a name that is too long
+            remedy = f"Correct the path or {cohort.section}.root, or remove the row."
+            problems.append(([where], f"{where}: the file {path} does not exist. {remedy}"))
+    refuse_rows("Missing files", problems)
+    return cohort.at(paths)
+
+
+def listed_path(root: Path, listed: str) -> Path:
+    return root / os.path.expanduser(listed.replace("\\", "/"))  # noqa: PTH111, since Path's raises for ~name
 
 
 def table_of_pictures(section: str, data: Data, path: Path) -> tuple[Cohort, bool]:
     """A table with a path column, and whether it names subjects. A picture's id is its path, unless it has one."""
     cells = tables.read_cells(path)
-    site_file = load_site_file(data.sites)[1] if data.sites not in (None, "auto") else None
-    columns = (site_file or data).columns.model_copy(update=data.columns.model_dump(exclude_none=True))
+    columns = site_settings(data)[2]
     found = {role: role_column(path, cells, columns, role, section) for role in ("id", "subject", "path")}
     if not found["path"]:
         raise InputError(
@@ -65,8 +65,6 @@ def table_of_pictures(section: str, data: Data, path: Path) -> tuple[Cohort, boo
     cohort = assemble(
         section, data.model_copy(update={"columns": data.columns.model_copy(update=roles)}), {path: cells}
     )
-    samples = cohort.samples.assign(path=listed_paths(cohort), item=-1)
+    cohort = cohort.sifted(at_listed_paths)
     data = cohort.data.model_copy(update={"columns": data.columns})
-    return replace(cohort, samples=samples, data=data), bool(
-        columns.subject or found["subject"] not in (None, found["id"])
-    )
+    return replace(cohort, data=data), bool(columns.subject or found["subject"] not in (None, found["id"]))

@@ -68,6 +68,18 @@ class Scans:
         """As the encoder takes them, without augmentation."""
         return self.finish(as_float(self.stored(rows).to(device)), rows)
 
+    def coarse(self, most: int) -> np.ndarray:
+        """Every image, without its bits, averaged down to about `most` values."""
+        scans, step = self.without_bits(), max(1, 2**22 // math.prod(self.shape))
+        found = np.empty((len(self), pooled(scans.plain([0]), most).shape[1]), np.float32)
+        for start in range(0, len(self), step):
+            found[start : start + step] = pooled(scans.plain(range(start, min(start + step, len(self)))), most)
+        return found
+
+    def sample(self, most: int) -> "Scans":
+        """A choice that follows from the ids alone."""
+        return self.take(np.sort(self.keys.argsort()[:most]))
+
     def bits(self, rows: Rows) -> np.ndarray:
         """RandBits: (n, bits) of 0 or 1, the same for an id in every view, epoch and run."""
         return (uniforms(self.keys[rows], self.image.bits, "bits") < 0.5).astype(np.float32)

@@ -6,10 +6,12 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
 
+from medkdu import limits
 from medkdu.data.spelling import as_number, header_key, is_missing, tidy, usual_spellings, value_key
 from medkdu.errors import InputError, did_you_mean, listing
 from medkdu.files import read_text
@@ -83,6 +85,7 @@ def read_cells(path: Path) -> pd.DataFrame:
                 f"{path}, row {number}: more cells than the header's {max(header) + 1}. "
                 "Put quotes around any value that holds the separator."
             )
+    _check_cells(path, len(header) * len(body))
     columns = {name: [row[at] if at < len(row) else "" for _, row in body] for at, name in header.items()}
     for name, cells in columns.items():
         if header_key(name) not in _NAMING:
@@ -114,6 +117,7 @@ def _filled(row: list[str]) -> int:
 
 def _text_rows(path: Path) -> tuple[Rows, str]:
     text = read_text(path)
+    _check_cells(path, text.count("\n") + max(map(text.count, ",\t;|")))
 
     def reader(delimiter: str) -> Iterable[list[str]]:
         lines = io.StringIO(text, newline="")
@@ -136,6 +140,11 @@ def _text_rows(path: Path) -> tuple[Rows, str]:
     return rows, delimiter
 
 
+def _check_cells(path: Path, count: int) -> None:
+    if count > limits.TABLE_CELLS:
+        raise InputError(f"{path}: the table is past the limit of {limits.TABLE_CELLS:,} cells. Remove unused columns.")
+
+
 def _sheet_rows(path: Path) -> Rows:
     from openpyxl import load_workbook
 
@@ -145,15 +154,20 @@ def _sheet_rows(path: Path) -> Rows:
             return str(value).zfill(len(shown))
         return "" if value is None else str(value)
 
+    sheets, cells = dict[str, list[list[str]]](), 0
     try:
-        book = load_workbook(path, data_only=True)
+        limits.check_archive(path, limits.TABLE_BYTES)
+        with closing(load_workbook(path, read_only=True, data_only=True)) as book:
+            for sheet in filter(lambda sheet: sheet.sheet_state == "visible", book.worksheets):
+                sheet.reset_dimensions()  # the stated ones may be wrong, or take in a million formatted, empty rows
+                rows = sheets[sheet.title] = []
+                for row in sheet.iter_rows():
+                    _check_cells(path, cells := cells + len(row) + 20)
+                    rows.append([text(cell) for cell in row])
+    except InputError:
+        raise
     except Exception as error:  # openpyxl passes on whatever zipfile and the XML parser raise
         raise InputError(f"{path}: not a readable workbook ({error}). Save it again as xlsx or CSV.") from error
-    sheets = {
-        sheet.title: [[text(cell) for cell in row] for row in sheet.iter_rows()]
-        for sheet in book.worksheets
-        if sheet.sheet_state == "visible"
-    }
     tables = {name: rows for name, rows in sheets.items() if sum(_filled(row) > 1 for row in rows) > 1}
     keyed = {name: rows for name, rows in tables.items() if any(map(_names_a_role, rows[:30]))}
     candidates = keyed or tables or dict(list(sheets.items())[:1])

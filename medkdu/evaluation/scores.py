@@ -4,7 +4,7 @@ import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,60 +19,60 @@ MEAN = "mean"
 _WEIGHTS_AT_ONCE = 2**22
 
 
+class Units(NamedTuple):
+    """Each scan's site, subject and fold, and how they are resampled."""
+
+    sites: np.ndarray
+    subjects: np.ndarray
+    folds: np.ndarray
+    resamples: int
+    seed: int
+
+
 def score_models(
     target: Target,
     predictions: Mapping[str, np.ndarray],
-    sites: np.ndarray,
-    subjects: np.ndarray,
-    folds: np.ndarray,
-    resamples: int,
-    seed: int,
+    units: Units,
 ) -> tuple[list[Record], list[Record]]:
     """The scores of every model, and the paired differences between the first model and each other one.
 
     All models are scored on the same resamples, which is what pairs them.
     """
-    draws = draw_scores(target, predictions, sites, subjects, folds, resamples, seed)
+    draws = draw_scores(target, predictions, units)
     scores, comparisons = _summarise(
-        target.name, draws, {key: over_sites(found) for key, found in draws.items()}, sites
+        target.name, draws, {key: over_sites(found) for key, found in draws.items()}, units.sites
     )
     known = target.known
     for score in scores:
-        score |= _over_folds(score["metric"], target.values[known], predictions[score["model"]][known], folds[known])
+        score |= _over_folds(
+            score["metric"], target.values[known], predictions[score["model"]][known], units.folds[known]
+        )
     return scores, comparisons
 
 
 def score_mean(
     targets: Sequence[Target],
     predictions: Mapping[str, Mapping[str, np.ndarray]],
-    sites: np.ndarray,
-    subjects: np.ndarray,
-    folds: np.ndarray,
-    resamples: int,
-    seed: int,
+    units: Units,
 ) -> tuple[list[Record], list[Record]]:
     """The same for the mean over targets. One resample of subjects serves them all, as findings go together."""
-    each = [draw_scores(x, predictions[x.name], sites, subjects, folds, resamples, seed, joint=True) for x in targets]
+    each = [draw_scores(x, predictions[x.name], units, joint=True) for x in targets]
     keys = [key for key in each[0] if all(key in draws for draws in each)]
     means = {key: np.mean([over_sites(draws[key]) for draws in each], axis=0) for key in keys}
     whole = {key: [site for site in each[0][key] if all(site in draws[key] for draws in each)] for key in keys}
     by_site = {key: {site: np.mean([x[key][site] for x in each], axis=0) for site in whole[key]} for key in keys}
-    scores, comparisons = _summarise(MEAN, by_site, means, sites)
+    scores, comparisons = _summarise(MEAN, by_site, means, units.sites)
     return [score | {"fold_mean": None, "fold_sd": None} for score in scores], comparisons
 
 
 def draw_scores(
     target: Target,
     predictions: Mapping[str, np.ndarray],
-    sites: np.ndarray,
-    subjects: np.ndarray,
-    folds: np.ndarray,
-    resamples: int,
-    seed: int,
+    units: Units,
     joint: bool = False,
 ) -> Draws:
     """With `joint`, the resamples do not depend on the target."""
-    truth, known = target.values, target.known
+    truth, known, (sites, subjects, folds, resamples, seed) = target.values, target.known, units
     draws: Draws = {(metric, model): {} for metric in target.metrics for model in predictions}
     for site in np.unique(sites[known]).tolist():
         rows = known & (sites == site)
@@ -125,7 +125,9 @@ def _summarise(
         }
         for (metric, model), found in draws.items()
     ]
-    first = next(iter(draws))[1]
+    # A model that had only a share of the labels, as in raw@10%, is held against the method with that share.
+    method = next(iter(draws))[1]
+    pairs = [(metric, method + "".join(other.partition("@")[1:]), other) for metric, other in draws]
     comparisons = [
         {
             "model": first,
@@ -135,7 +137,7 @@ def _summarise(
             "difference": float(means[metric, first][0] - means[metric, other][0]),
             "ci95": interval(means[metric, first] - means[metric, other]),
         }
-        for metric, other in draws
+        for metric, first, other in pairs
         if other != first
     ]
     return scores, comparisons

@@ -37,5 +37,5 @@ METHODS = {
     "mocov2": Method(momentum.MoCoV2),
     "mocov3": Method(momentum.MoCoV3),
     "genesis": Method(genesis.Genesis, least_views=1, views=1, augmented=False),
-    "supervised": Method(supervised.Supervised, least_views=1, views=1),
+    "supervised": Method(supervised.from_scratch, least_views=1, views=1),
 }

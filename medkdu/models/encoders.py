@@ -18,9 +18,13 @@ def conv_stack(axes: int, inputs: int, channels: Sequence[int], strides: Sequenc
     return AutoEncoder(axes, inputs, 1, channels, strides, act="relu", norm="batch", bias=False).encode
 
 
+def convnet_layout(axes: int, small_stem: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Channels and strides."""
+    return (16, 32, 64, 128, 256) if axes == 3 else (32, 64, 128, 256, 256), (1 if small_stem else 2, 2, 2, 2, 1)
+
+
 def _convnet(axes: int, inputs: int, small_stem: bool) -> nn.Module:
-    channels = (16, 32, 64, 128, 256) if axes == 3 else (32, 64, 128, 256, 256)
-    encoder = conv_stack(axes, inputs, channels, (1 if small_stem else 2, 2, 2, 2, 1))
+    encoder = conv_stack(axes, inputs, *convnet_layout(axes, small_stem))
     encoder.add_module("pool", (nn.AdaptiveAvgPool3d if axes == 3 else nn.AdaptiveAvgPool2d)(1))
     encoder.add_module("flatten", nn.Flatten())
     return encoder

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from medkdu import limits
 from medkdu.errors import InputError
 from medkdu.pickles import Call, mapping, read_inert
 
@@ -21,6 +22,7 @@ _DTYPES = {
 
 def read_state_dict(path: Path, prefix: str) -> dict[str, Tensor]:
     """The tensors whose names start with `prefix`, without it, from the file's state_dict or its top level."""
+    limits.check_archive(path)
     try:
         with path.open("rb") as file:
             zipped = file.read(2) == b"PK"

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import nibabel as nib
 import numpy as np
 import torch
 from nibabel.affines import apply_affine, from_matvec, voxel_sizes
@@ -12,13 +13,27 @@ from medkdu.errors import InputError
 from medkdu.mri.volumes import Volume, read_array, read_volume
 
 
+def _read(path: Path, item: int, data: Data, image: Image) -> tuple[Volume, tuple[float, ...] | None]:
+    """With the point that the recipe's grid is centred on."""
+    if path.suffix.lower() != ".npy":
+        return read_volume(path), image.centre
+    if not (data.orientation and data.voxel_mm):
+        raise InputError(f"{path}: an .npy file has no orientation, and the model's recipe gives none. Use NIfTI.")
+    return read_array(path, item, data.orientation, data.voxel_mm), None
+
+
+def in_own_space(values: np.ndarray, path: Path, item: int, data: Data, image: Image) -> nib.Nifti1Image:
+    """A map on the recipe's grid, put back on the voxels of the scan's file."""
+    from nibabel.processing import resample_from_to
+
+    volume, centre = _read(path, item, data, image)
+    placed = resample_from_to(nib.Nifti1Image(values, _grid(volume, image, centre)), volume.own_grid, order=1)
+    placed.header.set_xyzt_units("mm")
+    return placed
+
+
 def prepare(path: Path, item: int, data: Data, image: Image) -> Prepared:
-    if path.suffix.lower() == ".npy":
-        assert data.orientation, "the layout has checked this"
-        assert data.voxel_mm
-        volume, centre = read_array(path, item, data.orientation, data.voxel_mm), None
-    else:
-        volume, centre = read_volume(path), image.centre
+    volume, centre = _read(path, item, data, image)
     grid = _grid(volume, image, centre)
 
     notes, lost = dict(volume.notes), _share_outside(volume, grid, image.shape)

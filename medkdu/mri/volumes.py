@@ -1,5 +1,6 @@
-"""Reads one volume from a NIfTI, Analyze, MGH or .npy file, turned to RAS."""
+"""Reads one volume from a NIfTI, Analyze, MGH or .npy file or a DICOM series, turned to RAS."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,11 @@ import nibabel as nib
 import numpy as np
 from nibabel import orientations
 
+from medkdu import limits
+from medkdu.data.dicom import is_dicom
 from medkdu.errors import InputError
 from medkdu.files import open_array
+from medkdu.mri.series import read_series
 
 SUFFIXES = (".nii", ".nii.gz", ".hdr", ".mgz", ".mgh", ".npy")
 _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
@@ -17,19 +21,27 @@ _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
 
 @dataclass(frozen=True)
 class Volume:
-    """Finite float32 voxels with axes toward right, anterior and superior, and their affine in mm."""
+    """Finite float32 voxels with axes toward right, anterior and superior, and their affine in mm.
+
+    `own_grid` is the shape and affine that the file has.
+    """
 
     voxels: np.ndarray
     affine: np.ndarray
     notes: dict[str, str]
+    own_grid: tuple[tuple[int, ...], np.ndarray]
 
 
 def read_volume(path: Path) -> Volume:
-    if not path.is_file():
+    if not path.exists():
         raise InputError(f"{path}: no such file. Check the path.")
+    if path.is_dir() or (not path.name.lower().endswith((*SUFFIXES, ".img")) and is_dicom(path)):
+        return _oriented(str(path), *read_series(path), {})
     try:
+        _check_header(path)
         image: Any = nib.load(path, mmap=False)
         shape = _spatial_shape(str(path), image.shape, image.get_data_dtype())
+        _check_length(Path(image.file_map["image"].filename), math.prod(shape) * image.get_data_dtype().itemsize)
         voxels = image.get_fdata(dtype=np.float32).reshape(shape)
         affine, notes = _affine(image)
     except InputError:
@@ -56,6 +68,30 @@ def read_array(path: Path, item: int, orientation: str, voxel_mm: tuple[float, .
     return _oriented(name, np.array(array, np.float32).reshape(shape), affine, {})
 
 
+def _check_header(path: Path) -> None:
+    """What nibabel would act on while it is still opening the file."""
+    with nib.openers.ImageOpener(str(path)) as file:
+        start = file.read(540)
+    if path.suffix.lower() in (".mgz", ".mgh"):
+        limits.check_image(path, np.frombuffer(start[4:20], ">i4").tolist(), limits.VOXELS)
+    for kind in (nib.Nifti1Header, nib.Nifti2Header):
+        if (
+            kind.may_contain_header(start)
+            and kind(start[: kind.sizeof_hdr], check=False)["vox_offset"] > limits.HEADER_BYTES
+        ):
+            raise ValueError(f"its header is past the limit of {limits.HEADER_BYTES >> 20} MiB")
+
+
+def _check_length(path: Path, needed: int) -> None:
+    """nibabel makes room for what a header claims before it reads. A large claim is first counted in blocks."""
+    if needed > limits.INFLATED_BYTES:
+        with nib.openers.ImageOpener(str(path)) as file:
+            while needed > 0 and (block := file.read(2**22)):
+                needed -= len(block)
+        if needed > 0:
+            raise ValueError("it is shorter than its header claims")
+
+
 def _spatial_shape(name: str, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
     size = "×".join(map(str, shape))
     if dtype.kind not in "fiub":
@@ -64,6 +100,7 @@ def _spatial_shape(name: str, shape: tuple[int, ...], dtype: np.dtype) -> tuple[
         raise InputError(f"{name}: {size} is a time series or a stack, not one volume. Give one 3D scan.")
     if len(shape) < 3 or min(shape[:3]) < 2:
         raise InputError(f"{name}: {size} is a single slice or less. Give a 3D scan.")
+    limits.check_image(name, shape, limits.VOXELS)
     return shape[:3]
 
 
@@ -97,4 +134,4 @@ def _oriented(name: str, voxels: np.ndarray, affine: np.ndarray, notes: dict[str
         raise InputError(f"{name}: every voxel is {voxels.flat[0]:g}. Process the scan again, or remove its row.")
     turn = orientations.io_orientation(affine)
     turned = np.ascontiguousarray(orientations.apply_orientation(voxels, turn))
-    return Volume(turned, affine @ orientations.inv_ornt_aff(turn, voxels.shape), notes)
+    return Volume(turned, affine @ orientations.inv_ornt_aff(turn, voxels.shape), notes, (voxels.shape, affine))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from medkdu import limits
 from medkdu.data.cache import stamp
 from medkdu.errors import InputError
 from medkdu.pickles import Call, mapping, read_inert
@@ -36,10 +37,11 @@ def _parts(path: Path, _stamp: str) -> list[np.ndarray]:
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
+    limits.check_archive(path)
     try:
         with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as file:
             return {name: file[name] for name in file.files}
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: not a whole .npz of numbers and text ({error}). Save it again.") from error
 
 

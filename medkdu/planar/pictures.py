@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from medkdu import limits
 from medkdu.errors import InputError
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".ppm", ".pgm", ".jp2")
@@ -16,6 +17,7 @@ def read_picture(path: Path) -> np.ndarray:
     """Float32 in 0..1, upright: (1, H, W) if the picture is grey, however it is stored, and else (3, H, W)."""
     try:
         with Image.open(path, formats=_FORMATS) as file:
+            limits.check_image(path, file.size, limits.PIXELS)
             if file.format == "TIFF" and getattr(file, "n_frames", 1) > 1:
                 raise ValueError("it has several pages")
             white_is_zero = file.format == "TIFF" and file.getexif().get(262) == 0
@@ -25,6 +27,8 @@ def read_picture(path: Path) -> np.ndarray:
             pixels = np.atleast_3d(np.asarray(picture if picture.mode == "L" else picture.convert("RGBA"))).transpose(
                 2, 0, 1
             )
+    except InputError:
+        raise
     except Exception as error:  # Pillow passes on whatever its decoders raise
         raise InputError(f"{path}: not a whole picture ({error}). Export or copy it again.") from error
     grey = len(pixels) == 1 or (np.array_equal(pixels[0], pixels[1]) and np.array_equal(pixels[0], pixels[2]))

@@ -73,7 +73,9 @@ def training_settings(config: Config, lr: float, **own: Any) -> Train:
         lr=prior.lr or lr,
         # The gradients of a summed squared error overflow fp16, even unscaled.
         precision="fp32" if choose_hardware(train).precision == "fp16" else train.precision,
-        **train.model_dump(include={"micro_batch", "checkpointing", "save_minutes", "device", "workers"}),
+        **train.model_dump(
+            include={"micro_batch", "checkpointing", "save_minutes", "device", "workers", "tensorboard"}
+        ),
         **own,
     )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from medkdu import limits
 from medkdu.config.schema import Config
 from medkdu.data.cohort import Cohort, typed
 from medkdu.data.features import Features, Seen
@@ -69,12 +70,13 @@ class FilePrior(Prior):
 
     def _read_npz(self, path: Path, cohort: Cohort) -> tuple[pd.DataFrame, pd.DataFrame]:
         wanted = "Save it with numpy.savez(path, ids=list_of_text, features=matrix), one row per id."
+        limits.check_archive(path)
         try:
             with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as file:
                 in_order = "prior" in file and "ids" not in file
                 ids, values = (file[name] for name in (("labels", "prior") if in_order else ("ids", "features")))
                 values = values.astype(np.promote_types(values.dtype, np.float32))
-        except (KeyError, ValueError, TypeError, OSError, zipfile.BadZipFile) as error:
+        except (KeyError, ValueError, TypeError, OSError, MemoryError, zipfile.BadZipFile) as error:
             raise InputError(f"{path}: ids and features cannot be read from it ({error}). {wanted}") from error
         if in_order and ids.ndim:
             ids = ids_by_order(path, ids, cohort, self.config)

@@ -17,7 +17,8 @@ from sklearn.metrics import roc_curve
 
 from medkdu.evaluation.metrics import CHANCE, LOWER_IS_BETTER
 from medkdu.evaluation.targets import Target
-from medkdu.report.findings import METRIC_NAMES, Record, label
+from medkdu.report.findings import METRIC_NAMES, Record, label, percent
+from medkdu.report.thumbnails import cuts
 
 P = ParamSpec("P")
 
@@ -27,6 +28,8 @@ _LOOKS = {
     "prior": ("#009e73", "D"),
     "raw": ("#d55e00", "^"),
     "demographics": ("#cc79a7", "v"),
+    "knn": ("#56b4e9", "P"),
+    "finetuned": ("#000000", "X"),
 }
 _METHOD_LOOK = ("#0072b2", "o")
 _STYLE: dict[Any, Any] = {
@@ -53,7 +56,7 @@ def _embedded(draw: Callable[P, Figure]) -> Callable[P, str]:
 
 
 def _look(model: str) -> tuple[str, str]:
-    return ("#56b4e9", "P") if model.endswith("-knn") else _LOOKS.get(model, _METHOD_LOOK)
+    return _LOOKS.get(model.rpartition("-")[2], _METHOD_LOOK)
 
 
 def _short(name: str) -> str:
@@ -120,7 +123,7 @@ def by_site(scores: Sequence[Record], each_site: bool) -> Figure:
     axes.set_yticks(range(len(sites) + 1), ["mean of sites" * each_site, *map(_short, sites)])
     better = "lower" if metric in LOWER_IS_BETTER else "higher"
     axes.set(ylim=(len(sites) + 0.5, -0.5), xlabel=f"{METRIC_NAMES[metric]} ({better} is better)")
-    figure.legend(loc="outside upper center", ncols=3 if scores[0]["marks"] else len(scores))
+    figure.legend(loc="outside upper center", ncols=3 if scores[0]["marks"] else min(6, len(scores)))
     return figure
 
 
@@ -135,6 +138,44 @@ def predictions(target: Target, predicted: Mapping[str, np.ndarray], sites: np.n
         axes.set(title=f"{_short(site)} (n = {rows.sum()})", box_aspect=1)
     if target.kind == "binary":
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(predicted))
+    return figure
+
+
+@_embedded
+def label_curves(rows: Mapping[str, Mapping[float, Record]]) -> Figure:
+    figure, (axes,) = _panels(1)
+    for nudge, (model, scores) in zip(np.linspace(0.94, 1.06, len(rows)), rows.items(), strict=True):
+        (colour, marker), shares = _look(model), nudge * np.array(list(scores))
+        axes.vlines(shares, *np.array([x["ci95"] for x in scores.values()]).T, colour, linewidth=1)
+        axes.plot(shares, [x["value"] for x in scores.values()], marker=marker, color=colour, label=model)
+    axes.set(xscale="log", xlabel="training subjects with a label", ylabel=METRIC_NAMES[scores[1]["metric"]])
+    axes.set_xticks(list(scores), map(percent, scores))
+    axes.minorticks_off()
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+@_embedded
+def mean_map(background: np.ndarray, values: np.ndarray) -> Figure:
+    """A volume is cut through the map's peak."""
+    peak, top = tuple(map(int, np.unravel_index(values.argmax(), values.shape))), np.abs(values).max() or 1
+    pairs = (
+        list(zip(cuts(background, peak), cuts(values, peak), strict=True))
+        if values.ndim == 3
+        else [(background, values)]
+    )
+    figure, panels = _panels(len(pairs), 2.8)
+    for axes, (under, over) in zip(panels, pairs, strict=True):
+        axes.imshow(under, cmap="gray", interpolation="bilinear")
+        shown = axes.imshow(
+            over, cmap="bwr", vmin=-top, vmax=top, alpha=0.8 * np.abs(over) / top, interpolation="bilinear"
+        )
+        axes.set_axis_off()
+    for axes, name in zip(
+        panels * (values.ndim == 3), ("back to front", "left to right", "left to right"), strict=False
+    ):
+        axes.set_title(name, fontsize=8)
+    figure.colorbar(shown, ax=panels, shrink=0.8, label="change in the score")
     return figure
 
 

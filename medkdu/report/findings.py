@@ -31,6 +31,8 @@ MARKS = {"supervised": "pretrained with this label", "shared_sites": "saw scans 
 def describe(model: str, results: Record) -> str:
     if model.endswith("-knn"):
         return "the nearest neighbours in the same features"
+    if model.endswith("-finetuned"):
+        return "the same encoder after fine-tuning"
     if model == "raw" and results["modality"] != "mri":
         return "a linear model on pixels"
     return "the commonest class" if (model, results["modality"]) == ("demographics", "natural") else MODEL_NAMES[model]
@@ -51,6 +53,20 @@ def span(interval: list[float], metric: str) -> str:
 
 def label(score: Record) -> str:
     return score["model"] + "".join(f" ({MARKS[mark]})" for mark in score["marks"])
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def by_label_share(results: Record, target: str) -> dict[str, dict[float, Record]]:
+    """Model -> share of the labels -> its headline score. Empty if every model had all labels."""
+    scores = [score for score in results["scores"] if score["target"] == target]
+    found: dict[str, dict[float, Record]] = {}
+    for score in filter(lambda score: score["metric"] == scores[0]["metric"], scores):
+        model, _, share = score["model"].partition("@")
+        found.setdefault(model, {})[float(share.rstrip("%")) / 100 if share else 1] = score
+    return {model: dict(sorted(own.items())) for model, own in found.items() if len(own) > 1}
 
 
 def verdict(comparison: Record) -> str:
@@ -89,7 +105,8 @@ def _sentence(results: Record, target: str) -> str:
     model = MODEL_NAMES[score["model"]] + "".join(f" ({MARKS[mark]})" for mark in score["marks"])
     groups: dict[str, list[str]] = {"better than": [], "not clearly different from": [], "worse than": []}
     for comparison in results["comparisons"]:
-        if (comparison["target"], comparison["metric"]) == (target, metric) and "-knn" not in comparison["baseline"]:
+        plain = comparison["model"] == score["model"] and comparison["baseline"] in MODEL_NAMES
+        if (comparison["target"], comparison["metric"]) == (target, metric) and plain:
             groups[verdict(comparison)].append(describe(comparison["baseline"], results))
     clauses = [f"{words} {_and(names)}" for words, names in groups.items() if names]
     if score["ci95"][0] <= CHANCE.get(metric, -1):

@@ -8,13 +8,17 @@ from typing import Any, Literal
 from medkdu.config.recipes import Sweep, load_recipes
 from medkdu.config.schema import Config
 from medkdu.console import say
+from medkdu.data.cache import cache_folder
 from medkdu.errors import InputError, listing
-from medkdu.files import read_json, write_json
+from medkdu.files import read_json, require_new, write_json
 from medkdu.study import outputs, steps, sweeps
 from medkdu.study.evaluate import cross_validate
-from medkdu.study.folder import RunFolder
-from medkdu.study.plan import Fit, Plan, make_plan
+from medkdu.study.folder import RunFolder, require_outside_data
+from medkdu.study.plan import Fit, Plan
+from medkdu.study.planning import make_plan, plan_without_bad_rows, require_sound
 from medkdu.study.reporting import write_report
+from medkdu.study.saving import write_model
+from medkdu.study.survey import write_survey
 from medkdu.training import world
 
 Step = Literal["prior", "pretrain", "embed", "evaluate"]
@@ -60,8 +64,20 @@ def advance_sweep(sweep: Sweep, out: Path, until: Step) -> dict[str, Any]:
     return read_json(out / "sweep.json")
 
 
-def check(config: Config) -> Plan:
-    plan = make_plan(config)
+def check(config: Config, page: Path | None = None) -> Plan:
+    """The page is written even over bad rows, since it helps to find what is wrong with them."""
+    if page:
+        require_outside_data(page, config, "the page", "Choose an --out outside it.")
+        require_new(page, folder=False)
+    plan = plan_without_bad_rows(config)
+    page = page or cache_folder(config) / "checks" / f"{plan.fingerprint[:16]}.html"
+    _introduce(plan)
+    print(*write_survey(plan, page), f"Thumbnails and every problem: {page}", sep="\n", flush=True)
+    require_sound(plan)
+    return plan
+
+
+def _introduce(plan: Plan) -> None:
     cohort, folds = plan.cohort, len(set(plan.folds))
     scheme = {
         "sites": f" at {len(set(cohort.sites))} sites, in {folds} folds",
@@ -74,7 +90,6 @@ def check(config: Config) -> Plan:
         say(f"Target {target.name}: {target.kind}" + (f" ({classes})." if classes else "."))
     for warning in plan.warnings:
         say(f"Warning: {warning}", style="yellow")
-    return plan
 
 
 def advance(config: Config, out: Path, until: Step, fold: str | None = None) -> RunFolder:
@@ -82,11 +97,13 @@ def advance(config: Config, out: Path, until: Step, fold: str | None = None) -> 
     folder = RunFolder(out.expanduser().resolve())
     with world.in_turn():
         folder.check(config)
-        plan = check(config)
+        _introduce(plan := make_plan(config))
     fits = plan.fits if fold is None else [_fit_of(plan, fold)]
     about = {"data": plan.fingerprint, "protocol": plan.design.protocol, "folds": plan.design.groups}
     with folder.claim(plan.config, about, [fit.name for fit in fits], fold is None) if world.leads() else nullcontext():
         if not world.agree(_finished(folder)):
+            if world.leads() and not folder.survey.exists():
+                say("\n".join([*write_survey(plan, folder.survey), f"Thumbnails: {folder.survey}"]))
             for fit in fits:
                 _STEPS[until](plan, folder, fit)
             if until == "evaluate" and fold is None:
@@ -116,6 +133,6 @@ def _evaluate(plan: Plan, folder: RunFolder) -> None:
     predictions = cross_validate(plan, folder)
     results = outputs.results(plan, folder, predictions)
     outputs.write_predictions(plan, folder, predictions)
-    outputs.write_model(plan, folder, results)
+    write_model(plan, folder, results)
     write_json(folder.results, results)
     write_report(plan, folder, results, predictions)

@@ -10,7 +10,7 @@ from medkdu.config.schema import Config
 from medkdu.data.cohort import Cohort
 from medkdu.data.scans import Scans
 from medkdu.data.spelling import header_key, person_key, site_key, value_key
-from medkdu.errors import InputError, listing, refuse
+from medkdu.errors import InputError, listing, refuse_rows
 from medkdu.evaluation.targets import Target
 
 _MOST_ROWS_AUDITED = 20_000
@@ -69,15 +69,17 @@ def check_distinct_images(cohorts: Sequence[Scans], folds: np.ndarray, benchmark
     problems, twins = [], []
     for _, rows in table[table.duplicated("digest", keep=False)].groupby("digest"):
         if rows["fold"].nunique() > 1 or rows["site"][rows["fold"] >= 0].nunique() > 1:
-            problems.append(listing(rows["where"], 3))
+            problems.append(rows["where"].tolist())
         else:
             twins.append(" = ".join(rows["id"]))
     warnings = [f"Identical images are counted as separate scans: {listing(sorted(twins))}."] if twins else []
     # A published split repeats a few images. A pretraining cohort that holds the test split is another matter.
     copied = sum(np.isin(cohorts[0].digests[folds >= 0], x.digests).mean() for x in cohorts[1:])
     if benchmark and problems and copied <= 0.01:
-        return [*warnings, f"{len(problems)} image(s) are in training and test at once, such as {problems[0]}."]
-    refuse([f"{x}: these are the same image, so it would be in training and test at once. Keep one." for x in problems])
+        first = listing(problems[0], 3)
+        return [*warnings, f"{len(problems)} image(s) are in training and test at once, such as {first}."]
+    cause = "these are the same image, so it would be in training and test at once. Keep one."
+    refuse_rows("Leaks between folds", ((rows, f"{listing(rows, 3)}: {cause}") for rows in problems))
     return warnings
 
 

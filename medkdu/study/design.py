@@ -8,7 +8,7 @@ import numpy as np
 from medkdu.config.schema import Config
 from medkdu.data.cohort import Cohort
 from medkdu.data.spelling import TESTING_SPLITS, TRAINING_SPLITS, value_key
-from medkdu.errors import InputError, listing, refuse
+from medkdu.errors import InputError, listing, refuse_rows
 from medkdu.evaluation.folds import assign_folds, deal_subjects
 
 NO_SITE = "all"
@@ -76,24 +76,25 @@ def _with_sites(cohort: Cohort, protocol: str) -> Cohort:
             f"{cohort.source}: no column gives the site. Call one site, or set data.columns.site to one of: "
             f"{listing(cohort.cells, 40)}. Without sites, set eval.protocol=subjects."
         )
-    refuse(
-        [
-            f"{where}: the site is missing. Fill it in. If a site is really called NA, list it in a site file."
-            for where in samples["where"][samples["site"] == ""]
-        ]
-    )
+    cause = "the site is missing. Fill it in. If a site is really called NA, list it in a site file."
+    refuse_rows("Sites", (([where], f"{where}: {cause}") for where in samples["where"][samples["site"] == ""]))
     return cohort
 
 
 def _refuse_crossing(cohort: Cohort, role: str) -> None:
     pairs = cohort.samples[["subject", role]].drop_duplicates()
-    refuse(
-        [
-            f'{cohort.source}: subject "{subject}" is {"at" if role == "site" else "in"} several {role}s '
-            f"({listing(names)}), so would be in training and test at once. Keep one {role}'s scans, or add a "
-            "study column if these are two people."
-            for subject, names in pairs[pairs.duplicated("subject", keep=False)].groupby("subject")[role]
-        ]
+    crossing = cohort.samples[cohort.samples["subject"].isin(pairs["subject"][pairs.duplicated("subject")])]
+    refuse_rows(
+        "Leaks between folds",
+        (
+            (
+                rows["where"],
+                f'{cohort.source}: subject "{subject}" is {"at" if role == "site" else "in"} several {role}s '
+                f"({listing(rows[role].unique())}), so would be in training and test at once. Keep one {role}'s "
+                "scans, or add a study column if these are two people.",
+            )
+            for subject, rows in crossing.groupby("subject")
+        ),
     )
 
 
@@ -123,7 +124,8 @@ def _split_folds(config: Config, cohort: Cohort) -> tuple[Cohort, dict[str, int]
     samples, counts = cohort.samples, Counter(cohort.samples["split"])
     if not any(counts):
         raise InputError(f"{cohort.source}: no column gives the split. Call one split, or set data.columns.split.")
-    refuse([f"{where}: the split is missing. Fill it in." for where in samples["where"][samples["split"] == ""]])
+    unsplit = samples["where"][samples["split"] == ""]
+    refuse_rows("Bad values", (([where], f"{where}: the split is missing. Fill it in.") for where in unsplit))
     usual = ([name for name in names if name in counts] for names in TESTING_SPLITS)
     tested = [value_key(name) for name in config.eval.test] or next(filter(None, usual), [])
     groups = {name: -1 for name in TRAINING_SPLITS if name in counts} | dict.fromkeys(tested, 0)

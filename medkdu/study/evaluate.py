@@ -8,17 +8,19 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from medkdu.console import progress
+from medkdu.console import say
 from medkdu.data.attributes import encode
-from medkdu.data.scans import pooled
 from medkdu.data.spelling import header_key
 from medkdu.evaluation.probes import LARGE, Probe, fit_probe, nearest_neighbours
 from medkdu.evaluation.targets import Target
 from medkdu.evaluation.voxels import coordinates, gram_matrix
 from medkdu.files import write_tensors
 from medkdu.study import steps
+from medkdu.study.finetune import fine_tune
 from medkdu.study.folder import RunFolder
-from medkdu.study.plan import Plan
+from medkdu.study.labels import labelled, shares
+from medkdu.study.plan import Fit, Plan
+from medkdu.training import inference
 
 # Target -> model -> values (n,) or class probabilities (n, classes), for the tested scans. The method comes first.
 Predictions = dict[str, dict[str, np.ndarray]]
@@ -27,49 +29,52 @@ _MOST_PIXELS = 1024
 
 
 def cross_validate(plan: Plan, run: RunFolder) -> Predictions:
-    ids, folds, method = plan.cohort.ids, plan.folds, plan.config.method
-    untrained = steps.embed_untrained(plan, run).rows(ids)
     predictions: Predictions = {target.name: {} for target in plan.targets}
-
-    def keep(target: Target, model: str, fold: int, held_out: np.ndarray) -> None:
-        found = predictions[target.name]
-        if model not in found:
-            found[model] = np.full((len(plan.tested), *held_out.shape[1:]), np.nan)
-        found[model][folds[plan.design.tested] == fold] = held_out
-
-    pairs = [(fit, fold) for fit in plan.fits for fold in fit.folds]
-    with progress("Fitting probes and baselines", len(pairs) * len(plan.targets)) as advance:
-        raw = _raw(plan)
-        for fit, fold in pairs:
-            train, probes = folds != fold, {}
-            shared = {method: steps.embed(plan, run, fit).rows(ids), "random": untrained}
-            if prior := steps.scored_prior(plan, run, fit):
-                shared["prior"] = prior.rows(ids)
-            shared["raw"] = raw(train)
-            for target in plan.targets:
-                for model, features in _inputs(plan, target, shared, train):
-                    probe = fit_on(plan, target, features, train, standardise=model != "raw")
-                    keep(target, model, fold, probe.predict(features[~train]))
-                    probes[f"{target.name}/{model}"] = probe
-                if target.metrics == ("accuracy",):
-                    rows, features = train & target.known, shared[method]
-                    votes = nearest_neighbours(
-                        features[rows], target.values[rows], len(target.classes), features[~train]
-                    )
-                    keep(target, f"{method}-knn", fold, votes)
-                advance("")
-            save_probes(run.path / "probes" / f"fold-{fold}.safetensors", probes)
+    raw, folds = _raw(plan), plan.folds
+    for fold, fit in {fold: each for each in plan.fits for fold in each.folds}.items():
+        say(f"Fitting probes and baselines, without {plan.design.held_out(fold)}")
+        probes: dict[str, Probe] = {}
+        for target, model, held_out in _one_fold(plan, run, fit, fold, raw(folds != fold), probes):
+            found = predictions[target.name].setdefault(model, np.full((len(plan.tested), *held_out.shape[1:]), np.nan))
+            found[folds[plan.design.tested] == fold] = held_out
+        save_probes(run.path / "probes" / f"fold-{fold}.safetensors", probes)
     return predictions
+
+
+def _one_fold(
+    plan: Plan, run: RunFolder, fit: Fit, fold: int, raw: np.ndarray, probes: dict[str, Probe]
+) -> Iterator[tuple[Target, str, np.ndarray]]:
+    """Each model's predictions for the held-out scans. Its probe goes into `probes`."""
+    ids, method, train = plan.cohort.ids, plan.config.method, plan.folds != fold
+    shared = {method: steps.embed(plan, run, fit).rows(ids), "random": steps.embed_untrained(plan, run).rows(ids)}
+    if prior := steps.scored_prior(plan, run, fit):
+        shared["prior"] = prior.rows(ids)
+    shared["raw"] = raw
+    for suffix, share in shares(plan).items():
+        rows = labelled(plan, train, share)
+        for target in plan.targets:
+            for model, features in _inputs(plan, target, shared, train):
+                probe = fit_on(plan, target, features, rows, standardise=model != "raw")
+                probes[f"{target.name}/{model}{suffix}"] = probe
+                yield target, model + suffix, probe.predict(features[~train])
+            if target.metrics == ("accuracy",) and not suffix:
+                known, features = train & target.known, shared[method]
+                votes = nearest_neighbours(features[known], target.values[known], len(target.classes), features[~train])
+                yield target, f"{method}-knn", votes
+        if plan.config.eval.finetune_epochs:
+            network, name = steps.pretrain(plan, run, fit), f"finetune-fold-{fold}{suffix}"
+            first = [probes[f"{target.name}/{method}{suffix}"] for target in plan.targets]
+            tuned = fine_tune(plan, network, first, rows, run.fit(fit.name) / name)
+            features = inference.embed(network, plan.scans.take(~train), plan.config.train, f"Embedding with {name}")
+            for target, probe in zip(plan.targets, tuned, strict=True):
+                yield target, f"{method}-finetuned{suffix}", probe.predict(features)
 
 
 def _raw(plan: Plan) -> Callable[[np.ndarray], np.ndarray]:
     """Training rows -> features for a linear model on voxels, or on pixels averaged over blocks."""
-    scans = plan.scans.without_bits()
     if plan.modality.read is None:
-        return partial(coordinates, gram_matrix(scans.mapped, len(scans)))
-    pixels = np.empty((len(scans), pooled(scans.plain([0]), _MOST_PIXELS).shape[1]), np.float32)
-    for rows in np.array_split(np.arange(len(scans)), -(-len(scans) // 128)):
-        pixels[rows] = pooled(scans.plain(rows), _MOST_PIXELS)
+        return partial(coordinates, gram_matrix(plan.scans.mapped, len(plan.scans)))
+    pixels = plan.scans.coarse(_MOST_PIXELS)
     return lambda train: pixels
 
 

@@ -25,7 +25,7 @@ _FREE: dict[str, Any] = {
     "data": _PLACES,
     "pretrain_data": _PLACES,
     "prior": {"path"},
-    "train": {"device", "workers", "save_minutes"},
+    "train": {"device", "workers", "save_minutes", "tensorboard"},
 }
 _SECONDS_TO_SET_UP = 20
 _ELSEWHERE = "Choose another --out."
@@ -42,6 +42,10 @@ class RunFolder:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def survey(self) -> Path:
+        return self.path / "check.html"
 
     @property
     def simulated(self) -> Path:

@@ -1,6 +1,7 @@
-"""Writes what a finished run is read by: results, predictions and the model."""
+"""Writes what a finished run is read by: results and predictions."""
 
 import platform
+import re
 from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
@@ -9,14 +10,16 @@ import numpy as np
 
 from medkdu.config.schema import KERNEL_METHODS
 from medkdu.core.kernels import default_ridge
+from medkdu.errors import by_kind
 from medkdu.evaluation.scores import MEAN, score_mean, score_models
 from medkdu.evaluation.targets import Target
-from medkdu.files import read_json, write_bytes, write_csv, write_json
+from medkdu.files import read_json, write_csv
 from medkdu.priors.base import LearnedPrior
-from medkdu.study import steps
-from medkdu.study.evaluate import Predictions, fit_on, save_probes
+from medkdu.study.evaluate import Predictions
 from medkdu.study.folder import RunFolder
+from medkdu.study.labels import labelled_counts
 from medkdu.study.plan import Fit, Plan
+from medkdu.study.survey import confounds
 from medkdu.training.checkpoints import read_log
 from medkdu.training.hardware import choose_hardware
 
@@ -25,10 +28,10 @@ _PACKAGES = ("medkdu", "torch", "monai", "torchio", "nibabel", "scikit-learn", "
 
 def results(plan: Plan, run: RunFolder, predictions: Predictions) -> dict[str, Any]:
     config, cohort, targets = plan.config, plan.cohort, plan.tested_targets
-    how = plan.tested.sites, plan.tested.subjects, plan.folds[plan.design.tested], config.eval.resamples, config.seed
-    scored = [score_models(target, predictions[target.name], *how) for target in targets]
+    units = plan.units
+    scored = [score_models(target, predictions[target.name], units) for target in targets]
     if config.eval.mean and len(targets) > 1:
-        scored.append(score_mean(targets, predictions, *how))
+        scored.append(score_mean(targets, predictions, units))
     scores, comparisons = ([record for pair in scored for record in pair[at]] for at in (0, 1))
     for score in scores:
         score["marks"] = list(_marks(plan, score["model"], score["target"]))
@@ -42,6 +45,8 @@ def results(plan: Plan, run: RunFolder, predictions: Predictions) -> dict[str, A
         "scores": scores,
         "comparisons": comparisons,
         "targets": {target.name: _describe_target(target) for target in targets},
+        "confounds": confounds(plan),
+        "skipped": by_kind(plan.faults),
         "folds": plan.design.summary,
         "shared_sites": plan.shared_sites,
         "warnings": [*plan.warnings, *_vae_warnings(plan, run), *_kernel_warnings(plan, fits)],
@@ -51,6 +56,7 @@ def results(plan: Plan, run: RunFolder, predictions: Predictions) -> dict[str, A
             "scans": len(cohort),
             "subjects": len(set(cohort.subjects)),
             "fits": fits,
+            "labelled": labelled_counts(plan),
             "prior": config.prior.kind,
             "bits": config.image.bits,
             "prior_saw_bits": _saw_bits(plan),
@@ -71,7 +77,7 @@ def _saw_bits(plan: Plan) -> bool | None:
 
 def _marks(plan: Plan, model: str, target: str) -> Iterator[str]:
     """What a reader must know wherever a score is shown."""
-    model, labelled = model.removesuffix("-knn"), plan.supervised if target == MEAN else target in plan.supervised
+    model, labelled = re.split("[-@]", model)[0], plan.supervised if target == MEAN else target in plan.supervised
     if model in KERNEL_METHODS and labelled:
         yield "supervised"
     if plan.shared_sites and model in (plan.config.method, "prior"):
@@ -146,27 +152,3 @@ def _cells(target: Target, row: int, predicted: np.ndarray) -> tuple[object, obj
     if target.kind == "binary":
         return int(truth), float(predicted[1])
     return target.classes[int(truth)], target.classes[predicted.argmax()]
-
-
-def write_model(plan: Plan, run: RunFolder, found: dict[str, Any]) -> None:
-    """The last fit's encoder, with probes fitted on every scan but a fixed split's test scans."""
-    config, fit, folder = plan.config, plan.fits[-1], run.path / "model"
-    features, everyone = (
-        steps.embed(plan, run, fit).rows(plan.cohort.ids),
-        ~plan.design.tested | (plan.design.protocol != "split"),
-    )
-    probes = {target.name: fit_on(plan, target, features, everyone) for target in plan.targets}
-    save_probes(folder / "probes.safetensors", probes)
-    write_bytes(folder / "encoder.safetensors", (run.fit(fit.name) / "encoder.safetensors").read_bytes())
-    description = {
-        "modality": config.modality,
-        "preprocessing": {"version": plan.modality.version, **config.image.model_dump()},
-        "encoder": config.model.model_dump(include={"encoder", "stem"}),
-        "vae": config.prior.model_dump(include={"dim", "network"}) if config.method == "vae" else None,
-        "sites": np.unique(plan.cohort.sites[everyone]).tolist(),
-        "estimated_by": [score for score in found["scores"] if score["model"] == config.method],
-    }
-    write_json(
-        folder / "model.json",
-        description | {key: found[key] for key in ("method", "protocol", "targets", "simulated", "versions")},
-    )

@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 
 from medkdu.config.recipes import dump_recipe
-from medkdu.files import write_text
+from medkdu.files import write_tensors, write_text
 from medkdu.report.page import Content, render
 from medkdu.study.evaluate import Predictions
 from medkdu.study.folder import RunFolder
+from medkdu.study.mean_maps import mean_maps
 from medkdu.study.plan import Plan
+from medkdu.study.saved import SavedModel
+from medkdu.study.survey import counts
 from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import read_log
 
@@ -17,29 +20,24 @@ _MOST_SITES_PICTURED = 8
 
 
 def write_report(plan: Plan, run: RunFolder, results: dict[str, Any], predictions: Predictions) -> None:
+    maps = mean_maps(plan, SavedModel.load(run.path))
+    if maps:
+        write_tensors(
+            run.path / "maps.safetensors", {name: x.values.astype(np.float32) for name, x in maps.items()}, {}
+        )
     content = Content(
         title=run.path.name,
         results=results,
         recipe=dump_recipe(plan.config),
-        groups=_groups(plan),
-        subjects=plan.cohort.subjects,
-        targets=plan.targets,
-        covariates=plan.covariates,
+        cohort=counts(plan),
         tested_sites=plan.tested.sites,
         tested_targets=plan.tested_targets,
         predictions=predictions,
         views=_views(plan),
         curves=_curves(plan, run),
+        maps=maps,
     )
     write_text(run.report, render(content))
-
-
-def _groups(plan: Plan) -> list[tuple[str, object, np.ndarray]]:
-    """The rows of the cohort's table: site, fold and which scans."""
-    sites, folds = plan.cohort.sites, plan.folds
-    names = {-1: "train", 0: "test"} if plan.design.protocol == "split" else {}
-    pairs = sorted(set(zip(sites.tolist(), folds.tolist(), strict=True)))
-    return [(site, names.get(fold, fold), (sites == site) & (folds == fold)) for site, fold in pairs]
 
 
 def _views(plan: Plan) -> dict[str, list[np.ndarray]]:

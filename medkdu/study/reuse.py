@@ -8,10 +8,10 @@ import torch
 
 from medkdu import __version__
 from medkdu.console import say
-from medkdu.data.cache import cache_folder
+from medkdu.data.cache import cache_folder, digest
 from medkdu.files import atomic_folder, read_tensors, write_bytes, write_tensors
 from medkdu.priors.base import LearnedPrior, training_settings
-from medkdu.study.plan import Fit, Plan, digest
+from medkdu.study.plan import Fit, Plan
 from medkdu.training import world
 from medkdu.training.hardware import choose_hardware
 
@@ -58,7 +58,7 @@ def _home(plan: Plan, fit: Fit) -> Path:
         settings = training_settings(config, lr=1)
         hardware = choose_hardware(settings)
         parts += [
-            settings.model_dump(exclude={"device", "workers", "save_minutes"}),
+            settings.model_dump(exclude={"device", "workers", "save_minutes", "tensorboard"}),
             world.size(),
             hardware.device.type,
             hardware.precision,

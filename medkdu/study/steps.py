@@ -59,13 +59,14 @@ def _save_prior(plan: Plan, fit: Fit, folder: Path, train: np.ndarray, scored: n
 
 
 def scored_prior(plan: Plan, run: RunFolder, fit: Fit) -> Features | None:
+    """Once `prior` has been called."""
     path = run.fit(fit.name) / "prior.safetensors"
-    return Features.load(path) if prior(plan, run, fit) and path.exists() else None
+    return Features.load(path) if path.exists() else None
 
 
 def pretrain(plan: Plan, run: RunFolder, fit: Fit) -> nn.Module:
     config, weights = plan.config, run.fit(fit.name) / "encoder.safetensors"
-    encoder = blank_vae(config) if config.method == "vae" else initial_encoder(config)
+    encoder = untrained(config)
     if world.agree(weights.exists()):
         load_weights(weights, encoder)
         return encoder
@@ -119,7 +120,10 @@ def initial_encoder(config: Config) -> nn.Module:
         return build_encoder(config.model, config.input_shape)
 
 
-def blank_vae(config: Config) -> VAE:
+def untrained(config: Config) -> nn.Module:
+    """The network that the method's weights are loaded into."""
+    if config.method != "vae":
+        return initial_encoder(config)
     return VAE(torch.zeros(config.input_shape), torch.ones(()), config.prior.dim, config.prior.network)
 
 

@@ -38,6 +38,7 @@ def check_earlier_runs(sweep: Sweep, resolved: Config, out: Path) -> None:
                 "train.device",
                 "train.workers",
                 "train.save_minutes",
+                "train.tensorboard",
                 *(f"prior.{x}" for x in PRIOR_SOURCES if "prior.kind" in first.values),
             )
             stored = flatten(load_recipe(path).model_dump(mode="json"))

@@ -10,7 +10,7 @@ from medkdu.data.cohort import Cohort, typed
 from medkdu.data.sites import canonical_names
 from medkdu.data.spelling import as_number, header_key, value_key
 from medkdu.data.tables import each
-from medkdu.errors import InputError, did_you_mean, listing, refuse
+from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
 from medkdu.evaluation.scores import MEAN
 from medkdu.evaluation.targets import Target
 
@@ -19,30 +19,29 @@ _NEGATIVE = {"control", "controls", "ctrl", "ctl", "hc", "cn", "nc", "healthy", 
 _NEGATIVE |= {"no", "n", "false", "negative", "none"}
 
 
-def read_targets(config: schema.Config, cohort: Cohort, by_accuracy: bool, warnings: list[str]) -> list[Target]:
+def read_target(
+    spec: schema.Target, config: schema.Config, cohort: Cohort, by_accuracy: bool, warnings: list[str]
+) -> Target:
+    text = cohort.text(spec.column, "eval.targets")
+    keys = each(text, value_key)
+    ignored, guessed = keys.isin([value_key(value) for value in spec.ignore]) | cohort.unlabelled, None
+    if by_accuracy and spec.kind == "auto" and header_key(spec.column) == "label":
+        spec = spec.model_copy(update={"kind": "multiclass"})  # also where the class folders are numbered
+    is_finding = not spec.classes and spec.kind in ("auto", "binary") and set(keys.dropna()) <= {"1", "0", "-1"}
+    if is_finding and (config.modality == "xray" or config.eval.uncertain or config.eval.unmentioned):
+        text = _apply_policies(keys[~ignored], config.eval, cohort, warnings).reindex(keys.index)
+        guessed = (keys == "-1").to_numpy()
+    return replace(_read(spec, text.mask(ignored), cohort), guessed=guessed, by_accuracy=by_accuracy)
+
+
+def check_together(config: schema.Config, cohort: Cohort, targets: list[Target]) -> None:
     specs = config.eval.targets
     if not specs:
         raise InputError(f"eval.targets is empty. Name what to predict, from: {listing(cohort.cells, 40)}.")
     if len({header_key(spec.column) for spec in specs}) < len(specs):
         raise InputError("eval.targets names one column twice. Keep one.")
-    targets = []
-    for spec in specs:
-        text = cohort.text(spec.column, "eval.targets")
-        keys = each(text, value_key)
-        ignored, guessed = keys.isin([value_key(value) for value in spec.ignore]) | cohort.unlabelled, None
-        if by_accuracy and spec.kind == "auto" and header_key(spec.column) == "label":
-            spec = spec.model_copy(update={"kind": "multiclass"})  # also where the class folders are numbered
-        is_finding = not spec.classes and spec.kind in ("auto", "binary") and set(keys.dropna()) <= {"1", "0", "-1"}
-        if is_finding and (config.modality == "xray" or config.eval.uncertain or config.eval.unmentioned):
-            text, guessed = (
-                _apply_policies(keys[~ignored], config.eval, cohort, warnings).reindex(keys.index),
-                (keys == "-1").to_numpy(),
-            )
-        target = _read(spec, text.mask(ignored), cohort)
-        targets.append(replace(target, guessed=guessed, by_accuracy=by_accuracy))
     if config.eval.mean and (len({x.metrics for x in targets}) > 1 or MEAN in (x.name for x in targets)):
         raise InputError(f'eval.mean needs targets of one kind, none of them called "{MEAN}". Set eval.mean=false.')
-    return targets
 
 
 def _apply_policies(keys: pd.Series, settings: schema.Eval, cohort: Cohort, warnings: list[str]) -> pd.Series:
@@ -98,12 +97,15 @@ def _read(spec: schema.Target, text: pd.Series, cohort: Cohort) -> Target:
 def _refuse_stray_classes(text: pd.Series, cohort: Cohort) -> None:
     """A typing error would otherwise turn a binary target into one with three classes."""
     counts = text.map(text.value_counts())
-    refuse(
-        [
-            f'{cohort.samples["where"][row]}: only this row has "{value}" for "{text.name}".'
-            f"{did_you_mean(value, text[counts > 1].unique())} Correct it, or give the target an ignore list or a kind."
-            for row, value in text[counts == 1].items()
-        ]
+    if (counts == 1).sum() > text.count() / 2:
+        raise InputError(f'{cohort.source}: nearly every row has its own "{text.name}". Choose another target.')
+    usual, remedy = text[counts > 1].unique(), "Correct it, or give the target an ignore list or a kind."
+    refuse_rows(
+        "Bad values",
+        (
+            ([where], f'{where}: only this row has "{value}" for "{text.name}".{did_you_mean(value, usual)} {remedy}')
+            for where, value in zip(cohort.samples["where"][counts == 1], text[counts == 1], strict=True)
+        ),
     )
 
 
@@ -117,12 +119,16 @@ def _class_numbers(text: pd.Series, groups: dict[str, tuple[str, ...]], cohort: 
     except ValueError as error:
         raise InputError(f"eval.targets: {error}") from error
     numbers = each(text, value_key).map({key: [*groups].index(c) for key, c in names.items()})
-    refuse(
-        [
-            f'{cohort.samples["where"][row]}: "{value}" is in none of the classes of "{text.name}" '
-            f"({listing(groups)}).{did_you_mean(value, groups)} Add it to one, or to the target's ignore list."
-            for row, value in text[numbers.isna()].dropna().drop_duplicates().items()
-        ]
+    refuse_rows(
+        "Bad values",
+        (
+            (
+                rows,
+                f'{rows.iloc[0]}: "{value}" is in none of the classes of "{text.name}" ({listing(groups)}).'
+                f"{did_you_mean(value, groups)} Add it to one, or to the target's ignore list.",
+            )
+            for value, rows in cohort.samples["where"].groupby(text[numbers.isna()])
+        ),
     )
     if absent := [name for at, name in enumerate(groups) if not (numbers == at).any()]:
         raise InputError(f'{cohort.source}: no row has "{text.name}" {listing(absent)}. Correct the classes.')

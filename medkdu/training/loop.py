@@ -13,8 +13,10 @@ from medkdu.errors import TrainingError
 from medkdu.training import world
 from medkdu.training.allocator import reusing_memory
 from medkdu.training.batches import Batches
+from medkdu.training.board import board
 from medkdu.training.checkpoints import Checkpoints, History
 from medkdu.training.objectives import Objective
+from medkdu.training.optimisers import learning_rate
 from medkdu.training.signals import warned
 from medkdu.training.stepper import Stepper
 from medkdu.training.watch import NotFiniteError
@@ -39,7 +41,8 @@ def train(
     checkpoints = Checkpoints(folder, objective, step.optimiser, step.scaler)
     state, watch, hardware, total = checkpoints.load(), step.watch, step.hardware, step.total
     title = f"Training {folder.parent.name}/{folder.name} ({hardware.device}, {hardware.precision})"
-    with progress(title, total, state.step) as advance, warned() as warnings, reusing_memory():
+    logging = board(folder, settings.tensorboard and world.leads() and state.step < total, state.step)
+    with progress(title, total, state.step) as advance, warned() as warnings, reusing_memory(), logging as plot:
         read_at = saved_at = time.monotonic()
         try:
             for views, rows in batches.load(range(state.step, total), hardware):
@@ -51,6 +54,8 @@ def train(
                 if due >= _Due.READING:
                     for losses in watch.read(step.scaler):
                         state.losses.append(losses)
+                        at = len(state.history) * batches.steps + len(state.losses)
+                        plot(at, losses | {"lr": learning_rate(settings, at - 1, batches.steps)})
                         advance(f"epoch {len(state.history) + 1}, loss {losses['loss']:.4g}")
                     state.seconds, read_at = state.seconds + time.monotonic() - read_at, time.monotonic()
                 if due >= _Due.CHECKPOINT:

@@ -12,7 +12,7 @@ from medkdu.data.assemble import assemble
 from medkdu.data.cohort import Cohort
 from medkdu.data.finding import visible
 from medkdu.data.tables import find_column, need_column, read_cells
-from medkdu.errors import InputError, listing, refuse
+from medkdu.errors import InputError, listing, refuse, refuse_rows
 from medkdu.files import read_text
 
 # Best first. Stanford's download adds training labels by two other labellers.
@@ -86,7 +86,7 @@ def read(section: str, data: Data, found: dict[str, Path]) -> Cohort:
     return replace(cohort, data=cohort.data.model_copy(update={"columns": data.columns}))
 
 
-def find_images(cohort: Cohort) -> list[str]:
+def at_their_files(cohort: Cohort) -> Cohort:
     """By their tails, wherever the patients' folders lie under the root. As text, which is a third of a Path's size."""
     root, homes, seen = cohort.data.folder, defaultdict(list), set()
     for folder, inner, _ in os.walk(root, followlinks=True):
@@ -102,7 +102,8 @@ def find_images(cohort: Cohort) -> list[str]:
         matches = [path for path in matches if path.as_posix().endswith(listed)] or matches
         if len(matches) != 1:
             cause = f"is in several places ({listing(matches, 2)})" if matches else f"does not exist under {root}"
-            problems.append(f"{where}: {tail} {cause}. Check {cohort.section}.root, and that the download is whole.")
+            remedy = f"Check {cohort.section}.root, and that the download is whole."
+            problems.append(([where], f"{where}: {tail} {cause}. {remedy}"))
         paths += map(str, matches)
-    refuse(problems)
-    return paths
+    refuse_rows("Missing files", problems)
+    return cohort.at(paths)

@@ -1,37 +1,20 @@
 """Reads a DICOM radiograph: decoded, through its modality and VOI steps, and with bone bright."""
 
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from medkdu.data.dicom import decoding, open_dicom, stored_values
 from medkdu.errors import InputError
 from medkdu.planar.pictures import LUMA, fill_depth, stretch
 
 
-def is_dicom(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        start = file.read(132)
-        return start[128:] == b"DICM" or path.suffix.lower() in (".dcm", ".dicom") or start[:2] == b"\x08\x00"
-    return False
-
-
 def read_dicom(path: Path) -> np.ndarray:
     """(1, H, W) float32 in 0..1."""
-    import pydicom
-
-    try:
-        file = pydicom.dcmread(path, force=True)
-        _require_a_radiograph(path, file)
-        unit = _brightness(file, _stored_values(file))
-    except InputError:
-        raise
-    except Exception as error:  # pydicom and its decoders raise many kinds
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(f"{path}: not a whole DICOM image ({cause}). Export or copy it again.") from error
-    return unit[None].astype(np.float32)
+    with decoding(path):
+        _require_a_radiograph(path, file := open_dicom(path))
+        return _brightness(file, stored_values(file))[None].astype(np.float32)
 
 
 def _require_a_radiograph(path: Path, file: Any) -> None:
@@ -39,43 +22,6 @@ def _require_a_radiograph(path: Path, file: Any) -> None:
         raise InputError(f"{path}: this is part of a volume or a film, not one radiograph. Remove its row.")
     if "PixelData" not in file:
         raise InputError(f"{path}: this DICOM file holds no image. Export it again, or remove its row.")
-
-
-def _stored_values(file: Any) -> np.ndarray:
-    import pydicom
-
-    if "TransferSyntaxUID" not in file.file_meta:
-        implicit = file.original_encoding[0]
-        syntax = pydicom.uid.ImplicitVRLittleEndian if implicit else pydicom.uid.ExplicitVRLittleEndian
-        file.file_meta.TransferSyntaxUID = syntax
-    try:
-        return file.pixel_array
-    except (RuntimeError, NotImplementedError):
-        if not file.file_meta.TransferSyntaxUID.is_compressed:
-            raise
-    return _decode_with_gdcm(file)
-
-
-def _decode_with_gdcm(file: Any) -> np.ndarray:
-    """For JPEG-LS, JPEG Lossless and 12-bit JPEG.
-
-    SimpleITK would rescale and invert by itself, so it is given a copy that asks for neither.
-    """
-    import pydicom
-    import SimpleITK as sitk
-
-    bare = pydicom.Dataset(file.group_dataset(0x0028).copy())
-    for keyword in ("RescaleSlope", "RescaleIntercept", "ModalityLUTSequence", "VOILUTSequence"):
-        bare.pop(keyword, None)
-    if file.SamplesPerPixel == 1:
-        bare.add_new("PhotometricInterpretation", "CS", "MONOCHROME2")
-    bare.add(file["PixelData"])
-    bare.SOPClassUID, bare.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, pydicom.uid.generate_uid()
-    bare.file_meta = pydicom.dataset.FileMetaDataset()
-    bare.file_meta.TransferSyntaxUID = file.file_meta.TransferSyntaxUID
-    with tempfile.TemporaryDirectory() as folder:
-        bare.save_as(copy := Path(folder) / "image.dcm", enforce_file_format=True)
-        return sitk.GetArrayFromImage(sitk.ReadImage(copy, imageIO="GDCMImageIO"))[0]
 
 
 def _brightness(file: Any, stored: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The X-ray modality."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from medkdu.config.schema import Config, Data, Image
 from medkdu.data import tables
 from medkdu.data.cohort import Cohort
+from medkdu.data.dicom import is_dicom
 from medkdu.data.finding import find_table, require_folder, table_of_pictures, visible
 from medkdu.data.modality import Modality, Prepared
 from medkdu.data.spelling import value_key
@@ -15,7 +15,7 @@ from medkdu.errors import InputError, listing
 from medkdu.planar import pictures
 from medkdu.planar.augment import augmentation
 from medkdu.xray import chexpert
-from medkdu.xray.dicom import is_dicom, read_dicom
+from medkdu.xray.dicom import read_dicom
 
 _GROUPS = {"frontal": {"frontal", "ap", "pa"}, "lateral": {"lateral", "ll", "rl"}}
 _VIEW_COLUMNS = ("frontal/lateral", "ap/pa", "view", "view position", "viewposition")
@@ -27,8 +27,7 @@ def load_cohort(section: str, config: Config) -> Cohort:
     if data.layout not in ("auto", "table", "chexpert"):
         raise InputError(f"{section}.layout={data.layout} is for natural images. Use chexpert, table or auto.")
     if data.layout != "table" and (found := chexpert.find_tables(section, data)):
-        cohort = _choose_views(chexpert.read(section, data, found))
-        return replace(cohort, samples=cohort.samples.assign(path=chexpert.find_images(cohort), item=-1))
+        return _choose_views(chexpert.read(section, data, found)).sifted(chexpert.at_their_files)
     cohort, names_subjects = table_of_pictures(
         section, data, find_table(section, data, visible(data.folder, tables.SUFFIXES))
     )

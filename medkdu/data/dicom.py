@@ -1,0 +1,96 @@
+"""Opens a DICOM file and decodes its pixels, for radiographs and MR series alike."""
+
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from medkdu import limits
+from medkdu.errors import InputError
+
+
+def is_dicom(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(132)
+        return start[128:] == b"DICM" or path.suffix.lower() in (".dcm", ".dicom") or start[:2] == b"\x08\x00"
+    return False
+
+
+@contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # pydicom and its decoders raise many kinds
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{path}: not a whole DICOM image ({cause}). Export or copy it again.") from error
+
+
+def open_dicom(path: Path) -> Any:
+    """Large values, such as the pixels, are read only when they are used."""
+    import pydicom
+
+    _check_deflated(path)
+    file = pydicom.dcmread(path, force=True, defer_size=2**16)
+    sides = [int(file.get(keyword) or 1) for keyword in ("Columns", "Rows", "SamplesPerPixel", "NumberOfFrames")]
+    limits.check_image(path, sides[:2], limits.PIXELS)
+    limits.check_image(path, sides, limits.VOXELS)
+    return file
+
+
+def _check_deflated(path: Path) -> None:
+    """pydicom inflates such a file whole, before it reads any of its header."""
+    from pydicom import filereader, uid
+
+    with path.open("rb") as file:
+        filereader.read_preamble(file, force=True)
+        meta = filereader.read_dataset(file, False, True, stop_when=lambda tag, *_: tag >> 16 != 2)
+        if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
+            stream, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+            while block := file.read(2**13):
+                limits.check_inflated(path, size := size + len(stream.decompress(block)))
+
+
+def stored_values(file: Any) -> np.ndarray:
+    import pydicom
+
+    if "TransferSyntaxUID" not in file.file_meta:
+        implicit = file.original_encoding[0]
+        syntax = pydicom.uid.ImplicitVRLittleEndian if implicit else pydicom.uid.ExplicitVRLittleEndian
+        file.file_meta.TransferSyntaxUID = syntax
+    try:
+        return file.pixel_array
+    except (RuntimeError, NotImplementedError):
+        if not file.file_meta.TransferSyntaxUID.is_compressed:
+            raise
+    return _decode_with_gdcm(file)
+
+
+def _decode_with_gdcm(file: Any) -> np.ndarray:
+    """For JPEG-LS, JPEG Lossless and 12-bit JPEG.
+
+    SimpleITK would rescale and invert by itself, so it is given a copy that asks for neither.
+    """
+    import pydicom
+    import SimpleITK as sitk
+
+    bare = pydicom.Dataset(file.group_dataset(0x0028).copy())
+    for keyword in ("RescaleSlope", "RescaleIntercept", "ModalityLUTSequence", "VOILUTSequence"):
+        bare.pop(keyword, None)
+    if file.SamplesPerPixel == 1:
+        bare.add_new("PhotometricInterpretation", "CS", "MONOCHROME2")
+    bare.add(file["PixelData"])
+    bare.SOPClassUID, bare.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, pydicom.uid.generate_uid()
+    if int(file.get("NumberOfFrames") or 1) > 1:
+        bare.SOPClassUID = pydicom.uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage
+    bare.file_meta = pydicom.dataset.FileMetaDataset()
+    bare.file_meta.TransferSyntaxUID = file.file_meta.TransferSyntaxUID
+    with tempfile.TemporaryDirectory() as folder:
+        bare.save_as(copy := Path(folder) / "image.dcm", enforce_file_format=True)
+        frames = sitk.GetArrayFromImage(sitk.ReadImage(copy, imageIO="GDCMImageIO"))
+    return frames[0] if len(frames) == 1 else frames

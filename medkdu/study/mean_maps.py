@@ -1,0 +1,70 @@
+"""The cohort's mean occlusion map for each target."""
+
+import math
+
+import numpy as np
+import torch
+
+from medkdu.console import progress
+from medkdu.evaluation.targets import Target
+from medkdu.models.maps import occlusion, occlusion_passes
+from medkdu.report.page import MeanMap
+from medkdu.study.plan import Plan
+from medkdu.study.saved import SavedModel
+from medkdu.study.saving import fitted_rows
+from medkdu.training.hardware import choose_hardware
+
+_SCANS = 24
+_MOST_VOXELS_ON_A_CPU = 2**29
+
+
+def mean_maps(plan: Plan, model: SavedModel) -> dict[str, MeanMap]:
+    """Each scan's map is signed by its truth, so what patients and controls differ in adds up."""
+    config, shape = plan.config, plan.config.image.shape
+    hardware = choose_hardware(config.train.model_copy(update={"precision": "fp32"}))
+    cheap = (
+        hardware.device.type != "cpu" or _SCANS * occlusion_passes(shape) * math.prod(shape) <= _MOST_VOXELS_ON_A_CPU
+    )
+    count = _SCANS * (cheap and config.modality != "natural") if config.eval.maps == "auto" else config.eval.maps
+    if not count:
+        return {}
+    rows, scorer = _balanced(plan, count), model.scorer(x.name for x in plan.targets)
+    hardware.place(scorer)
+    template, totals = (
+        torch.tensor(model.reference["template"]).to(hardware.device),
+        np.zeros((len(plan.targets), *shape)),
+    )
+    weights = [_weights(target, rows) for target in plan.targets]
+    with progress("Mapping where the model looks", len(rows)) as advance:
+        for at, row in enumerate(rows):
+            maps = occlusion(scorer, plan.scans[row].to(hardware.device), template, overlap=0)
+            for total, own in zip(totals, weights, strict=True):
+                total += np.tensordot(own[at], maps[: own.shape[1]], 1)
+                maps = maps[own.shape[1] :]
+            advance("")
+    background = model.reference["template"][: config.colours].mean(0)
+    return {
+        x.name: MeanMap(background, total / len(rows), len(rows)) for x, total in zip(plan.targets, totals, strict=True)
+    }
+
+
+def _balanced(plan: Plan, count: int) -> np.ndarray:
+    """Scans from every class of every target in turn, or from both sides of its median."""
+    order = plan.scans.keys.argsort()
+    order, turn = order[fitted_rows(plan)[order]], np.full(len(plan.cohort), np.inf)
+    for target in plan.targets:
+        sides = target.values if target.classes else np.sign(target.values - np.nanmedian(target.values) - 1e-9)
+        for side in np.unique(sides[target.known]):
+            own = order[sides[order] == side]
+            turn[own] = np.minimum(turn[own], np.arange(len(own)))
+    return order[turn[order].argsort(kind="stable")][:count]
+
+
+def _weights(target: Target, rows: np.ndarray) -> np.ndarray:
+    """(scans, the target's columns of the scorer), centred, so that what all scans share cancels."""
+    values = target.values[rows]
+    columns = values[:, None] == np.arange(len(target.classes)) if target.kind == "multiclass" else values[:, None]
+    known, weights = ~np.isnan(values), np.zeros(columns.shape)
+    if known.any():
+        weights[known] = (columns[known] - columns[known].mean(0)) / (columns[known].std() or 1)
+    return weights

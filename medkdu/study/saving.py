@@ -1,0 +1,71 @@
+"""Writes model/: all that scoring a new scan takes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from medkdu.data.scans import pooled
+from medkdu.evaluation.outliers import unlikeness, usual_limit
+from medkdu.files import write_json, write_tensors
+from medkdu.study import steps
+from medkdu.study.evaluate import fit_on, save_probes
+from medkdu.study.finetune import fine_tune
+from medkdu.study.folder import RunFolder
+from medkdu.study.plan import Plan
+from medkdu.study.saved import COARSE, feature_distance, short_digests
+from medkdu.training import inference
+from medkdu.training.checkpoints import save_weights
+
+_SCANS_FOR_TEMPLATE = 1000
+
+
+def fitted_rows(plan: Plan) -> np.ndarray:
+    """Every scan but a fixed split's test scans."""
+    return ~plan.design.tested | (plan.design.protocol != "split")
+
+
+def write_model(plan: Plan, run: RunFolder, found: dict[str, Any]) -> None:
+    config, fit, folder, rows = plan.config, plan.fits[-1], run.path / "model", fitted_rows(plan)
+    network, features = steps.pretrain(plan, run, fit), steps.embed(plan, run, fit).rows(plan.cohort.ids)
+    probes, name = [fit_on(plan, target, features, rows) for target in plan.targets], str(config.method)
+    if config.eval.finetune_epochs:
+        probes, name = fine_tune(plan, network, probes, rows, run.fit(fit.name) / "finetune"), f"{name}-finetuned"
+        features = inference.embed(network, plan.scans, config.train, "Embedding with the fine-tuned model")
+    save_probes(folder / "probes.safetensors", {x.name: probe for x, probe in zip(plan.targets, probes, strict=True)})
+    save_weights(folder / "encoder.safetensors", network)
+    write_tensors(folder / "reference.safetensors", _reference(plan, features[rows], rows), {})
+    description = {
+        "model": name,
+        "modality": config.modality,
+        "preprocessing": {"version": plan.modality.version, **config.image.model_dump()},
+        "arrays": config.data.model_dump(include={"orientation", "voxel_mm"}),
+        "encoder": config.model.model_dump(),
+        "vae": config.prior.model_dump(include={"dim", "network"}) if config.method == "vae" else None,
+        "prior": config.prior.kind,
+        "sites": np.unique(plan.cohort.sites[rows]).tolist(),
+        "scans": {"probes": int(rows.sum()), "pretraining": len(fit.train)},
+        "estimated_by": [score for score in found["scores"] if score["model"] == name],
+        "baselines": [score for score in found["scores"] if score["model"] in ("random", "raw", "demographics")],
+    }
+    shared = {key: found[key] for key in ("method", "protocol", "targets", "simulated", "versions")}
+    write_json(folder / "model.json", description | shared)
+
+
+def _reference(plan: Plan, features: np.ndarray, rows: np.ndarray) -> dict[str, np.ndarray]:
+    """What the training scans are like."""
+    scans = plan.scans.take(rows)
+    some = scans.sample(_SCANS_FOR_TEMPLATE)
+    template = sum((some.plain([row]) for row in range(len(some))), torch.zeros(())) / len(some)
+    mean, spread = features.mean(0), features.std(0)
+    distances = (
+        unlikeness(some.coarse(COARSE), pooled(template[:, : plan.config.colours], COARSE)[0]),
+        feature_distance(features, mean, spread),
+    )
+    return {
+        "template": template[0].numpy(),
+        "mean": mean,
+        "spread": spread,
+        "limits": np.array([max(usual_limit(x), np.quantile(x, 0.99)) for x in distances]),
+        "seen": np.union1d(short_digests(scans.digests), short_digests(plan.fits[-1].train.digests)),
+    }

@@ -1,0 +1,1 @@
+"""What is done with a finished model: predicting, explaining, exporting, and scikit-learn."""

@@ -1,0 +1,95 @@
+"""From the files, series and tables on a command line to features."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from medkdu.config.schema import Train
+from medkdu.console import progress
+from medkdu.data import tables
+from medkdu.data.finding import listed_path
+from medkdu.data.modality import Prepared
+from medkdu.errors import InputError, Problem, ProblemsError
+from medkdu.study.saved import SavedModel
+from medkdu.training.hardware import choose_hardware
+
+
+@dataclass(frozen=True)
+class Source:
+    """`name` is the path as the user wrote it. `item` is the position in a stack, or -1."""
+
+    name: str
+    path: Path
+    item: int = -1
+
+
+@dataclass(frozen=True)
+class Reading:
+    features: np.ndarray
+    strangeness: float
+    seen: bool
+    notes: list[str]
+
+
+def find_sources(model: SavedModel, files: Sequence[str]) -> list[Source]:
+    sources = []
+    for name in files:
+        path = listed_path(Path(), name)
+        sources += _listed(model, path) if path.suffix.lower() in tables.SUFFIXES else [Source(name, path)]
+    return sources
+
+
+def _listed(model: SavedModel, table: Path) -> list[Source]:
+    """Paths count from the table's folder. Without them, scans are found as they are for training."""
+    cells = tables.read_cells(table)
+    if column := tables.find_column(cells, "path"):
+        if (empty := cells.index[cells[column] == ""]).size:
+            raise InputError(f"{table}, row {empty[0]}: the path is empty. Fill it in, or remove the row.")
+        sources = [Source(name, listed_path(table.parent, name)) for name in cells[column]]
+        if model.config.modality != "xray" or any(source.path.exists() for source in sources):
+            return sources
+    data = model.config.data.model_copy(update={"table": table.absolute()})
+    cohort = model.modality.load_cohort("data", model.config.model_copy(update={"data": data}))
+    if cohort.faults:
+        raise ProblemsError(cohort.faults)
+    cohort = cohort.take(cohort.samples["order"].argsort().to_numpy())
+    return [Source(f"{path}[{item}]" if item >= 0 else str(path), path, item) for path, item in cohort.sources()]
+
+
+@torch.no_grad()
+def read_all(model: SavedModel, sources: Sequence[Source]) -> list[Reading | InputError]:
+    hardware, found = choose_hardware(Train(precision="fp32")), list[Reading | InputError]()
+    hardware.place(model.network)
+    with progress(f"Reading {len(sources)} scans", len(sources)) as advance:
+        for batch in _batches(model, sources):
+            good = [x for x in batch if isinstance(x, Prepared)]
+            if good:
+                features = model.network((images := model.inputs(good)).to(hardware.device)).cpu().numpy()
+                rows = iter(zip(features, model.strangeness(images, features).tolist(), strict=True))
+            for x in batch:
+                found.append(x if isinstance(x, InputError) else Reading(*next(rows), model.has_seen(x), list(x.notes)))
+                advance("")
+    return found
+
+
+def _batches(model: SavedModel, sources: Sequence[Source]) -> Iterator[list[Prepared | InputError]]:
+    def read(source: Source) -> Prepared | InputError:
+        try:
+            return model.prepare(source.path, source.item)
+        except InputError as error:
+            return error
+
+    step = min(64, max(2, 2**22 // model.reference["template"].size))
+    with ThreadPoolExecutor(min(16, torch.get_num_threads())) as pool:
+        for start in range(0, len(sources), step):
+            yield list(pool.map(read, sources[start : start + step]))
+
+
+def require_all(readings: Sequence[Reading | InputError], ending: str = "") -> list[Reading]:
+    if errors := dict.fromkeys(str(x) for x in readings if isinstance(x, InputError)):
+        raise ProblemsError([Problem("Unusable scans", text) for text in errors], ending)
+    return [x for x in readings if isinstance(x, Reading)]
