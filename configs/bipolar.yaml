@@ -44,7 +44,7 @@ prior: # ‡ The paper uses a VAE's mean, and gives no recipe for it.
 train:
   epochs: 50
   batch_size: 64
-  micro_batch: auto # the whole batch at once needs about 120 GiB in fp32; see docs/training.md
+  micro_batch: auto # the whole batch at once needs about 120 GiB in fp32; see docs/hardware.md
   views: 2
   optimizer: adam # †
   lr: 1e-4 # †

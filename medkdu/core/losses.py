@@ -32,7 +32,7 @@ class KernelDecoupledUniformity(nn.Module):
 
     Call it as `loss(z, prior)`, with `z` of shape (n, views, d), not yet normalised, and `prior`
     of shape (n, p) or (n,). With `prior=None` it is plain Decoupled Uniformity. The prior gets no
-    gradient. The arithmetic is float64, also under autocast.
+    gradient. The kernel and its solve are float64, and the rest at least float32, also under autocast.
 
     Args:
         kernel: "rbf" is exp(-|a-b|₂² / 2σ²), "laplacian" is exp(-|a-b|₁ / σ), "cosine" has no σ.
@@ -91,11 +91,12 @@ def _centroids(z: Tensor) -> Tensor:
 
 
 def _uniformity(centroids: Tensor, t: float, like: Tensor) -> Tensor:
-    n = len(centroids)
-    exponents = squared_distances(centroids).mul_(-t).fill_diagonal_(-math.inf)
-    highest = exponents.detach().max()
-    loss = exponents.sub_(highest).exp_().sum().log() + highest - math.log(n * (n - 1))
-    return loss.to(torch.promote_types(like.dtype, torch.float32)).to(like.device)
+    """Centred centroids are at most 2 long, so from here on float32 loses nothing that matters."""
+    n, centred = len(centroids), (centroids - centroids.mean(0)).to(torch.promote_types(like.dtype, torch.float32))
+    with torch.autocast(centred.device.type, enabled=False):
+        exponents = squared_distances(centred).mul_(-t).fill_diagonal_(-math.inf)
+        highest = exponents.detach().max()
+        return (exponents.sub_(highest).exp_().sum().div(n * (n - 1)).log() + highest).to(like.device)
 
 
 def _positive(name: str, value: float) -> float:
