@@ -86,7 +86,7 @@ def init(
 def check(
     recipe: Recipe,
     overrides: Overrides = None,
-    out: Annotated[Path | None, typer.Option(metavar="HTML", help="A new file for the page of thumbnails.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="HTML", help="Where the page of thumbnails goes.")] = None,
 ) -> None:
     """List every problem with the data and the design, without training."""
     loaded = _load(recipe, overrides)
@@ -99,6 +99,44 @@ def check(
 
 
 @app.command()
+def diagnose(
+    recipe: Recipe,
+    out: Out,
+    overrides: Overrides = None,
+    prior: Annotated[
+        list[str] | None,
+        typer.Option(metavar="'KIND [KEY=VALUE]...'", help="Another prior to rank. It can be repeated."),
+    ] = None,
+    strength: Annotated[str | None, typer.Option(metavar="KIND", help="What to sweep: crop, colour or cutout.")] = None,
+    target: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the first.")] = None,
+    fold: Annotated[int | None, typer.Option(metavar="N", help="One fold. By default, each.")] = None,
+    edges: Annotated[int, typer.Option(min=1, help="Within-class edges that ε must add.")] = 100,
+    scans: Annotated[int, typer.Option(min=8, max=2000, help="Scans that are augmented.")] = 200,
+    views: Annotated[int, typer.Option(min=2, max=64, help="Views of each.")] = 8,
+) -> None:
+    """Judge priors and augmentation before training, and the encoder once the run folder has one."""
+    from medkdu.config.recipes import parse_overrides
+    from medkdu.diagnosis.api import Options, diagnose
+
+    options = Options(prior or (), strength, target, fold, edges, scans, views)
+    print(diagnose(recipe, parse_overrides(overrides or []), out, options))
+
+
+@app.command()
+def compare(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Finished runs or sweeps. The first is the reference.")
+    ],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder for HTML, CSV and LaTeX.")] = None,
+    resamples: Annotated[int, typer.Option(min=100, help="For the intervals, and as many permutations.")] = 5000,
+) -> None:
+    """Compare methods and seeds on the same folds, with paired tests."""
+    from medkdu.comparison.api import compare
+
+    print(compare(runs, out, resamples))
+
+
+@app.command()
 def predict(
     model: Model,
     files: Files,
@@ -106,11 +144,12 @@ def predict(
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Leave an unusable scan's row empty, and go on.")
     ] = False,
+    adapt: Annotated[bool, typer.Option("--adapt", help="These scans are one new site: harmonise it first.")] = False,
 ) -> None:
     """Score new scans with a finished model."""
     from medkdu.use.predict import predict
 
-    print(predict(model, files, out, skip_bad))
+    print(predict(model, files, out, skip_bad, adapt))
 
 
 @app.command()

@@ -50,6 +50,9 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         except OSError:
             if not path.is_dir():
                 raise
+            if not any(path.iterdir()):  # a link or a mount point, which cannot be replaced
+                for part in list(scratch.iterdir()):
+                    shutil.move(part, path / part.name)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -151,11 +154,11 @@ def _checksum(header: str, tensors: Mapping[str, np.ndarray]) -> str:
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with atomic(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(map(_inert, header))
-        writer.writerows(map(_inert, row) for row in rows)
+        writer.writerow(map(inert, header))
+        writer.writerows(map(inert, row) for row in rows)
 
 
-def _inert(cell: object) -> object:
+def inert(cell: object) -> object:
     """Keep a spreadsheet from running text as a formula."""
     risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if risky and not re.fullmatch(r"[+-][\d.]+", str(cell)) else cell

@@ -84,8 +84,9 @@ def test_a_flipped_and_an_empty_scan_come_first(tmp_path, capsys):
     assert command("check", TINY, f"data.root={root}", "--out", tmp_path / "c.html") == 0
     assert "2 scan(s) look unlike the rest of their site: p017, p030." in capsys.readouterr().out
     assert re.findall(r"<figcaption>(\w+)", (tmp_path / "c.html").read_text())[12::12] == ["p017", "p030"]
-    assert command("check", TINY, f"data.root={root}", "--out", tmp_path / "c.html") == 2
-    assert command("check", TINY, f"data.root={root}", "--out", root / "c.html") == 2
+    (tmp_path / "mine.html").write_text("mine")
+    pages = tmp_path / "c.html", tmp_path / "mine.html", root / "c.html"
+    assert [command("check", TINY, f"data.root={root}", "--out", page) for page in pages] == [0, 2, 2]
 
 
 def test_a_row_without_a_file_is_told_its_near_match(root):
@@ -94,6 +95,38 @@ def test_a_row_without_a_file_is_told_its_near_match(root):
         table.loc[3, "participant_id"] = "p0003"
     with pytest.raises(InputError, match=r'"p0003" matches no file.*Did you mean "p003"'):
         plan_tiny(root)
+
+
+@pytest.mark.parametrize("other", ["099_T1_2.nii.gz", "002_FLAIR.nii.gz"])
+def test_a_row_never_takes_another_persons_scan_or_another_contrast(root, other):
+    with editing(root) as table:
+        table["participant_id"] = table["participant_id"].str[1:]
+        for name, path in zip(table["participant_id"], table.pop("path"), strict=True):
+            (root / path).rename(root / (other if name == "002" else f"{name}_T1.nii.gz"))
+    with pytest.raises(InputError, match=f"(?s)^1 problem.*row 4: .*{other}"):
+        plan_tiny(root)
+
+
+def test_plain_folders_of_visits_are_matched_by_session(root):
+    with editing(root) as table:
+        table["session"] = "V1"
+        table.loc[1, ["participant_id", "session"]] = ["p000", "V2"]
+        for (name, visit), path in zip(table[["participant_id", "session"]].to_numpy(), table.pop("path"), strict=True):
+            (root / name / visit).mkdir(parents=True)
+            (root / path).rename(root / name / visit / "t1.nii.gz")
+    assert [path.parent.name for path, _ in plan_tiny(root).cohort.sources()][:3] == ["V1", "V2", "V1"]
+    (root / "p005/V1").rename(root / "p005/V2")
+    with pytest.raises(InputError, match='"p005/V1" matches no file'):
+        plan_tiny(root)
+
+
+def test_init_takes_neither_a_path_for_a_patient_nor_a_lesion_for_a_site(tmp_path):
+    table = pd.read_csv(layouts.write_radiographs(tmp_path / "data") / "labels.csv")
+    table.insert(0, "lesion_site", list("LR" * 24))
+    table.rename(columns={"patient_id": "mrn"}).to_csv(tmp_path / "data/labels.csv", index=False)
+    assert command("init", tmp_path / "data", "--out", tmp_path / "new") == 0
+    cohort = make_plan(load_recipe(tmp_path / "new/recipe.yaml")).cohort
+    assert (len(set(cohort.subjects)), set(cohort.sites)) == (24, set("abc"))
 
 
 def as_bids(root, names, sessions=()):

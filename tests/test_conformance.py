@@ -130,6 +130,8 @@ def _nih(root):
 RECIPES = {
     "bipolar": _brains,
     "ixi-cpu": _brains,
+    "ixi-best": _brains,
+    "bipolar-robust": _brains,
     "chexpert": _chexpert,
     "nih-cpu": _nih,
     "cifar10": lambda root: layouts.write_cifar(root, "cifar10"),

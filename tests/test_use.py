@@ -24,7 +24,9 @@ from medkdu.data.features import Features
 from medkdu.models.maps import grad_cam, occlusion
 from medkdu.study.saved import SavedModel
 from medkdu.study.steps import initial_encoder
+from medkdu.use.explain import _write
 from medkdu.use.export import loading_code
+from medkdu.use.sources import Source
 
 
 @pytest.fixture
@@ -77,6 +79,18 @@ def test_a_bad_file_stops_everything_unless_it_is_skipped(model, clean_root, tmp
     assert [command("predict", x, files[1], "--out", tmp_path / "q.csv") for x in (model, clean_root)] == [2, 2]
 
 
+def test_a_table_is_matched_to_the_kind_of_image_that_was_trained_on(root, tmp_path):
+    with editing(root) as table:
+        (root / "chosen").mkdir()
+        for path in map(root.joinpath, table.pop("path")):
+            shutil.copy(path, root / "chosen")
+    run_tiny(root, tmp_path / "run", data__pattern="chosen/*", prior__kind="pca", train__epochs=1, eval__folds=2)
+    (root / "chosen/p004.nii.gz").unlink()
+    found = predicted(tmp_path / "run", root / "participants.tsv", "--skip-bad", out=tmp_path / "p.csv")
+    assert found["path"].str.contains("chosen").tolist() == [True] * 35 + [False]
+    assert "not scored: " in found["flag"][35]
+
+
 def test_maps_of_a_known_model():
     from medkdu.models.encoders import conv_stack
 
@@ -97,6 +111,8 @@ def test_a_map_lies_in_its_scans_own_space_and_names_steer_no_path(root, tmp_pat
     with editing(root) as table:
         table["=../../age"] = table.pop("age")
     run_tiny(root, tmp_path / "run", eval__targets=["=../../age"], prior__kind="pca", train__epochs=1)
+    (tmp_path / "a/real").mkdir(parents=True)
+    (tmp_path / "a/m").symlink_to("real")
     scan = nib.load(root / "scans/p003.nii.gz")
     nib.save(turned := scan.as_reoriented([[1, -1], [0, 1], [2, 1]]), tmp_path / "turned.nii")
     assert (
@@ -122,6 +138,18 @@ def test_a_radiograph_gets_an_overlay_of_its_own_size(tmp_path):
     overlay = np.asarray(Image.open(tmp_path / "m/001_new_Edema_occlusion.png"))
     assert overlay.shape == (70, 50, 3)
     assert np.ptp(overlay, axis=2).max() > 100
+
+    dot = np.zeros((16, 16), np.float32)
+    dot[3, 12] = 1
+    _write(SavedModel.load(tmp_path / "run"), Source("", tmp_path / "new.png"), dot, tmp_path, "dot")
+    colour = np.ptp(np.asarray(Image.open(tmp_path / "dot.png")), axis=2)
+    assert np.unravel_index(colour.argmax(), colour.shape) == pytest.approx((3.5 * 70 / 16, 12.5 * 50 / 16), abs=2)
+
+    layouts.write_chexpert(tmp_path / "chexpert")
+    listed = pd.read_csv(table := next((tmp_path / "chexpert").rglob("train.csv")))[:3]
+    listed.to_csv(table.with_name("mine.csv"), index=False)
+    found = predicted(tmp_path / "run", table.with_name("mine.csv"), out=tmp_path / "p.csv")
+    assert found["path"].tolist() == listed["Path"].tolist()
 
 
 def test_the_export_matches_without_medkdu(model, clean_root, tmp_path, monkeypatch):

@@ -151,7 +151,7 @@ class _Relative(str):
 
 
 def _anchor(content: dict[str, Any], base: Path) -> dict[str, Any]:
-    places = [(content, "cache"), (content.get("prior"), "path")]
+    places = [(content, "cache"), (content.get("prior"), "path"), (content.get("eval"), "atlas")]
     places += [(content.get(name), key) for name in _COHORTS for key in ("root", "sites", "table", "stack")]
     for section, key in places:
         if not isinstance(section, dict) or not isinstance(section.get(key), str | Path):

@@ -24,13 +24,15 @@ from medkdu.files import FORMAT
 AtLeastTwo = Annotated[int, Field(ge=2)]
 Format = Annotated[int, Field(ge=1, le=FORMAT)]
 Spacing = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(as_triple)]
+Cells = Annotated[tuple[PositiveInt, ...], BeforeValidator(as_list), Field(min_length=1, max_length=3)]
 Layout = Literal["auto", "table", "chexpert", "folders", "npz", "cifar10", "cifar100", "stl10", "cub200", "utzappos"]
 MethodName = Literal[
     "kdu", "du", "simclr", "byol", "mocov2", "mocov3", "cclk", "yaware", "genesis", "vae", "supervised"
 ]
+PriorKind = Literal["vae", "dcgan", "pca", "columns", "attributes", "atlas", "gloria", "hub", "file", "run", "none"]
 KERNEL_METHODS = ("kdu", "cclk", "yaware")
 # The keys that say where a prior comes from, and the kinds that read each.
-PRIOR_SOURCES = {"path": ("file", "run", "gloria", "hub"), "columns": ("columns", "file"), "model": ("hub",)}
+PRIOR_SOURCES = {"path": ("file", "run", "gloria", "hub", "atlas"), "columns": ("columns", "file"), "model": ("hub",)}
 
 # What a recipe of each modality starts from, where that is not a field's own default.
 _STARTS: dict[str, dict[str, Any]] = {
@@ -49,7 +51,7 @@ _STARTS: dict[str, dict[str, Any]] = {
 # Keys that only some modalities read. In any other, a value would be ignored without a word.
 _ONLY_FOR = {
     ("mri",): (
-        "image.spacing", "image.centre", "image.normalise",
+        "image.spacing", "image.centre", "image.normalise", "image.flatten_mm", "eval.regions", "eval.atlas",
         "data.pattern", "data.stack", "data.orientation", "data.voxel_mm",
     ),
     ("xray", "natural"): ("image.resize", "image.mean", "image.std", "image.bits", "data.layout"),
@@ -108,7 +110,8 @@ class Image(Section):
     shape: Annotated[tuple[PositiveInt, ...], BeforeValidator(as_list)] = (128,) * 3
     spacing: Spacing = (1.5,) * 3
     centre: Annotated[tuple[float, float, float], BeforeValidator(as_triple)] | None = None
-    normalise: Literal["zscore", "none"] = "zscore"
+    normalise: Literal["zscore", "equalise", "none"] = "zscore"
+    flatten_mm: PositiveFloat | None = None
     resize: PositiveInt | None = None
     mean: Annotated[tuple[float, ...], BeforeValidator(as_list)] = ()
     std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(as_list)] = ()
@@ -131,7 +134,13 @@ class Image(Section):
 class Model(Section):
     encoder: Literal["densenet121", "convnet", "resnet18", "resnet50"] = "densenet121"
     stem: Literal["large", "small"] = "large"
-    head_hidden: PositiveInt = 512
+    layers: Annotated[tuple[PositiveInt, ...], BeforeValidator(as_list)] = ()
+    grid: Cells = (1,)
+    mirror: bool = False
+    head_layer: PositiveInt | None = None
+    head_grid: Cells = (1,)
+    head_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    head_hidden: NonNegativeInt = 512
     head_out: PositiveInt = 128
 
 
@@ -147,7 +156,7 @@ class Loss(Section):
 
 
 class Prior(Section):
-    kind: Literal["vae", "dcgan", "pca", "columns", "attributes", "gloria", "hub", "file", "run", "none"] = "vae"
+    kind: PriorKind = "vae"
     columns: Names = ()
     path: Path | None = None
     model: str | None = None
@@ -156,6 +165,8 @@ class Prior(Section):
     standardise: bool | None = None
     whiten: bool = False
     remove: Names = ()
+    with_columns: Names = ()
+    column_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
     sees_bits: bool = True
     supervised: bool = False
     beta: NonNegativeFloat = 1.0
@@ -183,6 +194,7 @@ class Train(Section):
     tensorboard: bool = False
     save_minutes: NonNegativeFloat = 15.0
     views: PositiveInt = 2
+    pair_sites: bool = False
     optimizer: Literal["adam", "adamw", "sgd", "lars"] = "adam"
     lr: PositiveFloat = 1e-4
     weight_decay: NonNegativeFloat = 0.0
@@ -220,6 +232,11 @@ class Eval(Section):
     resamples: Annotated[int, Field(ge=100)] = 2000
     allow_shared_sites: bool = False
     label_shares: Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], BeforeValidator(as_list)] = ()
+    standardise: bool = True
+    harmonise: Literal["none", "centre", "combat"] = "none"
+    adapt: bool = False
+    regions: bool = False
+    atlas: Path | None = None
     finetune_epochs: NonNegativeInt = 0
     finetune_lr: PositiveFloat = 1e-4
     maps: Annotated[NonNegativeInt | Literal["auto"], expecting('a number of scans, or "auto"')] = "auto"
@@ -279,6 +296,20 @@ class Config(Section):
     def _sections_agree(self) -> Self:
         if self.method in KERNEL_METHODS and self.prior.kind == "none":
             raise ValueError(f"method={self.method} needs a prior. Choose a prior.kind, or set method=du.")
+        if min(self.eval.label_shares, default=1) < 1 and (self.method == "supervised" or self.prior.supervised):
+            raise ValueError("eval.label_shares would mislead, since this encoder is trained on all labels. Unset it.")
+        if self.eval.adapt and self.eval.harmonise == "none":
+            raise ValueError("eval.adapt needs a way to adapt. Set eval.harmonise to centre or combat.")
+        if self.eval.harmonise != "none" and self.eval.finetune_epochs:
+            raise ValueError("eval.harmonise works on frozen features. Unset it, or eval.finetune_epochs.")
+        if self.eval.atlas and not self.eval.regions:
+            raise ValueError("eval.atlas would be ignored. Add eval.regions=true.")
+        if self.train.pair_sites and self.prior.kind == "none":
+            raise ValueError("train.pair_sites finds like scans by the prior. Choose a prior.kind.")
+        if not {len(self.model.grid), len(self.model.head_grid)} <= {1, len(self.image.shape)}:
+            raise ValueError(f"model.grid and model.head_grid take one number or {len(self.image.shape)}.")
+        if self.method == "mocov2" and not self.model.head_hidden:
+            raise ValueError("method=mocov2 has a hidden layer in its head. Raise model.head_hidden.")
         plain = Config.model_construct()
         for modalities, keys in _ONLY_FOR.items():
             for key in (*keys, *(f"pretrain_{key}" for key in keys if key.startswith("data."))):

@@ -15,7 +15,7 @@ from medkdu.data.spelling import header_key, is_missing, person_key, site_key, t
 from medkdu.data.tables import ROLES, each, find_column, need_column
 from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
 
-_NAMES_PEOPLE = re.compile(r"(sub(j|ject)?|pat(ient)?|pt|participant|person)_?(id|no|nr|num|number|code|name|key)?|mrn")
+NAMES_PEOPLE = re.compile(r"(sub(j|ject)?|pat(ient)?|pt|participant|person)_?(id|no|nr|num|number|code|name|key)?|mrn")
 
 
 def assemble(section: str, data: Data, tables: Mapping[Path, pd.DataFrame]) -> Cohort:
@@ -58,7 +58,7 @@ def identify(path: Path, cells: pd.DataFrame, columns: Columns, section: str) ->
             f"{section}.columns.subject to one of: {listing(cells, 40)}."
         )
     if columns.subject is None and found["subject"] in (None, found["id"]):
-        for name in filter(lambda name: _NAMES_PEOPLE.fullmatch(header_key(name)) and cells[name].nunique() > 2, cells):
+        for name in filter(lambda name: NAMES_PEOPLE.fullmatch(header_key(name)) and cells[name].nunique() > 2, cells):
             raise InputError(
                 f'{path}: "{name}" may name the people, and one person must not be in training and test at once. '
                 f'Set {section}.columns.subject to it, or to "{found["id"]}" if every row is another person.'

@@ -33,6 +33,7 @@ class Cohort:
             the table and row for messages.
         cells: The table's own columns as text, row for row with `samples`, NaN where missing.
         own_attributes: The columns that the data set itself offers as a prior.
+        image_kind: Which of a folder's kinds of image was taken, where medkdu chose.
         faults: Why rows were taken out. A plan is refused over them, unless the recipe skips bad rows.
     """
 
@@ -45,6 +46,7 @@ class Cohort:
     warnings: tuple[str, ...] = ()
     own_attributes: tuple[str, ...] = ()
     faults: tuple[Problem, ...] = ()
+    image_kind: str = ""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -141,6 +143,6 @@ def typed(column: pd.Series, places: Mapping[int, str], remedy: str) -> pd.Serie
         span = usual.max() - usual.min()
         odd = (numbers < usual.min() - span) | (numbers > usual.max() + span)
         if column.name == "age" and usual.median() > 5:
-            odd |= numbers < 0
+            odd |= (numbers < 0) | ((numbers > 130) & (usual.quantile(0.9) < 110))
         refuse(numbers.index[odd], "looks like a code, not a value")
     return numbers.reindex(column.index)

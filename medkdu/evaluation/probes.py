@@ -1,10 +1,11 @@
 """Linear probes. They are given training rows only, and choose their penalty among those."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import softmax
+from sklearn.metrics import roc_curve
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import normalize
 
@@ -21,13 +22,17 @@ LARGE = 2000
 
 @dataclass(frozen=True)
 class Probe:
-    """((x - mean) / scale) @ weight.T + bias. With several rows of `weight`, a softmax follows."""
+    """((x - mean) / scale) @ weight.T + bias. With several rows of `weight`, a softmax follows.
+
+    For two classes, `threshold` is the probability that parted them best in the inner folds.
+    """
 
     mean: np.ndarray
     scale: np.ndarray
     weight: np.ndarray
     bias: np.ndarray
     penalty: float
+    threshold: float = 0.5
 
     def predict(self, features: np.ndarray) -> np.ndarray:
         """Values (n,), or class probabilities (n, classes)."""
@@ -56,17 +61,32 @@ def fit_probe(
     # In a large cohort, one fold of subjects is enough to choose by.
     folds = np.unique(inner)[: 1 if large and groups is subjects else None]
     merits = np.zeros((len(PENALTIES), 2))
+    chances = np.full((len(PENALTIES), len(truth) * (classes == 2)), np.nan)
     for held in (inner == fold for fold in folds):
         if len(np.unique(truth[~held])) > 1:
             found, tested = [], features[held]
             for probe in _path(features[~held], truth[~held], classes, standardise, PENALTIES):
-                found.append(_merit(truth[held], probe.predict(tested), sites[held], metric))
+                predicted = probe.predict(tested)
+                if classes == 2:
+                    chances[len(found), held] = predicted[:, 1]
+                found.append(_merit(truth[held], predicted, sites[held], metric))
                 # Light penalties are the slowest to fit, so the search ends once they only do harm.
                 if large and len(found) > 3 and (np.array(found[-2:]) < found[-3]).all():
                     break
             merits += found + [(-np.inf, -np.inf)] * (len(PENALTIES) - len(found))
     best = max(range(len(PENALTIES)), key=lambda at: tuple(merits[at].round(9)))
-    return next(_path(features, truth, classes, standardise, [PENALTIES[best]]))
+    probe = next(_path(features, truth, classes, standardise, [PENALTIES[best]]))
+    return replace(probe, threshold=youden_threshold(truth, chances[best])) if classes == 2 else probe
+
+
+def youden_threshold(truth: np.ndarray, chances: np.ndarray) -> float:
+    """Midway between the two scores where sensitivity plus specificity peaks. Without any to go by, the prevalence."""
+    known = ~np.isnan(chances)
+    if len(np.unique(truth[known])) < 2:
+        return float(truth.mean())
+    false, true, cuts = roc_curve(truth[known], chances[known], drop_intermediate=False)
+    best = int((true - false).argmax())
+    return float(cuts[best : best + 2].mean()) if best else float(truth.mean())
 
 
 def nearest_neighbours(features: np.ndarray, truth: np.ndarray, classes: int, tested: np.ndarray) -> np.ndarray:
@@ -125,6 +145,12 @@ def _principal(features: np.ndarray, mean: np.ndarray, factor: np.ndarray) -> tu
     The solution lies in the span of the rows, so this basis loses nothing and bounds the width by n.
     """
     n, width = features.shape
+    if width > n:  # through the rows' inner products, which a read-out's thousands of features make far cheaper
+        rows = (features - mean) * factor
+        spectrum, left = np.linalg.eigh(rows @ rows.T)
+        kept = spectrum >= 1e-12 * spectrum[-1]
+        left, singular = left[:, kept], np.sqrt(spectrum[kept].clip(1e-300))
+        return left * singular, singular**2 / n, (left / singular).T @ rows
     if n <= LARGE:
         left, singular, basis = np.linalg.svd((features - mean) * factor, full_matrices=False)
         return left * singular, singular**2 / n, basis

@@ -85,7 +85,7 @@ def draw_scores(
             weights = _resample(owners, strata, count, random)[:, known[drawn]] if count else np.ones((1, rows.sum()))
             for metric, model in draws:
                 parts[metric, model].append(
-                    _at_one_site(metric, truth[rows], predictions[model][rows], folds[rows], weights)
+                    at_one_site(metric, truth[rows], predictions[model][rows], folds[rows], weights)
                 )
         for key, values in parts.items():
             if not np.isnan(values[0][0]):
@@ -97,7 +97,7 @@ def over_sites(found: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.mean(list(found.values()), axis=0)
 
 
-def _at_one_site(
+def at_one_site(
     metric: str, truth: np.ndarray, predicted: np.ndarray, folds: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
     """AUC and r compare predictions with each other. Those of two folds come from two models, and are kept apart."""

@@ -9,6 +9,7 @@ from torch.nn.functional import interpolate
 
 from medkdu.methods.parts import Parts
 from medkdu.models.encoders import feature_maps
+from medkdu.models.readout import encoder_of
 from medkdu.training.objectives import Objective
 
 
@@ -19,7 +20,7 @@ class Genesis(Objective):
         from monai.networks.blocks import Convolution
 
         super().__init__()
-        self.encoder = parts.encoder
+        self.encoder = encoder_of(parts.network)
         channels, *sides = parts.config.input_shape
         with torch.no_grad():
             maps = feature_maps(self.encoder.eval(), torch.zeros(1, channels, *sides))

@@ -110,8 +110,9 @@ def check_shape(model: Model, shape: Sequence[int]) -> list[str]:
     return []
 
 
-def projection_head(width: int, hidden: int, out: int) -> nn.Sequential:
-    """The paper's head: two layers with batch norm between them."""
+def projection_head(width: int, hidden: int, out: int, dropout: float = 0.0) -> nn.Sequential:
+    """The paper's head, two layers with batch norm between them, or without `hidden` only its first half."""
+    first = nn.Linear(width, hidden or out, bias=False), nn.BatchNorm1d(hidden or out)
     return nn.Sequential(
-        nn.Linear(width, hidden, bias=False), nn.BatchNorm1d(hidden), nn.ReLU(), nn.Linear(hidden, out)
+        *[nn.Dropout(dropout)] * bool(dropout), *first, *((nn.ReLU(), nn.Linear(hidden, out)) if hidden else ())
     )

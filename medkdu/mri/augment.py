@@ -14,9 +14,11 @@ from medkdu.config.schema import Config
 from medkdu.data import augmentation as batched
 from medkdu.data.augmentation import Augmentation, Transform
 from medkdu.errors import InputError, did_you_mean
-from medkdu.mri.transforms import Contrast, Mirror, Shift
+from medkdu.mri.transforms import Blur, Contrast, Crop, Mirror, Shading, Shift
 
-_BATCHED: dict[str, type[Transform]] = {kind.__name__: kind for kind in (batched.Cutout, Mirror, Shift, Contrast)}
+_BATCHED: dict[str, type[Transform]] = {
+    kind.__name__: kind for kind in (batched.Cutout, Mirror, Shift, Crop, Contrast, Shading, Blur)
+}
 
 
 class OneAtATime(tio.IntensityTransform):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,6 +56,7 @@ def matched_by_id(cohort: Cohort) -> Cohort:
         files = [x for x in files if x.name.lower().endswith(volumes.SUFFIXES) or x.is_dir() or is_dicom(x)]
     else:
         kind, files = usual_kind(root, every := scans_under(root))
+        cohort = replace(cohort, image_kind=kind.replace(" derived", ""))
         if len(files) < len(every):
             cohort = cohort.warn(f"Of the images under {root}, {kind} are used. {section}.pattern chooses others.")
     if not files:
@@ -74,12 +75,17 @@ def _match(cohort: Cohort, words: dict[Path, set[str]]) -> Cohort:
     for file, found in words.items():
         for word in found:
             index[word].append(file)
-    each, faults = [], []
+    # A number in a file's name is too often something else to be taken for another session's.
+    each, faults, visits = [], [], {x for x in map(person_key, set(cohort.samples["session"])) if x and not x.isdigit()}
     for sample in cohort.samples.itertuples():
         matches = index[f"sub:{person_key(sample.participant)}"] or index[person_key(sample.participant)]
         for kind, label in (("ses:", sample.session), ("run:", sample.run)):
             wanted = kind + person_key(label.removeprefix("run-"))
             matches = [x for x in matches if not label or wanted in words[x] or all(w[:4] != kind for w in words[x])]
+        if sample.session:  # as a plain word, such as V1
+            matches = [x for x in matches if person_key(sample.session) in words[x]] or [
+                x for x in matches if not (visits - {person_key(sample.participant)}) & words[x]
+            ]
         each.append(matches)
         if len({_VISIT.sub("", str(file)) for file in matches}) != 1:
             faults.append((sample, matches))
@@ -93,7 +99,35 @@ def _match(cohort: Cohort, words: dict[Path, set[str]]) -> Cohort:
         return f'{sample}: "{name}" matches {cause} under {root}.{hint} {remedy}'
 
     refuse_rows("Missing files", (([x.where], explain(x.where, x.id, matches)) for x, matches in faults))
+    _refuse_odd_names(cohort, each)
     return _one_row_a_file(cohort, each)
+
+
+def _refuse_odd_names(cohort: Cohort, each: list[list[Path]]) -> None:
+    """A row whose own scan is absent may find another contrast, or its number inside another person's name.
+
+    So where nine files in ten are named to one plan, a file that is not is refused.
+    """
+    plans = []
+    for sample, (file, *_) in zip(cohort.samples.itertuples(), each, strict=True):
+        name = _VISIT.sub("", file.name.casefold()).removesuffix(".gz")
+        name = re.sub(rf"(?<![0-9])0*{re.escape(person_key(sample.participant))}(?![0-9])", "ID", name, count=1)
+        words = re.findall(r"ID|[a-z]+\d?|\d+", name.replace(sample.session.casefold() or "\0", ""))
+        plans.append(tuple("#" if word.isdigit() else word for word in words if word != sample.site.casefold()))
+    ((usual, count),) = Counter(plans).most_common(1)
+    if count >= 0.9 * len(plans):
+        model, remedy = each[plans.index(usual)][0].name, "If it is the right scan, rename it or add a path column."
+        refuse_rows(
+            "Missing files",
+            (
+                (
+                    [where],
+                    f"{where}: only {files[0]} matches, and it is not named as {model} and the rest are. {remedy}",
+                )
+                for where, files, plan in zip(cohort.samples["where"], each, plans, strict=True)
+                if plan != usual
+            ),
+        )
 
 
 def _one_row_a_file(cohort: Cohort, each: list[list[Path]]) -> Cohort:

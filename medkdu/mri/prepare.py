@@ -10,6 +10,7 @@ from nibabel.affines import apply_affine, from_matvec, voxel_sizes
 from medkdu.config.schema import Data, Image
 from medkdu.data.modality import Prepared
 from medkdu.errors import InputError
+from medkdu.mri.intensity import equalise, flatten
 from medkdu.mri.volumes import Volume, read_array, read_volume
 
 
@@ -20,6 +21,12 @@ def _read(path: Path, item: int, data: Data, image: Image) -> tuple[Volume, tupl
     if not (data.orientation and data.voxel_mm):
         raise InputError(f"{path}: an .npy file has no orientation, and the model's recipe gives none. Use NIfTI.")
     return read_array(path, item, data.orientation, data.voxel_mm), None
+
+
+def read_placed(path: Path, item: int, data: Data, image: Image) -> tuple[np.ndarray, np.ndarray]:
+    """Voxels and affine in the world. An .npy file has no place of its own, so its middle goes to image.centre."""
+    volume, centre = _read(path, item, data, image)
+    return volume.voxels, from_matvec(np.eye(3), image.centre if centre is None else None) @ volume.affine
 
 
 def in_own_space(values: np.ndarray, path: Path, item: int, data: Data, image: Image) -> nib.Nifti1Image:
@@ -49,7 +56,13 @@ def prepare(path: Path, item: int, data: Data, image: Image) -> Prepared:
     voxels = _resample(volume, grid, image.shape)
     if voxels.min() == voxels.max():
         raise InputError(f"{path}: nothing of the scan is left on the recipe's grid. Check the image keys.")
-    if image.normalise == "zscore":
+    if (image.flatten_mm or image.normalise == "equalise") and voxels.min() < -0.1 * voxels.max():
+        raise InputError(f"{path}: it has negative values, so its tissue cannot be found. Give the scan unnormalised.")
+    if image.flatten_mm:
+        voxels = flatten(voxels, image.flatten_mm / np.array(image.spacing))
+    if image.normalise == "equalise":
+        voxels = equalise(voxels)
+    if image.normalise != "none":
         voxels = ((voxels - voxels.mean(dtype=float)) / voxels.std(dtype=float)).astype(np.float32)
     sizes = "×".join(f"{size:.3g}" for size in voxel_sizes(volume.affine))
     return Prepared(voxels[None], f"{'×'.join(map(str, volume.voxels.shape))} voxels of {sizes} mm", notes)

@@ -1,13 +1,15 @@
 """Batched transforms of volumes, for the ways in which two scans of one brain differ."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch import Tensor
+from torch.nn.functional import interpolate
 
-from medkdu.data.augmentation import Probability, Transform, between, per_image
+from medkdu.data.augmentation import Probability, Transform, beside, between, per_image
 
 _AXES = (1, 2, 3, 4)
 
@@ -32,6 +34,23 @@ class Shift(Transform):
         return torch.stack([image.roll(own, (1, 2, 3)) for image, own in zip(images, steps.tolist(), strict=True)])
 
 
+class Crop(Transform):
+    """A random box of the grid's own proportions and at least `scale` of its volume, enlarged to the grid."""
+
+    scale: Annotated[float, Field(gt=0, le=1)] = 0.75
+    draws: ClassVar[int] = 4
+
+    def apply(self, images: Tensor, u: np.ndarray) -> Tensor:
+        sides = np.array(images.shape[2:])
+        sizes = np.rint(sides * np.cbrt(between(u[:, 3:4], self.scale, 1))).clip(1).astype(int)
+        starts = (u[:, :3] * (sides - sizes + 1)).astype(int)
+        boxes = [
+            x[None, :, *map(slice, a, b)]
+            for x, a, b in zip(images, starts.tolist(), (starts + sizes).tolist(), strict=True)
+        ]
+        return torch.cat([interpolate(box, images.shape[2:], mode="trilinear") for box in boxes])
+
+
 class Contrast(Transform):
     """Raises the height above the minimum to a power of exp(±`log_gamma`) at most, keeping the mean and spread."""
 
@@ -39,8 +58,45 @@ class Contrast(Transform):
     draws: ClassVar[int] = 1
 
     def apply(self, images: Tensor, u: np.ndarray) -> Tensor:
-        spread, mean = torch.std_mean(images, _AXES, keepdim=True)
         power = per_image(np.exp(between(u[:, 0], -self.log_gamma, self.log_gamma)), images)
-        images = images.sub_(images.amin(_AXES, keepdim=True)).clamp_min_(1e-12).log_().mul_(power).exp_()
-        new_spread, new_mean = torch.std_mean(images, _AXES, keepdim=True)
-        return images.sub_(new_mean).mul_(spread / new_spread).add_(mean)
+        return _keeping_level(images, lambda heights: heights.clamp_min_(1e-12).log_().mul_(power).exp_())
+
+
+class Shading(Transform):
+    """A bias field. The height above the minimum is scaled by exp of a smooth field, keeping the mean and spread."""
+
+    log_gain: NonNegativeFloat = 0.2
+    draws: ClassVar[int] = 27
+
+    def apply(self, images: Tensor, u: np.ndarray) -> Tensor:
+        field = beside(between(u[:, :27], -self.log_gain, self.log_gain), images).view(-1, 1, 3, 3, 3)
+        for side in images.shape[2:]:  # linear interpolation, one axis at a time
+            tents = 1 - np.abs(np.linspace(0, 2, side) - np.arange(3)[:, None])
+            field = torch.tensordot(field, beside(tents.clip(0), images), ([2], [0]))
+        return _keeping_level(images, lambda heights: heights.mul_(field.exp_()))
+
+
+class Blur(Transform):
+    """Moves each voxel toward or away from its two neighbours' mean by up to `amount`, on each axis by itself."""
+
+    amount: Probability = 0.25
+    draws: ClassVar[int] = 3
+
+    def apply(self, images: Tensor, u: np.ndarray) -> Tensor:
+        for axis in range(3):
+            neighbours = images.roll(1, axis + 2).add_(images.roll(-1, axis + 2)).div_(2)
+            images = images.lerp_(neighbours, per_image(between(u[:, axis], -self.amount, self.amount), images))
+        return images
+
+
+def _keeping_level(images: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    spread, mean = _moments(images)
+    images = change(images.sub_(images.amin(_AXES, keepdim=True)))
+    new_spread, new_mean = _moments(images)
+    return images.sub_(new_mean).mul_(spread / new_spread).add_(mean)
+
+
+def _moments(images: Tensor) -> tuple[Tensor, Tensor]:
+    """As torch.std_mean, which is several times slower on a CPU."""
+    mean = images.mean(_AXES, keepdim=True)
+    return (images - mean).square_().mean(_AXES, keepdim=True).sqrt_(), mean

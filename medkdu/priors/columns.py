@@ -59,6 +59,14 @@ class AttributesPrior(ColumnsPrior):
         return list(cohort.own_attributes)
 
 
+class AddedColumns(ColumnsPrior):
+    """Those that prior.with_columns sets beside another prior."""
+
+    def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
+        settings = config.prior.model_copy(update={"columns": config.prior.with_columns})
+        super().__init__(config.model_copy(update={"prior": settings}), cohorts)
+
+
 def _coded_alike(a: pd.Series, b: pd.Series) -> bool:
     if a.dtype == float or b.dtype == float:
         return bool(a.dtype == b.dtype)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from medkdu.config.schema import Config
 from medkdu.data.attributes import encode
+from medkdu.data.cohort import Cohort
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError
 
@@ -55,3 +56,20 @@ def fit_refinement(config: Config, train: Scans, values: np.ndarray, standardise
     kept = np.flatnonzero(spectrum > 1e-6 * spectrum[-1])[::-1][: settings.dim]
     basis = scale[:, None] * axes[:, kept] / np.sqrt(spectrum[kept])
     return lambda scans, x: ((residual(scans, x) - mean) @ basis).astype(x.dtype)
+
+
+def fit_combination(
+    refine: Refine, given: Callable[[Cohort], pd.DataFrame], train: Scans, values: np.ndarray, share: float
+) -> Refine:
+    """The prior beside standardised columns that hold `share` of the variance. Their RBF kernels then multiply."""
+    known = given(train.cohort)
+    spread = encode(known, known).std(0)
+
+    def parts(scans: Scans, x: np.ndarray) -> list[np.ndarray]:
+        return [refine(scans, x), encode(known, given(scans.cohort))[:, spread > 0] / spread[spread > 0]]
+
+    scales = [
+        np.sqrt(own / (x.var(0).sum() or 1)) for own, x in zip((1 - share, share), parts(train, values), strict=True)
+    ]
+    centres = [x.mean(0) for x in parts(train, values)]
+    return lambda scans, x: np.hstack([(a - b) * c for a, b, c in zip(parts(scans, x), centres, scales, strict=True)])

@@ -1,14 +1,7 @@
 """The report's plots, each returned as a data URI."""
 
-import base64
-import io
-import math
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
-from typing import Any, ParamSpec
+from collections.abc import Mapping, Sequence
 
-import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -17,10 +10,10 @@ from sklearn.metrics import roc_curve
 
 from medkdu.evaluation.metrics import CHANCE, LOWER_IS_BETTER
 from medkdu.evaluation.targets import Target
+from medkdu.report import canvas
+from medkdu.report.canvas import embedded, short
 from medkdu.report.findings import METRIC_NAMES, Record, label, percent
 from medkdu.report.thumbnails import cuts
-
-P = ParamSpec("P")
 
 # Okabe and Ito's colours, each with its own marker for print. The method takes the default.
 _LOOKS = {
@@ -28,54 +21,25 @@ _LOOKS = {
     "prior": ("#009e73", "D"),
     "raw": ("#d55e00", "^"),
     "demographics": ("#cc79a7", "v"),
+    "regions": ("#e69f00", "p"),
     "knn": ("#56b4e9", "P"),
     "finetuned": ("#000000", "X"),
 }
 _METHOD_LOOK = ("#0072b2", "o")
-_STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # names are users' text, and may hold a $
-    "text.usetex": False,
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "figure.constrained_layout.use": True,
-}
-
-
-def _embedded(draw: Callable[P, Figure]) -> Callable[P, str]:
-    @wraps(draw)
-    def render(*args: P.args, **kwargs: P.kwargs) -> str:
-        buffer = io.BytesIO()
-        with mpl.rc_context(_STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables still show such names
-            draw(*args, **kwargs).savefig(buffer, format="png", dpi=140)
-        return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
-
-    return render
 
 
 def _look(model: str) -> tuple[str, str]:
+    if model.endswith("-adapted"):
+        return _look(model.removesuffix("-adapted"))[0], "*"
     return _LOOKS.get(model.rpartition("-")[2], _METHOD_LOOK)
 
 
-def _short(name: str) -> str:
-    return name if len(name) <= 22 else f"{name[:10]}…{name[-11:]}"
-
-
-def _panels(count: int, height: float = 2.6) -> tuple[Figure, list[Axes]]:
-    columns = min(count, 4 if count != 5 else 3)
-    rows = math.ceil(count / columns)
-    figure = Figure((9, height * rows + 0.3))
-    return figure, [figure.add_subplot(rows, columns, at + 1) for at in range(count)]
-
-
-@_embedded
+@embedded
 def views(pictures: Mapping[str, Sequence[np.ndarray]]) -> Figure:
     figure = Figure((9, min(5.0, 30 / len(pictures))), layout="compressed")
     grid = figure.subplots(3, len(pictures), squeeze=False)
     for column, (site, images) in zip(grid.T, pictures.items(), strict=True):
-        column[0].set_title(_short(site), fontsize=7)
+        column[0].set_title(short(site), fontsize=7)
         for axes, image in zip(column, images, strict=True):
             axes.imshow(image, cmap="gray", vmin=images[0].min(), vmax=images[0].max(), interpolation="nearest")
             axes.set(xticks=[], yticks=[])
@@ -84,9 +48,9 @@ def views(pictures: Mapping[str, Sequence[np.ndarray]]) -> Figure:
     return figure
 
 
-@_embedded
+@embedded
 def curves(losses: Mapping[str, Mapping[str, Sequence[float]]]) -> Figure:
-    figure, panels = _panels(len(losses))
+    figure, panels = canvas.panels(len(losses))
     for axes, (objective, fits) in zip(panels, losses.items(), strict=True):
         for name, values in fits.items():
             axes.plot(range(1, len(values) + 1), values, marker=".", markersize=4, label=name)
@@ -97,11 +61,11 @@ def curves(losses: Mapping[str, Mapping[str, Sequence[float]]]) -> Figure:
     return figure
 
 
-@_embedded
+@embedded
 def by_site(scores: Sequence[Record], each_site: bool) -> Figure:
     """One metric of every model: the mean, then each site, with intervals."""
     metric, sites = scores[0]["metric"], list(scores[0]["by_site"]) * each_site
-    figure = Figure((9, 1.1 + 0.62 * max(1.5, len(sites) + 1)))
+    figure = Figure((9, 1.1 + max(0.62, 0.1 * len(scores)) * max(1.5, len(sites) + 1)))
     axes = figure.add_subplot()
     for offset, score in zip(np.linspace(-0.3, 0.3, len(scores)), scores, strict=True):
         colour, marker = _look(score["model"])
@@ -120,30 +84,30 @@ def by_site(scores: Sequence[Record], each_site: bool) -> Figure:
     axes.hlines(np.arange(len(sites)) + 0.5, 0, 1, "#dddddd", linewidth=0.6, transform=axes.get_yaxis_transform())
     if metric in CHANCE:
         axes.axvline(CHANCE[metric], color="black", linestyle=":", linewidth=1)
-    axes.set_yticks(range(len(sites) + 1), ["mean of sites" * each_site, *map(_short, sites)])
+    axes.set_yticks(range(len(sites) + 1), ["mean of sites" * each_site, *map(short, sites)])
     better = "lower" if metric in LOWER_IS_BETTER else "higher"
     axes.set(ylim=(len(sites) + 0.5, -0.5), xlabel=f"{METRIC_NAMES[metric]} ({better} is better)")
-    figure.legend(loc="outside upper center", ncols=3 if scores[0]["marks"] else min(6, len(scores)))
+    figure.legend(loc="outside upper center", ncols=2 if any(x["marks"] for x in scores) else min(6, len(scores)))
     return figure
 
 
-@_embedded
+@embedded
 def predictions(target: Target, predicted: Mapping[str, np.ndarray], sites: np.ndarray, shown: Sequence[str]) -> Figure:
     """A panel for each site, since pooling sites would mix their differences into the picture."""
-    figure, panels = _panels(len(shown), 2.6 if len(shown) > 2 else 3.8)
+    figure, panels = canvas.panels(len(shown), 2.6 if len(shown) > 2 else 3.8)
     draw = {"binary": _roc, "continuous": _scatter, "multiclass": _confusion}[target.kind]
     for axes, site in zip(panels, shown, strict=True):
         rows = target.known & (sites == site)
         draw(axes, target, predicted, rows)
-        axes.set(title=f"{_short(site)} (n = {rows.sum()})", box_aspect=1)
+        axes.set(title=f"{short(site)} (n = {rows.sum()})", box_aspect=1)
     if target.kind == "binary":
-        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(predicted))
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=min(6, len(predicted)))
     return figure
 
 
-@_embedded
+@embedded
 def label_curves(rows: Mapping[str, Mapping[float, Record]]) -> Figure:
-    figure, (axes,) = _panels(1)
+    figure, (axes,) = canvas.panels(1)
     for nudge, (model, scores) in zip(np.linspace(0.94, 1.06, len(rows)), rows.items(), strict=True):
         (colour, marker), shares = _look(model), nudge * np.array(list(scores))
         axes.vlines(shares, *np.array([x["ci95"] for x in scores.values()]).T, colour, linewidth=1)
@@ -155,7 +119,7 @@ def label_curves(rows: Mapping[str, Mapping[float, Record]]) -> Figure:
     return figure
 
 
-@_embedded
+@embedded
 def mean_map(background: np.ndarray, values: np.ndarray) -> Figure:
     """A volume is cut through the map's peak."""
     peak, top = tuple(map(int, np.unravel_index(values.argmax(), values.shape))), np.abs(values).max() or 1
@@ -164,7 +128,7 @@ def mean_map(background: np.ndarray, values: np.ndarray) -> Figure:
         if values.ndim == 3
         else [(background, values)]
     )
-    figure, panels = _panels(len(pairs), 2.8)
+    figure, panels = canvas.panels(len(pairs), 2.8)
     for axes, (under, over) in zip(panels, pairs, strict=True):
         axes.imshow(under, cmap="gray", interpolation="bilinear")
         shown = axes.imshow(
@@ -176,6 +140,16 @@ def mean_map(background: np.ndarray, values: np.ndarray) -> Figure:
     ):
         axes.set_title(name, fontsize=8)
     figure.colorbar(shown, ax=panels, shrink=0.8, label="change in the score")
+    return figure
+
+
+@embedded
+def calibration(found: Record, name: str) -> Figure:
+    figure, both = Figure((3.6, 3.2)), [*found["predicted"], *found["observed"]]
+    axes = figure.add_subplot()
+    axes.plot([min(both), max(both)], [min(both), max(both)], "k:", linewidth=1)
+    axes.plot(found["predicted"], found["observed"], "o-", color=_METHOD_LOOK[0])
+    axes.set(xlabel=f"mean predicted, for {short(name)}", ylabel="mean observed")
     return figure
 
 
@@ -193,7 +167,7 @@ def _scatter(axes: Axes, target: Target, predicted: Mapping[str, np.ndarray], ro
     both = np.concatenate([target.values[target.known], values[target.known]])
     axes.plot([both.min(), both.max()], [both.min(), both.max()], "k:", linewidth=1)
     axes.scatter(target.values[rows], values[rows], s=10, color=_METHOD_LOOK[0], alpha=0.6, linewidths=0)
-    axes.set(xlabel=f"true {_short(target.name)}", ylabel="predicted")
+    axes.set(xlabel=f"true {short(target.name)}", ylabel="predicted")
 
 
 def _confusion(axes: Axes, target: Target, predicted: Mapping[str, np.ndarray], rows: np.ndarray) -> None:
@@ -204,6 +178,6 @@ def _confusion(axes: Axes, target: Target, predicted: Mapping[str, np.ndarray], 
     if size <= 10:
         for (row, column), count in np.ndenumerate(counts):
             axes.text(column, row, str(count), ha="center", va="center")
-        axes.set_xticks(range(size), map(_short, target.classes), rotation=45, ha="right")
-        axes.set_yticks(range(size), map(_short, target.classes))
+        axes.set_xticks(range(size), map(short, target.classes), rotation=45, ha="right")
+        axes.set_yticks(range(size), map(short, target.classes))
     axes.set(xlabel="true", ylabel="predicted")

@@ -23,9 +23,14 @@ MODEL_NAMES = {
     "random": "an untrained encoder",
     "prior": "the prior alone",
     "raw": "a linear model on voxels",
+    "regions": "regional volumes",
     "demographics": "demographics",
 }
-MARKS = {"supervised": "pretrained with this label", "shared_sites": "saw scans of held-out sites"}
+MARKS = {
+    "supervised": "pretrained with this label",
+    "shared_sites": "saw scans of held-out sites",
+    "adapted": "used the held-out site's unlabelled scans",
+}
 
 
 def describe(model: str, results: Record) -> str:
@@ -33,6 +38,8 @@ def describe(model: str, results: Record) -> str:
         return "the nearest neighbours in the same features"
     if model.endswith("-finetuned"):
         return "the same encoder after fine-tuning"
+    if model.endswith("-adapted"):
+        return f"{describe(model.removesuffix('-adapted'), results)}, moved by the held-out site's own scans"
     if model == "raw" and results["modality"] != "mri":
         return "a linear model on pixels"
     return "the commonest class" if (model, results["modality"]) == ("demographics", "natural") else MODEL_NAMES[model]

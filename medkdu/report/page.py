@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from medkdu.evaluation.scores import MEAN
 from medkdu.evaluation.targets import Target
@@ -36,6 +37,7 @@ class Content:
     views: dict[str, list[np.ndarray]]
     curves: dict[str, dict[str, list[float]]]
     maps: dict[str, MeanMap]
+    diagnosis: Markup
 
 
 def fill(template: str, **values: object) -> str:
@@ -55,6 +57,7 @@ def render(content: Content) -> str:
         title=content.title,
         results=content.results,
         recipe=content.recipe,
+        diagnosis=content.diagnosis,
         cohort=content.cohort,
         views=figures.views(content.views),
         curves=figures.curves(content.curves) if content.curves else None,
@@ -91,6 +94,8 @@ def _section(content: Content, target: Target) -> Record:
         "figure": figure,
         "panels": len(shown),
         "sites": len(scored),
+        "details": (details := content.results["details"][target.name]),
+        "calibration": figures.calibration(details["calibration"], target.name),
         "map": found and {"figure": figures.mean_map(found.background, found.values), "scans": found.scans},
         "fewer": fewer and {"rows": fewer, "figure": figures.label_curves(fewer)},
     }

@@ -12,6 +12,7 @@ from nibabel.affines import voxel_sizes
 
 from medkdu.config.schema import Data
 from medkdu.data import tables
+from medkdu.data.assemble import NAMES_PEOPLE
 from medkdu.data.dicom import is_dicom
 from medkdu.data.finding import find_table, listed_path, require_folder, visible
 from medkdu.data.spelling import as_number, header_key, is_missing
@@ -23,11 +24,13 @@ from medkdu.planar import pictures
 from medkdu.study.modalities import is_volume
 from medkdu.xray import chexpert
 
-# Best first. A header counts if it matches, and its column could hold that role.
+_PLACE = r"(site|hospital|cent(re|er)|institution|clinic)"
+# Best first. A header counts if it matches, and its column could hold that role. A wrong subject would leak
+# people across folds, so that is guessed only from names that leave no doubt.
 _HEADERS = {
-    "subject": r"(sub|pat|part|person|pid|mrn|eid).*|.*id",
-    "site": r".*(site|hospital|cent(re|er)|institution|scanner).*",
-    "path": r".*(path|file|image).*",
+    "subject": (NAMES_PEOPLE.pattern,),
+    "site": (rf"((study|scan|imaging)_?)?{_PLACE}_?(name|id|code|no)?", r".*scanner.*", rf".*{_PLACE}.*"),
+    "path": (r".*(path|file|image).*",),
 }
 _OUTCOMES = r"diagnosis|dx(_group)?|group|label|class|status|outcome"
 _VOXELS_FOR_A_CPU = 80_000
@@ -35,13 +38,13 @@ _VOXELS_FOR_A_CPU = 80_000
 
 @dataclass
 class Guess:
-    """`columns` holds only the roles whose headers medkdu would not find by itself."""
+    """`columns` holds only the roles whose headers medkdu would not find by itself, best first."""
 
     root: Path
     modality: str = "natural"
     table: Path | None = None
     cells: pd.DataFrame = field(default_factory=pd.DataFrame)
-    columns: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, list[str]] = field(default_factory=dict)
     sites: list[str] = field(default_factory=list)
     targets: list[str] = field(default_factory=lambda: ["label"])
     scans: list[Path] = field(default_factory=list)
@@ -51,7 +54,7 @@ class Guess:
         return tables.unify(self.cells[name][~self.cells[name].map(is_missing)])
 
     def column(self, role: str) -> str | None:
-        return self.columns.get(role) or tables.find_column(self.cells, *tables.ROLES[role])
+        return self.columns[role][0] if role in self.columns else tables.find_column(self.cells, *tables.ROLES[role])
 
 
 def look_at(root: Path, table: Path | None) -> Guess:
@@ -73,10 +76,11 @@ def look_at(root: Path, table: Path | None) -> Guess:
         raise InputError(str(error).replace("data.table=", "--table ")) from error
     cells = pd.concat(map(tables.read_cells, paths), ignore_index=True).fillna("")
     guess = Guess(root, table=paths[0] if len(paths) == 1 else None, cells=cells)
-    for role, pattern in _HEADERS.items():
-        fitting = [x for x in cells if re.fullmatch(pattern, header_key(x)) and _could_be(guess, role, x)]
+    for role, patterns in _HEADERS.items():
+        named = dict.fromkeys(x for pattern in patterns for x in cells if re.fullmatch(pattern, header_key(x)))
+        fitting = [x for x in named if _could_be(guess, role, x)]
         if fitting and guess.column(role) in (None, tables.find_column(cells, "id")):
-            guess.columns[role] = fitting[0]
+            guess.columns[role] = fitting
     guess.sites = sorted(guess.values(name).unique()) if (name := guess.column("site")) else []
     guess.modality, guess.scans = _kind_of_image(guess)
     guess.targets = _targets(guess)
@@ -111,7 +115,9 @@ def _kind_of_image(guess: Guess) -> tuple[str, list[Path]]:
                 else "natural"
             )
     modality = max(sorted(set(kinds)), key=kinds.count, default="mri")
-    return "natural" if modality == "xray" and not guess.column("subject") else modality, files
+    return "natural" if modality == "xray" and guess.column(
+        "subject"
+    ) is None and "label" in guess.cells else modality, files
 
 
 def _targets(guess: Guess) -> list[str]:

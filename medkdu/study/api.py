@@ -68,7 +68,8 @@ def check(config: Config, page: Path | None = None) -> Plan:
     """The page is written even over bad rows, since it helps to find what is wrong with them."""
     if page:
         require_outside_data(page, config, "the page", "Choose an --out outside it.")
-        require_new(page, folder=False)
+        if not (page.is_file() and b"<title>Data check" in page.read_bytes()[:1000]):  # an earlier check's may go
+            require_new(page, folder=False)
     plan = plan_without_bad_rows(config)
     page = page or cache_folder(config) / "checks" / f"{plan.fingerprint[:16]}.html"
     _introduce(plan)
@@ -99,8 +100,7 @@ def advance(config: Config, out: Path, until: Step, fold: str | None = None) -> 
         folder.check(config)
         _introduce(plan := make_plan(config))
     fits = plan.fits if fold is None else [_fit_of(plan, fold)]
-    about = {"data": plan.fingerprint, "protocol": plan.design.protocol, "folds": plan.design.groups}
-    with folder.claim(plan.config, about, [fit.name for fit in fits], fold is None) if world.leads() else nullcontext():
+    with folder.claim(plan.config, plan.about, [x.name for x in fits], not fold) if world.leads() else nullcontext():
         if not world.agree(_finished(folder)):
             if world.leads() and not folder.survey.exists():
                 say("\n".join([*write_survey(plan, folder.survey), f"Thumbnails: {folder.survey}"]))

@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from medkdu.console import say
 from medkdu.data.attributes import encode
 from medkdu.data.spelling import header_key
+from medkdu.evaluation.harmonise import Harmoniser
 from medkdu.evaluation.probes import LARGE, Probe, fit_probe, nearest_neighbours
 from medkdu.evaluation.targets import Target
 from medkdu.evaluation.voxels import coordinates, gram_matrix
@@ -50,11 +51,20 @@ def _one_fold(
     if prior := steps.scored_prior(plan, run, fit):
         shared["prior"] = prior.rows(ids)
     shared["raw"] = raw
+    if plan.regions is not None:
+        shared["regions"] = plan.regions
+    shared = harmonised(plan, shared, train)
     for suffix, share in shares(plan).items():
         rows = labelled(plan, train, share)
         for target in plan.targets:
             for model, features in _inputs(plan, target, shared, train):
-                probe = fit_on(plan, target, features, rows, standardise=model != "raw")
+                if model.endswith("-adapted"):
+                    probe = probes[f"{target.name}/{model.removesuffix('-adapted')}{suffix}"]
+                else:
+                    encoded = model in (method, "random")
+                    probe = fit_on(
+                        plan, target, features, rows, plan.config.eval.standardise if encoded else model != "raw"
+                    )
                 probes[f"{target.name}/{model}{suffix}"] = probe
                 yield target, model + suffix, probe.predict(features[~train])
             if target.metrics == ("accuracy",) and not suffix:
@@ -68,6 +78,17 @@ def _one_fold(
             features = inference.embed(network, plan.scans.take(~train), plan.config.train, f"Embedding with {name}")
             for target, probe in zip(plan.targets, tuned, strict=True):
                 yield target, f"{method}-finetuned{suffix}", probe.predict(features)
+
+
+def harmonised(plan: Plan, features: dict[str, np.ndarray], train: np.ndarray) -> dict[str, np.ndarray]:
+    """The training sites are moved together. A held-out one follows only in the models that end in -adapted."""
+    settings, sites, found = plan.config.eval, plan.cohort.sites, dict(features)
+    for model in features if settings.harmonise != "none" else ():
+        if model != "prior":
+            moved = Harmoniser.fit(settings.harmonise, features[model][train], sites[train])(features[model], sites)
+            found[model] = np.where(train[:, None], moved, features[model])
+            found |= {f"{model}-adapted": moved} if settings.adapt else {}
+    return found
 
 
 def _raw(plan: Plan) -> Callable[[np.ndarray], np.ndarray]:

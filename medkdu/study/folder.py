@@ -25,6 +25,7 @@ _FREE: dict[str, Any] = {
     "data": _PLACES,
     "pretrain_data": _PLACES,
     "prior": {"path"},
+    "eval": {"atlas"},
     "train": {"device", "workers", "save_minutes", "tensorboard"},
 }
 _SECONDS_TO_SET_UP = 20
@@ -42,6 +43,10 @@ class RunFolder:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def diagnosis(self) -> Path:
+        return self.path / "diagnosis.json"
 
     @property
     def survey(self) -> Path:

@@ -19,6 +19,7 @@ from medkdu.study.evaluate import Predictions
 from medkdu.study.folder import RunFolder
 from medkdu.study.labels import labelled_counts
 from medkdu.study.plan import Fit, Plan
+from medkdu.study.robustness import site_probes, target_details
 from medkdu.study.survey import confounds
 from medkdu.training.checkpoints import read_log
 from medkdu.training.hardware import choose_hardware
@@ -45,6 +46,8 @@ def results(plan: Plan, run: RunFolder, predictions: Predictions) -> dict[str, A
         "scores": scores,
         "comparisons": comparisons,
         "targets": {target.name: _describe_target(target) for target in targets},
+        "site_probes": site_probes(plan, run, scores),
+        "details": target_details(plan, run, predictions),
         "confounds": confounds(plan),
         "skipped": by_kind(plan.faults),
         "folds": plan.design.summary,
@@ -77,8 +80,10 @@ def _saw_bits(plan: Plan) -> bool | None:
 
 def _marks(plan: Plan, model: str, target: str) -> Iterator[str]:
     """What a reader must know wherever a score is shown."""
+    if "-adapted" in model:
+        yield "adapted"
     model, labelled = re.split("[-@]", model)[0], plan.supervised if target == MEAN else target in plan.supervised
-    if model in KERNEL_METHODS and labelled:
+    if labelled and (model in KERNEL_METHODS or (model == plan.config.method and plan.config.train.pair_sites)):
         yield "supervised"
     if plan.shared_sites and model in (plan.config.method, "prior"):
         yield "shared_sites"

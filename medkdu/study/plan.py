@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from medkdu.data.scans import Scans
 from medkdu.errors import Problem
 from medkdu.evaluation.scores import Units
 from medkdu.evaluation.targets import Target
+from medkdu.mri.atlas import Atlas
 from medkdu.priors import Prior
 from medkdu.priors.refine import nuisance
 from medkdu.study.design import Design
@@ -33,6 +35,8 @@ class Fit:
 class Plan:
     """
     Attributes:
+        columns: Those that are set beside the prior.
+        regions: Each scan's regional volumes, if they are a baseline.
         fits: The last one becomes `model/`.
         supervised: The targets that the prior contains.
         shared_sites: Held-out sites whose unlabelled scans the pretraining cohort holds.
@@ -47,6 +51,8 @@ class Plan:
     covariates: pd.DataFrame
     design: Design
     prior: Prior | None
+    columns: Prior | None
+    regions: np.ndarray | None
     fits: list[Fit]
     supervised: list[str]
     shared_sites: list[str]
@@ -74,6 +80,11 @@ class Plan:
         return [target.scored(self.design.tested) for target in self.targets]
 
     @property
+    def about(self) -> dict[str, Any]:
+        """What a run folder records of the data."""
+        return {"data": self.fingerprint, "protocol": self.design.protocol, "folds": self.design.groups}
+
+    @property
     def units(self) -> Units:
         folds = self.folds[self.design.tested]
         return Units(self.tested.sites, self.tested.subjects, folds, self.config.eval.resamples, self.config.seed)
@@ -94,4 +105,5 @@ class Plan:
             parts += [scans.cohort.samples[["id", "subject", "site"]], scans.digests]
             if self.prior:
                 parts += [self.prior.given(scans.cohort), nuisance(scans, self.config.prior.remove)]
-        return digest(*parts)
+            parts += [self.columns.given(scans.cohort)] if self.columns else []
+        return digest(*parts, *([Atlas(self.config.eval.atlas).labels] if self.config.eval.atlas else []))

@@ -18,7 +18,9 @@ from medkdu.errors import InputError, Problem, ProblemsError
 from medkdu.evaluation.targets import Target
 from medkdu.methods import METHODS
 from medkdu.models.encoders import check_shape
+from medkdu.models.readout import tapped
 from medkdu.priors import PRIORS
+from medkdu.priors.columns import AddedColumns
 from medkdu.priors.refine import nuisance
 from medkdu.study import audit
 from medkdu.study.design import Design, make_design
@@ -26,12 +28,15 @@ from medkdu.study.folder import check_cache
 from medkdu.study.modalities import modality_named
 from medkdu.study.plan import Fit, Plan
 from medkdu.study.prior_audit import audit_prior, check_removed
+from medkdu.study.regions import AtlasPrior, regional_volumes
 from medkdu.study.scorable import check_target
 from medkdu.study.targets import check_together, read_target
 from medkdu.training import world
 from medkdu.training.hardware import choose_hardware
 
 _QUICKLY_READ = 1000
+# The atlas is read by the MRI modality, which `priors` may not import.
+_PRIORS = PRIORS | {"atlas": AtlasPrior}
 
 
 class _Ledger(list[Problem]):
@@ -86,12 +91,14 @@ def plan_without_bad_rows(config: Config) -> Plan:
         cohorts = fewer
     faults = [fault for cohort in cohorts for fault in cohort.faults]
     later = [x._replace(kind=f"{x.kind}, without those rows") if faults and x.kind == "Design" else x for x in found]
-    raise ProblemsError(list(dict.fromkeys([*fixed, *faults, *later])))
+    raise ProblemsError(list(dict.fromkeys([*fixed, *faults, *later])), most=1000)  # no page will hold the rest
 
 
 def _check_recipe(config: Config, modality: Modality) -> None:
     choose_hardware(config.train)
     check_shape(config.model, config.image.shape)
+    if config.model.layers or config.model.head_layer:
+        tapped(config.model, config.input_shape, config.model.layers)
     if config.method in METHODS and config.train.views < METHODS[config.method].least_views:
         raise InputError(f"method={config.method} compares views with each other. Set train.views to 2 or more.")
     if config.train.tensorboard and not find_spec("tensorboard"):
@@ -122,7 +129,10 @@ def _attempt(config: Config, modality: Modality, cohorts: list[Cohort], found: _
             )
             warnings += doubts
     with found.noting("Prior"):
-        prior = PRIORS[config.prior.kind](config, cohorts) if config.prior.kind != "none" else None
+        prior = _PRIORS[config.prior.kind](config, cohorts) if config.prior.kind != "none" else None
+        columns = AddedColumns(config, cohorts) if prior and config.prior.with_columns else None
+    with found.noting("Atlas"):
+        regions = regional_volumes(config, cohort, config.eval.atlas) if config.eval.regions else None
     if (doomed or len(found) > len(found.of_rows)) and sum(map(len, cohorts)) > _QUICKLY_READ:
         first = found[0].text if found else "The recipe is at fault."
         say(f"{first}\nThe scans are still read, to list every problem. It is safe to stop.", style="yellow")
@@ -139,10 +149,15 @@ def _attempt(config: Config, modality: Modality, cohorts: list[Cohort], found: _
     fits, supervised = _fits(config, scans, pretrain, design, targets), list[str]()
     with found.noting("Design"):
         warnings += _check_sizes(config, fits)
+        if config.eval.harmonise != "none" and design.protocol != "sites":
+            raise InputError("eval.harmonise is for leaving sites out. Set eval.protocol=sites, or unset it.")
     if prior:
         with found.noting("Prior"):
             supervised, seen_sites = audit_prior(config, prior, cohort, design, fits, targets)
             shared_sites = sorted({*shared_sites, *seen_sites})
+            if columns:
+                supervised += audit_prior(config, columns, cohort, design, fits, targets)[0]
+                warnings += columns.warnings
             check_removed(config, scans, targets)
             if pretrain:
                 nuisance(pretrain, config.prior.remove)
@@ -161,6 +176,8 @@ def _attempt(config: Config, modality: Modality, cohorts: list[Cohort], found: _
         covariates=covariates,
         design=design,
         prior=prior,
+        columns=columns,
+        regions=regions,
         fits=fits,
         supervised=supervised,
         shared_sites=shared_sites,
@@ -208,6 +225,10 @@ def _check_sizes(config: Config, fits: list[Fit]) -> Iterator[str]:
         source, count = fit.train.cohort.source, len(fit.train)
         if count < 2:
             raise InputError(f"{source}: {fit.name} has one scan to learn from, and needs at least two.")
+        if config.train.pair_sites and len(set(fit.train.cohort.sites)) < 2:
+            raise InputError(
+                f"{source}: {fit.name} learns from one site, so none can be paired. Unset train.pair_sites."
+            )
         smallest = min(count, config.train.batch_size, config.prior.batch_size or count)
         if smallest < 2 * world.size():
             raise InputError(

@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 
 from medkdu.config.recipes import dump_recipe
-from medkdu.files import write_tensors, write_text
+from medkdu.files import read_json, write_tensors, write_text
+from medkdu.report.diagnosis import section
 from medkdu.report.page import Content, render
 from medkdu.study.evaluate import Predictions
 from medkdu.study.folder import RunFolder
@@ -36,6 +38,7 @@ def write_report(plan: Plan, run: RunFolder, results: dict[str, Any], prediction
         views=_views(plan),
         curves=_curves(plan, run),
         maps=maps,
+        diagnosis=section(read_json(run.diagnosis)) if run.diagnosis.exists() else Markup(),
     )
     write_text(run.report, render(content))
 

@@ -16,7 +16,16 @@ from medkdu.training import world
 from medkdu.training.hardware import choose_hardware
 
 _VALUES = "values.safetensors"
-_APPLIED_LATER = {"standardise", "whiten", "remove", "supervised", "epochs", "batch_size"}
+_APPLIED_LATER = {
+    "standardise",
+    "whiten",
+    "remove",
+    "supervised",
+    "epochs",
+    "batch_size",
+    "with_columns",
+    "column_share",
+}
 
 
 def prior_values(plan: Plan, fit: Fit, folder: Path) -> tuple[np.ndarray, np.ndarray | None] | None:

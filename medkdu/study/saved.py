@@ -1,5 +1,6 @@
 """Opens model/, and takes a file through it exactly as in training."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -67,7 +68,7 @@ class SavedModel:
     def _from(cls, folder: Path, about: dict[str, Any]) -> Self:
         image = dict(about["preprocessing"])
         version = image.pop("version")
-        keys = {"image": image, "model": about["encoder"], "data": about["arrays"], "prior": about["vae"] or {}}
+        keys = {"image": image, "model": about["encoder"], "data": about["data"], "prior": about["vae"] or {}}
         config = validate(Config, keys | {key: about[key] for key in ("modality", "method")}, str(folder))
         if version != (modality := modality_named(config.modality)).version:
             raise InputError(f"{folder}: its preprocessing is version {version}, from a newer medkdu. Upgrade.")
@@ -80,7 +81,7 @@ class SavedModel:
     def prepare(self, path: Path, item: int = -1) -> Prepared:
         if self.config.image.bits:
             raise InputError(f"{self.folder}: a RandBits model takes only its own benchmark's images. Use another.")
-        if not path.exists():
+        if not os.path.exists(path):  # noqa: PTH110, since Path's raises for a name that is too long
             raise InputError(f"{path}: no such file. Check the path.")
         return self.modality.prepare(path, item, self.config.data, self.config.image)
 

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from medkdu.data.assemble import site_settings
 from medkdu.data.scans import pooled
+from medkdu.evaluation.harmonise import Harmoniser
 from medkdu.evaluation.outliers import unlikeness, usual_limit
 from medkdu.files import write_json, write_tensors
 from medkdu.study import steps
-from medkdu.study.evaluate import fit_on, save_probes
+from medkdu.study.evaluate import fit_on, harmonised, save_probes
 from medkdu.study.finetune import fine_tune
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import Plan
@@ -28,7 +30,8 @@ def fitted_rows(plan: Plan) -> np.ndarray:
 def write_model(plan: Plan, run: RunFolder, found: dict[str, Any]) -> None:
     config, fit, folder, rows = plan.config, plan.fits[-1], run.path / "model", fitted_rows(plan)
     network, features = steps.pretrain(plan, run, fit), steps.embed(plan, run, fit).rows(plan.cohort.ids)
-    probes, name = [fit_on(plan, target, features, rows) for target in plan.targets], str(config.method)
+    moved, name = harmonised(plan, {"": features}, rows)[""], str(config.method)
+    probes = [fit_on(plan, target, moved, rows, config.eval.standardise) for target in plan.targets]
     if config.eval.finetune_epochs:
         probes, name = fine_tune(plan, network, probes, rows, run.fit(fit.name) / "finetune"), f"{name}-finetuned"
         features = inference.embed(network, plan.scans, config.train, "Embedding with the fine-tuned model")
@@ -39,13 +42,17 @@ def write_model(plan: Plan, run: RunFolder, found: dict[str, Any]) -> None:
         "model": name,
         "modality": config.modality,
         "preprocessing": {"version": plan.modality.version, **config.image.model_dump()},
-        "arrays": config.data.model_dump(include={"orientation", "voxel_mm"}),
+        "data": config.data.model_dump(include={"orientation", "voxel_mm", "pattern", "views"})
+        | {"columns": site_settings(config.data)[2].model_dump(exclude={"site", "split"})},
+        "image_kind": plan.cohort.image_kind,
         "encoder": config.model.model_dump(),
         "vae": config.prior.model_dump(include={"dim", "network"}) if config.method == "vae" else None,
         "prior": config.prior.kind,
         "sites": np.unique(plan.cohort.sites[rows]).tolist(),
         "scans": {"probes": int(rows.sum()), "pretraining": len(fit.train)},
         "estimated_by": [score for score in found["scores"] if score["model"] == name],
+        "harmonise": config.eval.harmonise,
+        "adapted_by": [score for score in found["scores"] if score["model"] == f"{name}-adapted"],
         "baselines": [score for score in found["scores"] if score["model"] in ("random", "raw", "demographics")],
     }
     shared = {key: found[key] for key in ("method", "protocol", "targets", "simulated", "versions")}
@@ -66,6 +73,7 @@ def _reference(plan: Plan, features: np.ndarray, rows: np.ndarray) -> dict[str, 
         "template": template[0].numpy(),
         "mean": mean,
         "spread": spread,
+        "within_sites": Harmoniser.fit("", features, scans.cohort.sites).spread,
         "limits": np.array([max(usual_limit(x), np.quantile(x, 0.99)) for x in distances]),
         "seen": np.union1d(short_digests(scans.digests), short_digests(plan.fits[-1].train.digests)),
     }

@@ -1,6 +1,8 @@
 """Prior, pretraining and embedding for one fit. Each step reads its file if that is already there."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,9 @@ from medkdu.errors import TrainingError
 from medkdu.files import read_json, write_json
 from medkdu.methods import METHODS
 from medkdu.methods.parts import Parts
-from medkdu.models.encoders import build_encoder
+from medkdu.models.readout import build_network
 from medkdu.models.vae import VAE
-from medkdu.priors.refine import fit_refinement
+from medkdu.priors.refine import fit_combination, fit_refinement
 from medkdu.priors.vae import train_vae
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import Fit, Plan
@@ -26,6 +28,7 @@ from medkdu.study.reuse import prior_values
 from medkdu.training import inference, loop, world
 from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import load_weights, save_weights
+from medkdu.training.pairing import across_sites
 
 _BATCHES_FOR_SIGMA = 8
 
@@ -47,11 +50,15 @@ def _save_prior(plan: Plan, fit: Fit, folder: Path, train: np.ndarray, scored: n
     settings = plan.config.prior
     standardise = plan.prior.standardise if settings.standardise is None else settings.standardise
     refine = fit_refinement(plan.config, fit.train, train, standardise)
+    if plan.columns:
+        refine = fit_combination(refine, plan.columns.given, fit.train, train, settings.column_share)
     refined = refine(fit.train, train)
     if not (np.ptp(refined, axis=0) > 1e-7 * np.abs(refined).max(0)).any():
         raise TrainingError(f"{folder}: the prior is the same for every scan. Check the prior's settings.")
     columns = [name for name in plan.prior.given(fit.train.cohort) if isinstance(name, str)]
-    seen = plan.prior.seen(fit.train.cohort).also(fit.train.cohort, [*plan.supervised, *columns])
+    seen = plan.prior.seen(fit.train.cohort).also(
+        fit.train.cohort, [*plan.supervised, *columns, *settings.with_columns]
+    )
     about = str(plan.cohort.data.folder), seen
     if scored is not None:
         Features(plan.cohort.ids.tolist(), refine(plan.scans, scored), *about).save(folder / "prior.safetensors")
@@ -85,16 +92,25 @@ def pretrain(plan: Plan, run: RunFolder, fit: Fit) -> nn.Module:
 
 def _train(plan: Plan, run: RunFolder, fit: Fit, encoder: nn.Module) -> None:
     config, folder, method = plan.config, run.fit(fit.name), METHODS[plan.config.method]
-    batches = method.batches(fit.train, config, plan.augmentation)
-    values, sigma = None, None
+    batches, values, sigma = batches_of(plan, run, fit), None, None
     if config.method in KERNEL_METHODS and (features := prior(plan, run, fit)):
         values = torch.from_numpy(features.rows(fit.train.cohort.ids))
-        sigma = _kernel(config, batches, values, folder / "kernel.json")["sigma"]
+        if world.leads() and not (folder / "kernel.json").exists():
+            write_json(folder / "kernel.json", solve_kernel(config, first_batches(batches, values)))
+        world.barrier()
+        sigma = read_json(folder / "kernel.json")["sigma"]
     elif config.method == "supervised":
         values = torch.from_numpy(_labels(plan, fit))
     with seeded(config.seed, "head"):
         objective = method.build(Parts(config, encoder, sigma or 1.0, tuple(len(x.classes) for x in plan.targets)))
     loop.train(objective, batches, config.train, folder / config.method, values)
+
+
+def batches_of(plan: Plan, run: RunFolder, fit: Fit) -> Batches:
+    batches = METHODS.get(plan.config.method, METHODS["kdu"]).batches(fit.train, plan.config, plan.augmentation)
+    if plan.config.train.pair_sites and (features := prior(plan, run, fit)):
+        return replace(batches, partners=across_sites(features.rows(fit.train.cohort.ids), fit.train.cohort.sites))
+    return batches
 
 
 def _labels(plan: Plan, fit: Fit) -> np.ndarray:
@@ -105,8 +121,8 @@ def _labels(plan: Plan, fit: Fit) -> np.ndarray:
 
 def embed(plan: Plan, run: RunFolder, fit: Fit) -> Features:
     seen = Seen().also(fit.train.cohort, [x.name for x in plan.targets if plan.config.method == "supervised"])
-    if plan.config.method in KERNEL_METHODS and (features := prior(plan, run, fit)):
-        seen = features.seen
+    if (plan.config.method in KERNEL_METHODS or plan.config.train.pair_sites) and (features := prior(plan, run, fit)):
+        seen = features.seen.also(fit.train.cohort, sorted(seen.labels))
     return _embedding(plan, run.fit(fit.name), lambda: pretrain(plan, run, fit), seen)
 
 
@@ -117,7 +133,7 @@ def embed_untrained(plan: Plan, run: RunFolder) -> Features:
 def initial_encoder(config: Config) -> nn.Module:
     """Where every fit starts, and so also the `random` baseline."""
     with seeded(config.seed, "encoder"):
-        return build_encoder(config.model, config.input_shape)
+        return build_network(config.model, config.input_shape)
 
 
 def untrained(config: Config) -> nn.Module:
@@ -137,16 +153,16 @@ def _embedding(plan: Plan, folder: Path, encoder: Callable[[], nn.Module], seen:
     return Features.load(path)
 
 
-def _kernel(config: Config, batches: Batches, values: torch.Tensor, path: Path) -> dict[str, Any]:
-    """σ and the share that it keeps, measured on the first batches of training."""
-    if world.leads() and not path.exists():
-        loss, by_rows = config.loss, config.method == "yaware"
-        rows = [batch for epoch in range(_BATCHES_FOR_SIGMA) for batch in batches.rows(epoch)]
-        sample = [values[batch] for batch in rows[:_BATCHES_FOR_SIGMA]]
-        sigma = None if loss.kernel == "cosine" else loss.sigma
-        if isinstance(sigma, str):
-            sigma = solve_sigma(sample, loss.kernel, loss.share, loss.ridge, by_rows)
-        share = kept_share(sample, loss.kernel, sigma or 1.0, loss.ridge, by_rows)
-        write_json(path, {"kernel": loss.kernel, "sigma": sigma, "share": share, "batch_size": len(rows[0])})
-    world.barrier()
-    return read_json(path)
+def first_batches(batches: Batches, values: torch.Tensor) -> list[torch.Tensor]:
+    rows = (batch for epoch in range(_BATCHES_FOR_SIGMA) for batch in batches.rows(epoch))
+    return [values[batch] for batch in islice(rows, _BATCHES_FOR_SIGMA)]
+
+
+def solve_kernel(config: Config, sample: list[torch.Tensor]) -> dict[str, Any]:
+    """σ and the share that it keeps, measured on some batches of the prior."""
+    loss, by_rows = config.loss, config.method == "yaware"
+    sigma = None if loss.kernel == "cosine" else loss.sigma
+    if isinstance(sigma, str):
+        sigma = solve_sigma(sample, loss.kernel, loss.share, loss.ridge, by_rows)
+    share = kept_share(sample, loss.kernel, sigma or 1.0, loss.ridge, by_rows)
+    return {"kernel": loss.kernel, "sigma": sigma, "share": share, "batch_size": len(sample[0])}

@@ -22,13 +22,17 @@ Key = tuple[int, list[int]]
 
 @dataclass(frozen=True)
 class Batches(Dataset[tuple[Tensor, Key]]):
-    """Every batch is full, since the loss depends on its size. What is left over changes each epoch."""
+    """Every batch is full, since the loss depends on its size. What is left over changes each epoch.
+
+    With `partners`, some rows for each scan, every scan in a batch is followed by one of its own.
+    """
 
     scans: Scans
     batch_size: int
     seed: int
     views: int = 1
     augmentation: Augmentation = field(default_factory=Augmentation)
+    partners: np.ndarray | None = None
 
     @property
     def steps(self) -> int:
@@ -36,7 +40,13 @@ class Batches(Dataset[tuple[Tensor, Key]]):
 
     def rows(self, epoch: int) -> list[list[int]]:
         order = torch.randperm(len(self.scans), generator=generator(self.seed, "order", epoch))
-        return [batch.tolist() for batch in order.split(self.batch_size)[: self.steps]]
+        batches = [batch.tolist() for batch in order.split(self.batch_size)[: self.steps]]
+        return batches if self.partners is None else [self._paired(rows, self.partners, epoch) for rows in batches]
+
+    def _paired(self, rows: list[int], partners: np.ndarray, epoch: int) -> list[int]:
+        luck = uniforms(self.scans.keys[rows], 1, self.seed, epoch, "partner")[:, 0]
+        pairs = np.column_stack([rows, partners[rows, (luck * partners.shape[1]).astype(int)]])
+        return list(dict.fromkeys(pairs.ravel().tolist()))[: len(rows)]
 
     def __getitem__(self, key: Key) -> tuple[Tensor, Key]:
         """The loader's half of a batch: (n, 1, ...) as stored, or (n, views, ...) if it augments too."""

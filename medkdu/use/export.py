@@ -15,6 +15,7 @@ from medkdu.errors import TrainingError
 from medkdu.files import atomic_folder, require_new, write_json, write_text
 from medkdu.models.encoders import convnet_layout
 from medkdu.models.heads import Scorer
+from medkdu.models.readout import encoder_of, is_plain
 from medkdu.study.saved import SavedModel
 from medkdu.use.card import model_card
 
@@ -37,7 +38,7 @@ def export(folder: Path, out: Path) -> str:
     model = SavedModel.load(folder)
     outputs = {f"target_{at}": name for at, name in enumerate(model.probes)}
     with atomic_folder(out.absolute()) as scratch:
-        weights = {name: value.contiguous() for name, value in model.network.state_dict().items()}
+        weights = {name: value.contiguous() for name, value in encoder_of(model.network).state_dict().items()}
         save_file(weights, scratch / "encoder.safetensors")
         difference = _write_onnx(model, scratch / "model.onnx", list(outputs))
         write_json(scratch / "model.json", model.about | {"onnx_outputs": outputs})
@@ -103,6 +104,9 @@ def loading_code(config: Config) -> str:
             f"encoder.conv1 = nn.Conv{axes}d({inputs}, 64, {'3, 1, 1' if small else '7, 2, 3'}, bias=False)",
             f"encoder.fc{' = encoder.maxpool' * small} = nn.Identity()",
         ]
+    lines += ["# The model reads this encoder's inner maps, so for its features use model.onnx."] * (
+        not is_plain(config.model)
+    )
     packages = [x for x in ("monai", "torchvision") if f"{x}." in "".join(lines)]
     imports = [f"import {', '.join(packages)}", "from safetensors.torch import load_file", "from torch import nn", ""]
     return "\n".join([*imports, *lines, "encoder.eval().load_state_dict(load_file('encoder.safetensors'))"])

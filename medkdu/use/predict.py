@@ -1,43 +1,76 @@
-"""Scores new scans from model/ alone."""
+"""Scores new scans from model/ alone, or from all the seeds of a sweep."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from medkdu.errors import listing
-from medkdu.files import require_new, write_csv
+from medkdu.errors import InputError, listing
+from medkdu.evaluation.harmonise import FEWEST_SCANS, Harmoniser
+from medkdu.files import read_json, require_new, write_csv
 from medkdu.study.saved import SavedModel
 from medkdu.use import card
 from medkdu.use.sources import Reading, find_sources, read_all, require_all
 
-_UNLIKE, _SEEN = "unlike the training scans", "a training scan"
+_UNLIKE, _SEEN, _ADAPTED = "unlike the training scans", "a training scan", "adapted to its site"
 
 
-def predict(folder: Path, files: Sequence[str], out: Path, skip_bad: bool) -> str:
+def predict(folder: Path, files: Sequence[str], out: Path, skip_bad: bool, adapt: bool) -> str:
     """Writes the table, and returns what its reader should know."""
     require_new(out, folder=False)
-    model = SavedModel.load(folder)
+    model, *others = models = _members(folder)
+    if adapt and not model.about["adapted_by"]:
+        raise InputError(
+            f"{model.folder}: no score says what --adapt does to it. Train with eval.harmonise and eval.adapt."
+        )
     sources = find_sources(model, files)
     readings = read_all(model, sources)
     if not skip_bad or not any(isinstance(x, Reading) for x in readings):
         require_all(readings, "Nothing was written. With --skip-bad, their rows are left empty.")
-    rows, flagged = [], dict[str, list[str]]()
-    for source, reading in zip(sources, readings, strict=True):
-        if isinstance(reading, Reading):
-            flags = [_UNLIKE] * (not reading.strangeness <= 1) + [_SEEN] * reading.seen + reading.notes
-            values = [
-                _cell(model.classes(name), x.predict(reading.features[None])[0]) for name, x in model.probes.items()
-            ]
+    usable = [(source, x) for source, x in zip(sources, readings, strict=True) if isinstance(x, Reading)]
+    each = [[x for _, x in usable], *(require_all(read_all(x, [source for source, _ in usable])) for x in others)]
+    outputs = [_outputs(*pair, adapt) for pair in zip(models, each, strict=True)]
+    columns = [_cells(model.classes(name), np.mean([x[name] for x in outputs], axis=0)) for name in model.probes]
+    values, rows, flagged = zip(*columns, strict=True), [], dict[str, list[str]]()
+    for source, x in zip(sources, readings, strict=True):
+        if isinstance(x, Reading):
+            flags = [_UNLIKE] * (not x.strangeness <= 1) + [_SEEN] * x.seen + [_ADAPTED] * adapt + x.notes
+            rows.append([source.name, *next(values), "; ".join(flags)])
         else:
-            flags, values = ["not scored"], [""] * len(model.probes)
-        rows.append([source.name, *values, "; ".join(flags) + ("" if isinstance(reading, Reading) else f": {reading}")])
+            flags = ["not scored"]
+            rows.append([source.name, *[""] * len(columns), f"not scored: {x}"])
         for flag in flags:
-            flagged.setdefault(flag, []).append(source.name)
+            flagged.setdefault(flag, []).append(source.name or "a row without one")
     write_csv(out, ["path", *model.probes, "flag"], rows)
     notes = [f'Flagged "{flag}": {len(names)} scan(s) ({listing(names, 3)}).' for flag, names in flagged.items()]
-    return "\n".join([*card.estimates(model.about), *notes, f"{len(rows)} row(s): {out}"])
+    if others:
+        notes.insert(
+            0, f"Those scores are the first of {len(models)} averaged models'. medkdu compare scores the ensemble."
+        )
+    about = model.about | ({"estimated_by": model.about["adapted_by"]} if adapt else {})
+    return "\n".join([*card.estimates(about), *notes, f"{len(rows)} row(s): {out}"])
 
 
-def _cell(classes: list[str], predicted: np.ndarray) -> object:
-    return classes[predicted.argmax()] if len(classes) > 2 else float(predicted[1] if classes else predicted)
+def _members(folder: Path) -> list[SavedModel]:
+    if not (folder / "sweep.json").exists():
+        return [SavedModel.load(folder)]
+    runs = read_json(folder / "sweep.json")["runs"]
+    if any(set(run["values"]) != {"seed"} for run in runs):
+        raise InputError(f"{folder}: only a sweep over seeds makes an ensemble. Give one of its runs.")
+    return [SavedModel.load(folder / run["folder"]) for run in runs]
+
+
+def _outputs(model: SavedModel, readings: Sequence[Reading], adapt: bool) -> dict[str, np.ndarray]:
+    features = np.stack([x.features for x in readings])
+    if adapt:
+        if len(features) < FEWEST_SCANS:
+            raise InputError(f"--adapt needs at least {FEWEST_SCANS} scans of the new site, and far more to do well.")
+        move = Harmoniser(model.about["harmonise"], model.reference["mean"], model.reference["within_sites"])
+        features = move(features, np.zeros(len(features)))
+    return {name: probe.predict(features) for name, probe in model.probes.items()}
+
+
+def _cells(classes: list[str], predicted: np.ndarray) -> list[object]:
+    if len(classes) > 2:
+        return [classes[at] for at in predicted.argmax(1)]
+    return (predicted[:, 1] if classes else predicted).tolist()

@@ -1,5 +1,6 @@
 """From the files, series and tables on a command line to features."""
 
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,23 +9,25 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from medkdu.config.schema import Train
-from medkdu.console import progress
+from medkdu.config.schema import Columns, Train
+from medkdu.console import progress, say
 from medkdu.data import tables
 from medkdu.data.finding import listed_path
 from medkdu.data.modality import Prepared
 from medkdu.errors import InputError, Problem, ProblemsError
 from medkdu.study.saved import SavedModel
 from medkdu.training.hardware import choose_hardware
+from medkdu.xray import chexpert
 
 
 @dataclass(frozen=True)
 class Source:
-    """`name` is the path as the user wrote it. `item` is the position in a stack, or -1."""
+    """`name` is the path as written, `item` the position in a stack or -1, and `fault` why a row has no scan."""
 
     name: str
     path: Path
     item: int = -1
+    fault: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,20 +47,28 @@ def find_sources(model: SavedModel, files: Sequence[str]) -> list[Source]:
 
 
 def _listed(model: SavedModel, table: Path) -> list[Source]:
-    """Paths count from the table's folder. Without them, scans are found as they are for training."""
-    cells = tables.read_cells(table)
-    if column := tables.find_column(cells, "path"):
-        if (empty := cells.index[cells[column] == ""]).size:
-            raise InputError(f"{table}, row {empty[0]}: the path is empty. Fill it in, or remove the row.")
-        sources = [Source(name, listed_path(table.parent, name)) for name in cells[column]]
-        if model.config.modality != "xray" or any(source.path.exists() for source in sources):
-            return sources
-    data = model.config.data.model_copy(update={"table": table.absolute()})
+    """A source for each row. Paths count from the table's folder. Without them, scans are found as in training."""
+    cells, data = tables.read_cells(table), model.config.data
+    if column := tables.find_column(cells, *filter(None, [data.columns.path]), "path"):
+        find = chexpert.finder(table.parent) if model.config.modality == "xray" else lambda name: None
+        return [
+            Source(name, path if os.path.exists(path := listed_path(table.parent, name)) else find(name) or path)  # noqa: PTH110
+            if name
+            else Source("", table, fault=f"{table}, row {row}: the path is empty. Fill it in, or remove the row.")
+            for row, name in cells[column].items()
+        ]
+    columns = {role: x for role, x in data.columns if x == "none" or (x and tables.find_column(cells, x))}
+    data = data.model_copy(update={"table": table.absolute(), "columns": Columns(**columns)})
     cohort = model.modality.load_cohort("data", model.config.model_copy(update={"data": data}))
-    if cohort.faults:
-        raise ProblemsError(cohort.faults)
-    cohort = cohort.take(cohort.samples["order"].argsort().to_numpy())
-    return [Source(f"{path}[{item}]" if item >= 0 else str(path), path, item) for path, item in cohort.sources()]
+    if (kind := model.about["image_kind"]) and kind != cohort.image_kind:
+        raise InputError(
+            f"{table}: the model was trained on {kind}, which are not what is found here. Add a path column."
+        )
+    for warning in cohort.warnings:
+        say(f"Warning: {warning}", style="yellow")
+    cohort = cohort.take(cohort.samples["order"].argsort(kind="stable").to_numpy())
+    found = [Source(f"{path}[{item}]" if item >= 0 else str(path), path, item) for path, item in cohort.sources()]
+    return found + [Source("", table, fault=fault.text) for fault in cohort.faults]
 
 
 @torch.no_grad()
@@ -79,7 +90,7 @@ def read_all(model: SavedModel, sources: Sequence[Source]) -> list[Reading | Inp
 def _batches(model: SavedModel, sources: Sequence[Source]) -> Iterator[list[Prepared | InputError]]:
     def read(source: Source) -> Prepared | InputError:
         try:
-            return model.prepare(source.path, source.item)
+            return InputError(source.fault) if source.fault else model.prepare(source.path, source.item)
         except InputError as error:
             return error
 

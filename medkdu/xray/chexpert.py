@@ -4,7 +4,9 @@ import os
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from medkdu.config.schema import Data
@@ -86,9 +88,9 @@ def read(section: str, data: Data, found: dict[str, Path]) -> Cohort:
     return replace(cohort, data=cohort.data.model_copy(update={"columns": data.columns}))
 
 
-def at_their_files(cohort: Cohort) -> Cohort:
-    """By their tails, wherever the patients' folders lie under the root. As text, which is a third of a Path's size."""
-    root, homes, seen = cohort.data.folder, defaultdict(list), set()
+def _homes(root: Path) -> dict[str, list[str]]:
+    """Patient -> the folders that hold theirs."""
+    homes, seen = defaultdict(list), set()
     for folder, inner, _ in os.walk(root, followlinks=True):
         if (real := os.path.realpath(folder)) in seen:
             inner.clear()
@@ -96,7 +98,23 @@ def at_their_files(cohort: Cohort) -> Cohort:
         for name in filter(_PATIENT.fullmatch, inner):
             homes[name].append(folder)
         inner[:] = sorted(name for name in inner if not _PATIENT.fullmatch(name) and not name.startswith((".", "__")))
-    paths, problems = [], []
+    return homes
+
+
+def finder(root: Path) -> Callable[[str], Path | None]:
+    """A path as CheXpert lists it -> its only file under `root`."""
+    homes = cache(_homes)
+
+    def find(listed: str) -> Path | None:
+        paths = [Path(home, *tail.groups()) for home in homes(root)[tail[1]]] if (tail := _TAIL.search(listed)) else []
+        return found[0] if len(found := list(filter(Path.is_file, paths))) == 1 else None
+
+    return find
+
+
+def at_their_files(cohort: Cohort) -> Cohort:
+    """By their tails, wherever the patients' folders lie under the root. As text, which is a third of a Path's size."""
+    root, homes, paths, problems = cohort.data.folder, _homes(cohort.data.folder), list[str](), []
     for tail, patient, listed, where in cohort.samples[["id", "subject", "path", "where"]].to_numpy():
         matches = [path for home in homes[patient] if (path := Path(home, tail)).is_file()]
         matches = [path for path in matches if path.as_posix().endswith(listed)] or matches

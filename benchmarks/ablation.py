@@ -1,0 +1,58 @@
+"""Changes one thing at a time in ixi-best, and compares each with it.
+
+medkdu run ixi-best data.root=IXI --out BEST
+python benchmarks/ablation.py BEST DIR [NAME ...]
+
+Each is what `medkdu run` gives with those keys, less the final model. Where pretraining is untouched, BEST's is used.
+"""
+
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from medkdu.comparison.api import compare
+from medkdu.config.recipes import load_recipe, parse_overrides
+from medkdu.files import write_json
+from medkdu.study import outputs, steps
+from medkdu.study.evaluate import cross_validate
+from medkdu.study.folder import RunFolder
+from medkdu.study.planning import make_plan
+
+SAME_ENCODER = {
+    "global-pooling": "model.layers=3 model.grid=1",
+    "three-layers": "model.layers=1,2,3",
+    "no-mirror": "model.mirror=false",
+    "centre": "eval.harmonise=centre eval.adapt=true",
+    "combat": "eval.harmonise=combat eval.adapt=true",
+}
+TRAINED = {
+    "yaware": "method=yaware",
+    "simclr": "method=simclr prior.kind=none",
+    "cutout-only": "augment=Cutout",
+    "paired-sites": "train.pair_sites=true",
+    "combined": "prior.kind=pca prior.dim=32 prior.remove=site prior.with_columns=age,sex",
+    "atlas": "prior.kind=atlas",
+    "plain-intensities": "image.flatten_mm=null image.normalise=zscore",
+}
+
+
+def score(best: Path, run: RunFolder, name: str) -> None:
+    plan = make_plan(load_recipe(best / "config.yaml", parse_overrides((SAME_ENCODER | TRAINED)[name].split())))
+    plan = replace(plan, fits=plan.fits[:-1])
+    with run.claim(plan.config, plan.about, [], True):
+        for fit in plan.fits:
+            steps.prior(plan, run, fit)
+            if name in SAME_ENCODER:
+                shutil.copy(RunFolder(best).fit(fit.name) / "encoder.safetensors", run.fit(fit.name))
+        predictions = cross_validate(plan, run)
+        outputs.write_predictions(plan, run, predictions)
+        write_json(run.results, outputs.results(plan, run, predictions))
+
+
+if __name__ == "__main__":
+    best, home, names = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:] or [*SAME_ENCODER, *TRAINED]
+    for name in names:
+        if not (run := RunFolder(home / name)).results.exists():
+            score(best, run, name)
+    print(compare([best, *(home / name for name in names)], None, 5000))

@@ -1,0 +1,64 @@
+"""Holds two papers' claims against training runs on CIFAR-10: python benchmarks/claims.py CIFAR DIR
+
+Does a kernel's purity rank the final accuracy? Does the least sum of distances pick the best strength of crop?
+"""
+
+import sys
+from pathlib import Path
+
+from scipy.stats import spearmanr
+
+from medkdu.config.recipes import load_recipe
+from medkdu.diagnosis.api import Options, diagnose
+from medkdu.diagnosis.strengths import entries
+from medkdu.files import read_json
+from medkdu.study import steps
+from medkdu.study.evaluate import fit_on
+from medkdu.study.folder import RunFolder
+from medkdu.study.planning import make_plan
+
+PRIORS = {
+    "2 components": {"prior.dim": 2},
+    "6 components": {"prior.dim": 6},
+    "24 components": {"prior.dim": 24},
+    "24 that saw the bits": {"prior.dim": 24, "prior.sees_bits": True},
+    "512, whitened": {"prior.dim": 512},
+    "the label": {"prior.kind": "columns", "prior.columns": "label", "prior.supervised": True},
+}
+SHORT = {"data.root": sys.argv[1], "train.epochs": 3, "train.batch_size": 128}
+
+
+def measure(recipe: str, keys: dict, out: Path) -> tuple[float, dict]:
+    """The linear probe's test accuracy, and the diagnosis, which sees the training split alone."""
+    plan, run = make_plan(load_recipe(recipe, SHORT | keys)), RunFolder(out)
+    with run.claim(plan.config, plan.about, [], True):
+        features, tested = steps.embed(plan, run, plan.fits[0]).rows(plan.cohort.ids), plan.design.tested
+    predicted = fit_on(plan, plan.targets[0], features, ~tested).predict(features[tested]).argmax(1)
+    diagnose(recipe, SHORT | keys, out, Options())
+    return (predicted == plan.targets[0].values[tested]).mean(), read_json(run.diagnosis)["folds"][0]
+
+
+def priors(home: Path) -> None:
+    rows = []
+    for at, (name, keys) in enumerate(PRIORS.items()):
+        accuracy, found = measure("randbits-cpu", keys, home / f"prior-{at}")
+        rows.append([accuracy, found["kernels"][0]["label_purity"]["value"], found["kernels"][0]["graph"]["epsilon"]])
+        print("{}: accuracy {:.3f}, purity {:.3f}, ε {:.3g}".format(name, *rows[-1]), flush=True)
+    print("Spearman's ρ with accuracy: purity {:.2f}, ε {:.2f}".format(*spearmanr(rows).statistic[0, 1:]))
+
+
+def strengths(home: Path) -> None:
+    recipe = load_recipe("cifar10-cpu")
+    for at, (strength, entry) in enumerate(entries("crop", recipe).items()):
+        keys = {"method": "simclr", "prior.kind": "none", "augment": [entry, *recipe.augment[1:]]}
+        accuracy, found = measure("cifar10-cpu", keys, home / f"crop-{at}")
+        row, bound = found["strengths"]["rows"][at], found["encoder"]["augmentation_bound"]
+        figures = {"accuracy": accuracy, "sum in pixels": row["pixels"]["sum"], **row["features"]}
+        figures |= {key: bound[key] for key in ("mean_classifier", "bound_1")}
+        chosen = found["strengths"]["recommended"]
+        print(f"crop {strength}", *(f"{key} {x:.3f}" for key, x in figures.items()), chosen, sep=", ", flush=True)
+
+
+if __name__ == "__main__":
+    priors(Path(sys.argv[2]))
+    strengths(Path(sys.argv[2]))

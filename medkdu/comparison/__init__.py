@@ -1,0 +1,1 @@
+"""`medkdu compare`: finished runs side by side, on the same subjects and folds."""

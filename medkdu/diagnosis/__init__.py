@@ -1,0 +1,1 @@
+"""`medkdu diagnose`: what the theory says of a kernel, an encoder and an augmentation."""

@@ -1,0 +1,37 @@
+"""The labelled scans that one fold may be diagnosed on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from medkdu.data.scans import Scans
+from medkdu.errors import InputError
+from medkdu.evaluation.targets import Target
+from medkdu.study.plan import Plan
+
+_BANDS = 4
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One scan of each subject, in an order that follows from the ids, so that any first part is a fair draw."""
+
+    scans: Scans
+    labels: np.ndarray
+
+    def first(self, count: int) -> "Sample":
+        return Sample(self.scans.take(np.arange(min(count, len(self.labels)))), self.labels[:count])
+
+
+def training_sample(plan: Plan, target: Target, fold: int, most: int) -> Sample:
+    """A continuous target is cut at its quartiles among these scans."""
+    order = plan.scans.keys.argsort()
+    order = order[((plan.folds != fold) & target.known)[order]]
+    rows = order[np.sort(np.unique(plan.cohort.subjects[order], return_index=True)[1])][:most]
+    values = target.values[rows]
+    labels = values if target.classes else np.searchsorted(np.quantile(values, np.arange(1, _BANDS) / _BANDS), values)
+    if not 2 <= len(np.unique(labels)) < len(labels):
+        raise InputError(
+            f'Fold {fold} has too few training subjects for the classes of "{target.name}". Raise --scans.'
+        )
+    return Sample(plan.scans.take(rows), labels.astype(int))

@@ -1,0 +1,60 @@
+"""Beside the headline: calibration, errors at a threshold, and scores by group."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from medkdu.evaluation.scores import Record, Units, draw_scores, interval, over_sites
+from medkdu.evaluation.targets import Target
+
+_BINS = 10
+_FEWEST = 10
+AGE_BANDS = {"under 18": (-np.inf, 18), "18 to 39": (18, 40), "40 to 59": (40, 60), "60 and over": (60, np.inf)}
+
+
+def calibration(target: Target, predicted: np.ndarray) -> Record:
+    """Over all held-out scans, in bins of equal size. Of many classes, the predicted one's probability is judged."""
+    truth, predicted = target.values[target.known], predicted[target.known]
+    if target.kind == "multiclass":
+        truth, predicted = (predicted.argmax(1) == truth).astype(float), predicted.max(1)
+    elif target.kind == "binary":
+        predicted = predicted[:, 1]
+    edges = np.quantile(predicted, np.linspace(0, 1, int(np.clip(len(truth) // 20, 2, _BINS)) + 1)[1:-1])
+    bins = np.searchsorted(edges, predicted)
+    points = np.array(
+        [[(bins == x).mean(), predicted[bins == x].mean(), truth[bins == x].mean()] for x in np.unique(bins)]
+    )
+    return {
+        "predicted": points[:, 1].tolist(),
+        "observed": points[:, 2].tolist(),
+        "error": float(points[:, 0] @ np.abs(points[:, 1] - points[:, 2])),
+        "bias": float((predicted - truth).mean()),
+        "brier": float(np.square(predicted - truth).mean()) if target.kind == "binary" else None,
+    }
+
+
+def at_thresholds(target: Target, predicted: np.ndarray, thresholds: Mapping[int, float], units: Units) -> Record:
+    """`thresholds` has each fold's, chosen without that fold."""
+    called = predicted[:, 1] >= np.array([thresholds[fold] for fold in units.folds])
+    found: Record = {"thresholds": {str(fold): value for fold, value in thresholds.items()}}
+    for name, label in (("sensitivity", 1), ("specificity", 0)):
+        own = replace(target, by_accuracy=True)
+        found[name] = _score(own, np.column_stack([~called, called]), target.values == label, "accuracy", units)
+    return found
+
+
+def by_group(target: Target, predicted: np.ndarray, groups: Mapping[str, np.ndarray], units: Units) -> Iterator[Record]:
+    """A value is judged by its MAE, since a correlation falls with the range of a group."""
+    metric = target.metrics[0] if target.classes else "mae"
+    for name, rows in groups.items():
+        if (rows & target.known).sum() >= _FEWEST and (score := _score(target, predicted, rows, metric, units)):
+            yield {"group": name, "metric": metric, **score}
+
+
+def _score(target: Target, predicted: np.ndarray, rows: np.ndarray, metric: str, units: Units) -> Record | None:
+    part = replace(target, values=np.where(rows, target.values, np.nan))
+    if not (found := draw_scores(part, {"": predicted}, units)[metric, ""]):
+        return None
+    mean = over_sites(found)
+    return {"value": float(mean[0]), "ci95": interval(mean), "scans": int(part.known.sum()), "sites": len(found)}

@@ -1,0 +1,23 @@
+"""Takes a scanner's shading and contrast out of a volume. Each step looks at that one volume alone."""
+
+import numpy as np
+from scipy.ndimage import gaussian_filter
+
+
+def _tissue(voxels: np.ndarray) -> np.ndarray:
+    return voxels > 0.2 * voxels[voxels > voxels.mean(dtype=float)].mean(dtype=float)
+
+
+def flatten(voxels: np.ndarray, sigmas: np.ndarray) -> np.ndarray:
+    """Divides by the level of the brightest tissue nearby. In a plain local mean, a ventricle would count as shade."""
+    tissue = _tissue(voxels)
+    unit = voxels / np.float32(voxels[tissue].mean(dtype=float))
+    weights = tissue * np.square(np.square(unit))
+    level = gaussian_filter(unit * weights, sigmas) / (gaussian_filter(weights, sigmas) + np.float32(1e-9))
+    return unit / level.clip(0.3)
+
+
+def equalise(voxels: np.ndarray) -> np.ndarray:
+    """Tissue goes to 0.1..1 by its rank, and what is darker to 0..0.1."""
+    quantiles = np.quantile(voxels[_tissue(voxels)], np.linspace(0, 1, 33))
+    return np.interp(voxels, [0, *quantiles], [0, *np.linspace(0.1, 1, 33)]).astype(np.float32)

@@ -1,0 +1,86 @@
+"""What a report says beside the scores: the site in the features, calibration, thresholds and groups."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from medkdu.data.draws import id_keys
+from medkdu.data.spelling import header_key
+from medkdu.evaluation import details
+from medkdu.evaluation.site_probes import openbhb_score, site_accuracy
+from medkdu.files import read_tensors
+from medkdu.study import steps
+from medkdu.study.evaluate import Predictions, harmonised
+from medkdu.study.folder import RunFolder
+from medkdu.study.plan import Plan
+
+_SCANS_A_SITE = 300
+_MOST_SCANS = 3000
+
+
+def site_probes(plan: Plan, run: RunFolder, scores: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of all sites' features as each fold's probes get them, and then the mean over folds."""
+    cohort, each = plan.cohort, dict[str, list[dict[str, float]]]()
+    names, order = np.unique(cohort.sites), id_keys(cohort.ids).argsort()
+    if len(names) < 2:
+        return []
+    rows = np.concatenate(
+        [order[cohort.sites[order] == x][: min(_SCANS_A_SITE, _MOST_SCANS // len(names))] for x in names]
+    )
+    moved, untrained = (
+        plan.config.eval.harmonise != "none",
+        {"random": steps.embed_untrained(plan, run).rows(cohort.ids)},
+    )
+    for fit in plan.fits:
+        for fold in fit.folds if moved else fit.folds[:1]:
+            features = {plan.config.method: steps.embed(plan, run, fit).rows(cohort.ids)}
+            for model, x in harmonised(
+                plan, features | (untrained if moved or not each else {}), plan.folds != fold
+            ).items():
+                scaled = x[rows] / (x[rows].std(0) + 1e-12) if plan.config.eval.standardise else x[rows]
+                if found := site_accuracy(scaled, cohort.sites[rows], cohort.subjects[rows]):
+                    each.setdefault(model, []).append(found)
+    errors = {x["model"]: x["value"] for x in scores if (header_key(x["target"]), x["metric"]) == ("age", "mae")}
+    means = {model: {key: float(np.mean([x[key] for x in own])) for key in own[0]} for model, own in each.items()}
+    external = plan.design.protocol == "sites"
+    return [
+        {
+            "model": model,
+            **x,
+            "openbhb": openbhb_score(errors[model], x["linear"]) if external and model in errors else None,
+        }
+        for model, x in means.items()
+    ]
+
+
+def target_details(plan: Plan, run: RunFolder, predictions: Predictions) -> dict[str, Any]:
+    """Of the method's linear probe."""
+    method, units, found = plan.config.method, plan.units._replace(resamples=min(1000, plan.config.eval.resamples)), {}
+    groups = {name: rows[plan.design.tested] for name, rows in _groups(plan)}
+    probes = {
+        fold: read_tensors(run.path / "probes" / f"fold-{fold}.safetensors")[0] for fold in set(units.folds.tolist())
+    }
+    for target in plan.tested_targets:
+        predicted, key = predictions[target.name][method], f"{target.name}/{method}/threshold"
+        thresholds = {fold: own[key].item() for fold, own in sorted(probes.items())}
+        found[target.name] = {
+            "calibration": details.calibration(target, predicted),
+            "operating": details.at_thresholds(target, predicted, thresholds, units)
+            if target.kind == "binary"
+            else None,
+            "groups": list(details.by_group(target, predicted, groups, units)),
+        }
+    return found
+
+
+def _groups(plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
+    for name, column in plan.covariates.items():
+        if header_key(name) in ("sex", "gender"):
+            yield from (
+                (f"{name} {x:g}" if column.dtype == float else f"{name} {x}", (column == x).to_numpy())
+                for x in sorted(column.dropna().unique())
+            )
+        elif header_key(name) == "age" and column.dtype == float:
+            for band, (low, high) in details.AGE_BANDS.items():
+                yield f"age {band}", column.between(low, high, inclusive="left").to_numpy()

@@ -1,0 +1,16 @@
+"""Finds each scan's likes at other sites, so that a batch can hold both."""
+
+import numpy as np
+from sklearn.neighbors import NearestNeighbors
+
+_PARTNERS = 5
+
+
+def across_sites(prior: np.ndarray, sites: np.ndarray) -> np.ndarray:
+    """(n, up to 5): the rows nearest in the prior, among those of other sites."""
+    names, sizes = np.unique(sites, return_counts=True)
+    partners = np.empty((len(sites), min(_PARTNERS, len(sites) - sizes.max())), int)
+    for name in names:
+        others, search = np.flatnonzero(sites != name), NearestNeighbors(n_neighbors=partners.shape[1])
+        partners[sites == name] = others[search.fit(prior[others]).kneighbors(prior[sites == name])[1]]
+    return partners
