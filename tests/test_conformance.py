@@ -122,6 +122,10 @@ def _brains(root):
     return {"image.shape": 32, "image.spacing": 0.5, "image.centre": None}
 
 
+def _brains_in_no_atlas(root):
+    return _brains(root) | {"eval.regions": False}
+
+
 def _nih(root):
     recipe = load_recipe("nih-cpu")
     layouts.write_radiographs(root, [target.column for target in recipe.eval.targets], recipe.prior.columns[3:])
@@ -130,8 +134,8 @@ def _nih(root):
 RECIPES = {
     "bipolar": _brains,
     "ixi-cpu": _brains,
-    "ixi-best": _brains,
-    "bipolar-robust": _brains,
+    "ixi-best": _brains_in_no_atlas,
+    "bipolar-robust": _brains_in_no_atlas,
     "chexpert": _chexpert,
     "nih-cpu": _nih,
     "cifar10": lambda root: layouts.write_cifar(root, "cifar10"),

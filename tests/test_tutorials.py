@@ -21,6 +21,7 @@ CUTS = {
 
 def follow(page):
     blocks = re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.S)
+    assert blocks
     for line in "".join(blocks).replace("\\\n", "").splitlines():
         program, *words = shlex.split(line)
         cuts = SHORT + CUTS.get(words[1], []) if words[0] in ("check", "run", "diagnose") else []
@@ -44,6 +45,10 @@ def test_mri():
     follow("tutorial-mri.md")
     assert list(pd.read_csv("predictions.csv")) == ["path", "age", "sex", "flag"]
     assert len(list(Path("maps").glob("*.nii.gz"))) == 2
+
+    for page in ("diagnose.md", "compare.md"):
+        follow(page)
+    assert "simclr, ensemble of 2" in set(pd.read_csv("comparison/comparison.csv")["model"])
 
     write_cohort(Path("new"), seed=3)
     exec(re.search(r"```python\n(.*?)```", (DOCS / "models.md").read_text(), re.S)[1], names := {})
