@@ -27,13 +27,14 @@ SAME_ENCODER = {
     "combat": "eval.harmonise=combat eval.adapt=true",
 }
 TRAINED = {
+    "seed-1": "seed=1",
+    "seed-2": "seed=2",
     "yaware": "method=yaware",
     "simclr": "method=simclr prior.kind=none",
     "cutout-only": "augment=Cutout",
     "paired-sites": "train.pair_sites=true",
     "combined": "prior.kind=pca prior.dim=32 prior.remove=site prior.with_columns=age,sex",
     "atlas": "prior.kind=atlas",
-    "plain-intensities": "image.flatten_mm=null image.normalise=zscore",
 }
 
 
@@ -55,4 +56,5 @@ if __name__ == "__main__":
     for name in names:
         if not (run := RunFolder(home / name)).results.exists():
             score(best, run, name)
-    print(compare([best, *(home / name for name in names)], None, 5000))
+    for seeds in (True, False):  # apart, so that a change is held against its own seed
+        print(compare([best, *(home / x for x in names if x.startswith("seed") == seeds)], None, 5000))

@@ -44,7 +44,8 @@ def priors(home: Path) -> None:
         accuracy, found = measure("randbits-cpu", keys, home / f"prior-{at}")
         rows.append([accuracy, found["kernels"][0]["label_purity"]["value"], found["kernels"][0]["graph"]["epsilon"]])
         print("{}: accuracy {:.3f}, purity {:.3f}, ε {:.3g}".format(name, *rows[-1]), flush=True)
-    print("Spearman's ρ with accuracy: purity {:.2f}, ε {:.2f}".format(*spearmanr(rows).statistic[0, 1:]))
+    for name, some in (("all", rows), ("without the label", rows[:-1])):
+        print("Spearman's ρ with accuracy, {}: purity {:.2f}, ε {:.2f}".format(name, *spearmanr(some).statistic[0, 1:]))
 
 
 def strengths(home: Path) -> None:

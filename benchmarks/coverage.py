@@ -1,7 +1,8 @@
 """Do compare's 95% intervals cover, and do its tests hold their level? python benchmarks/coverage.py [STUDIES]
 
-Each simulated study has three sites of 60, 40 and 20 subjects, a third of them scanned twice, and each site shifts
-the predictions. Two methods are equally good on different scales, and a third is worse.
+Each simulated study has three sites of 60, 40 and 20 subjects, a third of them scanned twice. Two methods are
+equally good, one of them with two seeds, and a third is worse. For AUC and r, sites shift the predictions and the
+methods' scales differ.
 """
 
 import sys
@@ -14,7 +15,7 @@ from medkdu.comparison.table import Entry, compare_entries
 from medkdu.evaluation.scores import Units
 from medkdu.evaluation.targets import Target
 
-NOISE = (1.0, 1.0, 1.5)
+NOISE, SCALES, SEEDS = (1.0, 1.0, 1.5), (1, 0.2, 1), (1, 2, 1)
 TRUTH = {
     "auc": [norm.cdf(1 / (x * 2**0.5)) for x in NOISE],
     "r": [1 / (1 + x**2) ** 0.5 for x in NOISE],
@@ -27,14 +28,22 @@ def one_study(seed: int, resamples: int) -> list[dict]:
     scans = np.repeat(np.arange(120), 1 + (np.arange(120) % 3 == 0))
     sites = np.repeat([0, 1, 2], [60, 40, 20])[scans]
     ill, age, shared = (np.arange(120) % 5 < 2)[scans] * 1.0, *random.normal(size=(2, 120))[:, scans]
-    errors = [x * (0.6 * shared + 0.8 * random.normal(size=120)[scans]) for x in NOISE]
-    chances = [expit(scale * (ill + x + sites)) for x, scale in zip(errors, (1, 0.2, 1), strict=True)]
+    errors = [
+        [x * (0.6 * shared + 0.8 * random.normal(size=120)[scans]) for _ in range(k)]
+        for x, k in zip(NOISE, SEEDS, strict=True)
+    ]
     units, rows = Units(sites.astype(str), scans, sites, resamples, seed), []
-    for target, predictions in (
-        (Target("ill", ill, ("no", "yes")), [np.column_stack([1 - x, x]) for x in chances]),
-        (Target("age", age), [age + x for x in errors]),
+    for metric, target, predict in (
+        (
+            "auc",
+            Target("ill", ill, ("no", "yes")),
+            lambda x, scale: expit(np.outer(scale * (ill + x + sites), [-1, 1])),
+        ),
+        ("r", Target("age", age), lambda x, scale: scale * (age + x + sites)),
+        ("mae", Target("age", age), lambda x, scale: age + x),
     ):
-        rows += compare_entries(target, [Entry(str(at), (), [x]) for at, x in enumerate(predictions)], units)
+        entries = [Entry(str(at), (), [predict(x, SCALES[at]) for x in own]) for at, own in enumerate(errors)]
+        rows += [row for row in compare_entries(target, entries, units) if row["metric"] == metric]
     return rows
 
 

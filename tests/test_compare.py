@@ -88,6 +88,6 @@ def test_the_permutation_test_is_scipys_and_holm_is_by_hand():
 
 def test_simulated_intervals_cover_and_tests_hold_their_level():
     rates = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/coverage.py"))["rates"](120, 200)
-    for found in rates.values():
-        assert min(found["score covered"], found["difference covered"]) >= 0.87
-        assert found["false findings"] <= 0.1 < found["power"]
+    found = pd.DataFrame(rates).mean(axis=1)
+    assert found[["score covered", "difference covered"]].between(0.91, 0.98).all()
+    assert 0.02 <= found["false findings"] <= 0.08 < found["power"]

@@ -8,7 +8,7 @@ from sklearn.preprocessing import normalize
 
 from medkdu.evaluation import augmentation_bound, details, geometry, kernel_graph
 from medkdu.evaluation.harmonise import Harmoniser
-from medkdu.evaluation.probes import fit_probe, youden_threshold
+from medkdu.evaluation.probes import fit_probe, youden_cut
 from medkdu.evaluation.scores import Units
 from medkdu.evaluation.site_probes import openbhb_score, site_accuracy
 from medkdu.evaluation.targets import Target
@@ -118,7 +118,7 @@ def test_calibration_sees_overconfidence(random):
 
 
 def test_the_threshold_comes_from_training_rows_and_suits_a_rare_class(random):
-    assert youden_threshold(np.array([0, 0, 1, 1]), np.array([0.1, 0.2, 0.4, 0.9])) == pytest.approx(0.3)
+    assert youden_cut(np.array([0, 0, 1, 1]), np.array([0.1, 0.2, 0.4, 0.9])) == pytest.approx(0.3)
     truth = (random.random(3000) < 0.1) * 1.0
     features, names = (2 * truth + random.normal(size=3000))[:, None], np.arange(3000)
     probe = fit_probe(features[:1500], truth[:1500], 2, names[:1500].astype(str), names[:1500].astype(str))
@@ -127,3 +127,21 @@ def test_the_threshold_comes_from_training_rows_and_suits_a_rare_class(random):
     found = details.at_thresholds(target, predicted, {0: probe.threshold}, units)
     assert found["sensitivity"]["value"] == pytest.approx((predicted[truth[1500:] == 1, 1] >= probe.threshold).mean())
     assert [found[x]["value"] for x in ("sensitivity", "specificity")] == pytest.approx([0.84, 0.84], abs=0.1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_threshold_survives_sites_that_differ_in_prevalence(seed):
+    random = np.random.default_rng(seed)
+    truth = (random.random(750) < np.repeat([0.2, 0.35, 0.5, 0.6, 0.7, 0.5], [50] * 5 + [500])) * 1.0
+    features, sites = random.normal(size=(750, 100)) + 0.17 * truth[:, None], np.repeat(list("abcde"), 50)
+    probe = fit_probe(features[:250], truth[:250], 2, sites, np.arange(250).astype(str))
+    right = (probe.predict(features[250:])[:, 1] >= probe.threshold) == truth[250:]
+    assert min(right[truth[250:] == label].mean() for label in (0, 1)) > 0.45
+
+
+def test_site_probes_of_harmonised_features_are_at_chance_and_not_below(random):
+    sites, subjects = np.repeat(["a", "b"], 150), np.arange(300).astype(str)
+    features = random.normal(size=(300, 40)) + 2 * (sites == "b")[:, None]
+    move = Harmoniser.fit("centre", features, sites)
+    found = site_accuracy(lambda known: move(features, sites, known), sites, subjects)
+    assert (found["linear"], found["nonlinear"]) == pytest.approx((0.5, 0.5), abs=0.1)

@@ -164,3 +164,15 @@ def test_loss_imports_nothing_but_torch():
         "print(*{'pandas', 'monai', 'pydantic', 'sklearn', 'torchio', 'safetensors'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+@pytest.mark.parametrize("sigma", [0.5, 8, 80])
+def test_a_large_batch_in_float32_follows_float64_under_autocast(sigma):
+    random = torch.Generator().manual_seed(0)
+    z, prior = torch.randn(512, 2, 16, generator=random), torch.randn(512, 8, generator=random)
+    single, double = z.clone().requires_grad_(), z.double().requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        values = [KernelDecoupledUniformity(sigma=sigma)(x, prior) for x in (single, double)]
+    sum(values).backward()
+    assert values[0].item() == pytest.approx(values[1].item(), abs=2e-6)
+    assert (single.grad - double.grad).norm() < 1e-4 * double.grad.norm()

@@ -66,4 +66,4 @@ def test_a_browser_shows_every_figure_and_nothing_overflows(odd, tmp_path):
     shown = subprocess.run(
         ["chromium", *flags, (tmp_path / "frame.html").as_uri()], capture_output=True, text=True, timeout=120
     )
-    assert "<title>7,7,true</title>" in shown.stdout, shown.stderr
+    assert "<title>9,9,true</title>" in shown.stdout, shown.stderr

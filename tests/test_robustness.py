@@ -17,7 +17,7 @@ from medkdu.config.schema import Data, Image, Model
 from medkdu.files import read_json
 from medkdu.models.encoders import feature_maps
 from medkdu.models.readout import build_network
-from medkdu.mri.atlas import Atlas
+from medkdu.mri.atlas import Atlas, in_one_unit
 from medkdu.mri.intensity import equalise, flatten
 from medkdu.mri.transforms import Blur, Crop, Shading
 from medkdu.study import steps
@@ -87,7 +87,7 @@ def test_regional_volumes_are_in_ml_and_serve_as_prior_and_baseline(clean_root, 
     grey = nib.Nifti1Image(np.where(labels == 20, 0.5, 1).astype(np.float32), np.diag([2.0, 2, 2, 1]))
     nib.save(grey.as_reoriented([[1, -1], [0, 1], [2, 1]]), tmp_path / "grey.nii")
     found = Atlas(atlas).volumes(tmp_path / "grey.nii", -1, Data(), Image())
-    np.testing.assert_allclose(found, np.array([458, 13.5, 27]) * 0.008)
+    np.testing.assert_allclose(in_one_unit(found[None])[0], np.array([458, 13.5, 27]) * 0.008)
     with pytest.raises(InputError, match="under a quarter of its signal"):
         Atlas(save(tmp_path / "far.nii", labels, np.diag([-2.0, -2, 2, 1]))).volumes(
             tmp_path / "grey.nii", -1, Data(), Image()
@@ -105,7 +105,7 @@ def test_the_built_in_atlas_places_a_headerless_map_as_its_nifti(tmp_path):
     data, image, atlas = Data(orientation="LAS", voxel_mm=5), Image(centre=(0, -18, 18)), Atlas(None)
     expected = atlas.volumes(save(tmp_path / "a.nii", voxels, affine), -1, data, image)
     np.testing.assert_allclose(atlas.volumes(tmp_path / "a.npy", -1, data, image), expected)
-    assert len(expected) == 300
+    assert in_one_unit(expected[None]).shape == (1, 300)
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +117,7 @@ def adapted(clean_root, tmp_path_factory):
 def test_adapting_is_marked_and_alone_sees_a_new_sites_scans_but_never_its_targets(adapted, clean_root, tmp_path):
     results = read_json(adapted / "results.json")
     assert all(("adapted" in x["marks"]) == x["model"].endswith("-adapted") for x in results["scores"])
+    assert [x["marks"] for x in results["site_probes"]] == [[], ["adapted"]] * 2
     assert "kdu-adapted (used the held-out site" in (adapted / "report.html").read_text()
     before = pd.read_csv(adapted / "predictions.csv")
     for change in ("targets", "scan"):

@@ -49,7 +49,7 @@ def _entries(arms: Mapping[str, Sequence[Run]], target: Target) -> Iterator[Entr
         for ending in ("-finetuned", "-adapted"):
             if method + ending in runs[0].models(target.name):
                 yield entry(f"{name}, {ending[1:]}", runs, method + ending)
-        if len(runs) > 1:
+        if len(runs) > 1 and (target.kind != "multiclass" or "auc" in target.metrics):  # or no probabilities are stored
             yield Entry(f"{name}, ensemble of {len(runs)}", plain.marks, [np.mean(plain.predictions, axis=0)])
     runs = next(iter(arms.values()))
     yield from (entry(model, runs, model) for model in _BASELINES if model in runs[0].models(target.name))

@@ -304,8 +304,11 @@ class Config(Section):
             raise ValueError("eval.harmonise works on frozen features. Unset it, or eval.finetune_epochs.")
         if self.eval.atlas and not self.eval.regions:
             raise ValueError("eval.atlas would be ignored. Add eval.regions=true.")
-        if self.train.pair_sites and self.prior.kind == "none":
-            raise ValueError("train.pair_sites finds like scans by the prior. Choose a prior.kind.")
+        if (self.train.pair_sites or self.prior.with_columns) and self.prior.kind == "none":
+            raise ValueError("train.pair_sites and prior.with_columns need a prior. Choose a prior.kind.")
+        read_out = self.model.layers or self.model.head_layer or self.model.mirror or max(self.model.grid) > 1
+        if self.method == "vae" and (self.train.pair_sites or read_out):
+            raise ValueError("method=vae has neither paired batches nor a read-out. Unset those keys.")
         if not {len(self.model.grid), len(self.model.head_grid)} <= {1, len(self.image.shape)}:
             raise ValueError(f"model.grid and model.head_grid take one number or {len(self.image.shape)}.")
         if self.method == "mocov2" and not self.model.head_hidden:

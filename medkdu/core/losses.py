@@ -91,12 +91,13 @@ def _centroids(z: Tensor) -> Tensor:
 
 
 def _uniformity(centroids: Tensor, t: float, like: Tensor) -> Tensor:
-    """Centred centroids are at most 2 long, so from here on float32 loses nothing that matters."""
-    n, centred = len(centroids), (centroids - centroids.mean(0)).to(torch.promote_types(like.dtype, torch.float32))
+    """Centred centroids are at most 2 long, so float32 can take over in a large batch, where it saves time."""
+    n, dtype = len(centroids), torch.promote_types(like.dtype, torch.float32)
+    centred = (centroids - centroids.mean(0)).to(dtype if n >= 512 else torch.float64)
     with torch.autocast(centred.device.type, enabled=False):
         exponents = squared_distances(centred).mul_(-t).fill_diagonal_(-math.inf)
         highest = exponents.detach().max()
-        return (exponents.sub_(highest).exp_().sum().div(n * (n - 1)).log() + highest).to(like.device)
+        return (exponents.sub_(highest).exp_().sum().div(n * (n - 1)).log() + highest).to(dtype).to(like.device)
 
 
 def _positive(name: str, value: float) -> float:

@@ -89,7 +89,7 @@ def source_keys(cohort: Cohort) -> list[str]:
 def prepare(cohort: Cohort, modality: Modality, config: Config) -> Scans:
     """Fill the cache, and refuse all unreadable images together."""
     data, image = cohort.data, config.image
-    settings = [image.stored, image.spacing, image.centre, image.normalise, image.flatten_mm]
+    settings: list[object] = [image.stored, image.spacing, image.centre, image.normalise, image.flatten_mm]
     settings += [data.orientation, data.voxel_mm]
     folder = cache_folder(config) / "images" / cache_key(config.modality, modality.version, data.folder, settings)
     shape, dtype = (config.colours, *image.stored), "uint8" if modality.read else "float32"

@@ -20,6 +20,8 @@ class Sample:
     labels: np.ndarray
 
     def first(self, count: int) -> "Sample":
+        if not 2 <= len(np.unique(self.labels[:count])) < len(self.labels[:count]):
+            raise InputError(f"{count} training subjects hold one class only, or none twice. Raise --scans.")
         return Sample(self.scans.take(np.arange(min(count, len(self.labels)))), self.labels[:count])
 
 
@@ -31,7 +33,5 @@ def training_sample(plan: Plan, target: Target, fold: int, most: int) -> Sample:
     values = target.values[rows]
     labels = values if target.classes else np.searchsorted(np.quantile(values, np.arange(1, _BANDS) / _BANDS), values)
     if not 2 <= len(np.unique(labels)) < len(labels):
-        raise InputError(
-            f'Fold {fold} has too few training subjects for the classes of "{target.name}". Raise --scans.'
-        )
+        raise InputError(f'Fold {fold} has too few training subjects for the classes of "{target.name}". Add data.')
     return Sample(plan.scans.take(rows), labels.astype(int))

@@ -6,18 +6,22 @@ from scipy.stats import binom
 from sklearn.metrics import euclidean_distances
 
 _DRAWS = 4000
+_IMAGES_AT_ONCE = 16
 
 
 def distances(views: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     """A minimum or maximum is over the views that were drawn, so compare figures only at one number of views."""
-    count, nearest, widest = views.shape[1], [], []
+    count, nearest, widest = views.shape[1], list[float](), list[float]()
     for label in np.unique(labels):
         own = views[labels == label]
         flat, n = own.reshape(-1, own.shape[2]).astype(float), len(own)
-        between = euclidean_distances(flat - flat.mean(0)).reshape(n, count, n, count)
-        widest += between.max((1, 3)).diagonal().tolist()
-        closest = between.min(3).mean(1)
-        nearest += ((closest.sum(1) - closest.diagonal()) / (n - 1)).tolist() if n > 1 else []
+        flat -= flat.mean(0)
+        for start in range(0, n, _IMAGES_AT_ONCE):
+            block = euclidean_distances(flat[start * count : (start + _IMAGES_AT_ONCE) * count], flat)
+            between = block.reshape(-1, count, n, count)
+            widest += between.max((1, 3)).diagonal(start).tolist()
+            closest = between.min(3).mean(1)
+            nearest += ((closest.sum(1) - closest.diagonal(start)) / (n - 1)).tolist() if n > 1 else []
     found = {"same_class": float(np.mean(nearest)), "same_image": float(np.mean(widest))}
     return found | {"sum": sum(found.values())}
 
@@ -34,11 +38,10 @@ def bound(views: np.ndarray, plain: np.ndarray, labels: np.ndarray, negatives: i
     numbers, sizes = np.unique(labels, return_inverse=True, return_counts=True)[1:]
     random, (n, count) = np.random.default_rng(seed), views.shape[:2]
     flat = views.reshape(n * count, -1)
-    products, anchors = flat @ flat.T, random.integers(n * count, size=_DRAWS)
+    anchors = random.integers(n * count, size=_DRAWS)
     positives = anchors // count * count + (anchors + random.integers(1, count, _DRAWS)) % count
-    logits = products[
-        anchors[:, None], np.column_stack([positives, random.integers(n * count, size=(_DRAWS, negatives))])
-    ]
+    others = np.column_stack([positives, random.integers(n * count, size=(_DRAWS, negatives))])
+    logits = np.column_stack([(flat[anchors] * flat[column]).sum(1) for column in others.T])
     info_nce = float((logsumexp(logits, axis=1) - logits[:, 0]).mean())
     scores = plain @ np.array([plain[numbers == at].mean(0) for at in range(len(sizes))]).T
     supervised = float((logsumexp(scores, axis=1) - scores[np.arange(n), numbers]).mean())

@@ -21,19 +21,19 @@ class Harmoniser:
         squares = sum(features[sites == x].var(0, dtype=float) * (sites == x).sum() for x in np.unique(sites))
         return cls(kind, features.mean(0, dtype=float), np.sqrt(squares / len(features)))
 
-    def __call__(self, features: np.ndarray, sites: np.ndarray) -> np.ndarray:
-        """Each site is moved by its own scans alone. One that has too few is left as it is."""
+    def __call__(self, features: np.ndarray, sites: np.ndarray, known: np.ndarray | bool = True) -> np.ndarray:
+        """Each site is moved by its own `known` scans alone. One that has too few is left as it is."""
         moved = features.copy()
         for rows in (sites == site for site in np.unique(sites)):
-            if rows.sum() >= FEWEST_SCANS:
-                moved[rows] = self._one_site(features[rows])
+            if (rows & known).sum() >= FEWEST_SCANS:
+                moved[rows] = self._one_site(features[rows], features[rows & known])
         return moved
 
-    def _one_site(self, features: np.ndarray) -> np.ndarray:
-        moved, varies = features - features.mean(0, dtype=float) + self.mean, self.spread > 1e-6 * self.spread.max()
+    def _one_site(self, features: np.ndarray, known: np.ndarray) -> np.ndarray:
+        moved, varies = features - known.mean(0, dtype=float) + self.mean, self.spread > 1e-6 * self.spread.max()
         if self.kind == "combat" and varies.sum() > 1:
-            scores = (features[:, varies] - self.mean[varies]) / self.spread[varies]
-            offset, variance = _shrunk(scores)
+            scores, basis = ((x[:, varies] - self.mean[varies]) / self.spread[varies] for x in (features, known))
+            offset, variance = _shrunk(basis)
             moved[:, varies] = (scores - offset) / np.sqrt(variance) * self.spread[varies] + self.mean[varies]
         return moved
 

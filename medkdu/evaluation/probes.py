@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import expit, softmax
 from sklearn.metrics import roc_curve
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import normalize
@@ -61,32 +61,33 @@ def fit_probe(
     # In a large cohort, one fold of subjects is enough to choose by.
     folds = np.unique(inner)[: 1 if large and groups is subjects else None]
     merits = np.zeros((len(PENALTIES), 2))
-    chances = np.full((len(PENALTIES), len(truth) * (classes == 2)), np.nan)
+    margins = np.full((len(PENALTIES), len(truth) * (classes == 2)), np.nan)
     for held in (inner == fold for fold in folds):
         if len(np.unique(truth[~held])) > 1:
-            found, tested = [], features[held]
+            found, tested = list[tuple[float, float]](), features[held]
             for probe in _path(features[~held], truth[~held], classes, standardise, PENALTIES):
-                predicted = probe.predict(tested)
-                if classes == 2:
-                    chances[len(found), held] = predicted[:, 1]
-                found.append(_merit(truth[held], predicted, sites[held], metric))
+                if classes == 2:  # without the intercept, which follows each inner fold's prevalence
+                    margins[len(found), held] = (tested - probe.mean) / probe.scale @ probe.weight[1]
+                found.append(_merit(truth[held], probe.predict(tested), sites[held], metric))
                 # Light penalties are the slowest to fit, so the search ends once they only do harm.
                 if large and len(found) > 3 and (np.array(found[-2:]) < found[-3]).all():
                     break
             merits += found + [(-np.inf, -np.inf)] * (len(PENALTIES) - len(found))
     best = max(range(len(PENALTIES)), key=lambda at: tuple(merits[at].round(9)))
     probe = next(_path(features, truth, classes, standardise, [PENALTIES[best]]))
-    return replace(probe, threshold=youden_threshold(truth, chances[best])) if classes == 2 else probe
+    if classes != 2:
+        return probe
+    return replace(probe, threshold=float(expit(youden_cut(truth, margins[best]) + probe.bias[1] - probe.bias[0])))
 
 
-def youden_threshold(truth: np.ndarray, chances: np.ndarray) -> float:
-    """Midway between the two scores where sensitivity plus specificity peaks. Without any to go by, the prevalence."""
-    known = ~np.isnan(chances)
+def youden_cut(truth: np.ndarray, margins: np.ndarray) -> float:
+    """Midway between the two scores where sensitivity plus specificity peaks. Without any to go by, 0."""
+    known = ~np.isnan(margins)
     if len(np.unique(truth[known])) < 2:
-        return float(truth.mean())
-    false, true, cuts = roc_curve(truth[known], chances[known], drop_intermediate=False)
+        return 0.0
+    false, true, cuts = roc_curve(truth[known], margins[known], drop_intermediate=False)
     best = int((true - false).argmax())
-    return float(cuts[best : best + 2].mean()) if best else float(truth.mean())
+    return float(cuts[best : best + 2].mean()) if best else 0.0
 
 
 def nearest_neighbours(features: np.ndarray, truth: np.ndarray, classes: int, tested: np.ndarray) -> np.ndarray:

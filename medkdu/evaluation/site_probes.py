@@ -1,9 +1,10 @@
 """How well the site can be read from features."""
 
+from collections.abc import Callable
+
 import numpy as np
 from sklearn.linear_model import RidgeClassifierCV
 from sklearn.metrics import balanced_accuracy_score
-from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.svm import SVC
 
 from medkdu.evaluation.folds import deal_subjects
@@ -12,26 +13,42 @@ from medkdu.evaluation.voxels import coordinates
 _FOLDS = 5
 
 
-def site_accuracy(features: np.ndarray, sites: np.ndarray, subjects: np.ndarray) -> dict[str, float] | None:
-    """Balanced accuracy over five folds of whole subjects, among the sites that have five. None without two such."""
+def site_accuracy(
+    features: np.ndarray | Callable[[np.ndarray], np.ndarray], sites: np.ndarray, subjects: np.ndarray
+) -> dict[str, float] | None:
+    """Balanced accuracy over five folds of whole subjects, among the sites that have five. None without two such.
+
+    Features that are fitted to the sites are a function of the rows that they may be fitted on. Centred on all rows,
+    a test fold would lean against its own site, and the probe would be reliably wrong.
+    """
     names, counts = np.unique(sites[np.unique(subjects, return_index=True)[1]], return_counts=True)
-    rows = np.isin(sites, names[counts >= _FOLDS])
-    if (counts >= _FOLDS).sum() < 2 or not np.ptp(features[rows], axis=0).any():
+    if (counts >= _FOLDS).sum() < 2:
         return None
-    features, sites, dealt = (
-        features[rows] - features[rows].mean(0),
-        sites[rows],
-        deal_subjects(subjects[rows], sites[rows], _FOLDS),
-    )
-    if features.shape[1] > len(features):  # the same distances, in fewer columns
-        features = coordinates((features @ features.T).astype(float), np.ones(len(features), bool))
-    features, folds = features / np.sqrt(features.var(0).sum()), PredefinedSplit([dealt[x] for x in subjects[rows]])
+    rows, dealt = np.isin(sites, names[counts >= _FOLDS]), deal_subjects(subjects, sites, _FOLDS)
+    folds, fixed = np.array([dealt[x] for x in subjects]), None if callable(features) else _compact(features)
     probes = {
         "linear": RidgeClassifierCV(np.logspace(-3, 2, 6), class_weight="balanced"),
         "nonlinear": SVC(C=10, gamma=1.0, class_weight="balanced"),
     }
-    found = {x: balanced_accuracy_score(sites, cross_val_predict(probes[x], features, sites, cv=folds)) for x in probes}
-    return {name: float(value) for name, value in found.items()} | {"chance": 1 / len(set(sites))}
+    named = {name: sites.copy() for name in probes}
+    for held in (folds == fold for fold in range(_FOLDS)):
+        x = _compact(features(~held)) if callable(features) else fixed
+        if x is None:
+            return None
+        for name, probe in probes.items():
+            named[name][held] = probe.fit(x[rows & ~held], sites[rows & ~held]).predict(x[held])
+    found = {name: float(balanced_accuracy_score(sites[rows], own[rows])) for name, own in named.items()}
+    return found | {"chance": 1 / len(set(sites[rows]))}
+
+
+def _compact(features: np.ndarray) -> np.ndarray | None:
+    """The same distances at a total variance of 1, in no more columns than rows. None if nothing varies."""
+    if not np.ptp(features, axis=0).any():
+        return None
+    features = features - features.mean(0)
+    if features.shape[1] > len(features):
+        features = coordinates((features @ features.T).astype(float), np.ones(len(features), bool))
+    return features / np.sqrt(features.var(0).sum())
 
 
 def openbhb_score(mae: float, site_accuracy: float) -> float:

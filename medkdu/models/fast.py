@@ -34,7 +34,7 @@ def speed_up(module: nn.Module, device: torch.device, precision: str) -> None:
             and device.type == "cpu"
             and "forward" not in vars(next(block.children()))
         ):
-            block.forward = partial(dense_block, block)  # type: ignore[method-assign]
+            block.forward = partial(dense_block, block)
 
 
 def _channels_last(like: Tensor) -> torch.memory_format:

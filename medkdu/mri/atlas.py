@@ -35,17 +35,23 @@ class Atlas:
         return np.asarray(resample_from_to(own, (shape, np.frombuffer(affine).reshape(4, 4)), order=0).dataobj).ravel()
 
     def volumes(self, path: Path, item: int, data: Data, image: Image) -> np.ndarray:
-        """In ml for a tissue map. Any other image is first divided by its mean over the regions."""
+        """Each region's sum times a voxel's ml, followed by the mean over the regions and the highest value."""
         voxels, affine = read_placed(path, item, data, image)
         labels = self._on_grid(voxels.shape, affine.astype(float).tobytes())
         sums = np.bincount(labels, voxels.ravel(), self.count + 1)
+        if voxels.min() < -0.1 * voxels.max():
+            raise InputError(f"{path}: it has negative values, so its regions have no volume. Give it unnormalised.")
         if not sums[1:].sum() > 0.25 * sums.sum():
             raise InputError(
                 f"{path}: under a quarter of its signal lies in the atlas's regions. Register it to the atlas's "
                 "space, or for an .npy file set image.centre."
             )
-        level = sums[1:].sum() / (labels > 0).sum() if voxels.max() > _MOST_IN_A_TISSUE_MAP else 1
-        return sums[1:] / level * abs(np.linalg.det(affine)) / 1000
+        return np.r_[sums[1:] * abs(np.linalg.det(affine)) / 1000, sums[1:].sum() / (labels > 0).sum(), voxels.max()]
+
+
+def in_one_unit(rows: np.ndarray) -> np.ndarray:
+    """`Atlas.volumes` of a cohort: in ml if most scans are tissue maps, and otherwise relative to each one's mean."""
+    return rows[:, :-2] / (rows[:, -2:-1] if np.median(rows[:, -1]) > _MOST_IN_A_TISSUE_MAP else 1)
 
 
 @cache

@@ -21,6 +21,7 @@ _KINDS = {
     "the T1w images": r"sub-[^/]+/(ses-[^/]+/)?anat/sub-[^/]*_t1w\.nii(\.gz)?",
     "CAT12's derived grey-matter maps (mwp1)": r".*/mwp1[^/]*",
 }
+_CAT12 = re.compile(r"^(s\d*)?m?0?wp[123]")
 _VISIT = re.compile(r"(?:ses|run)-([A-Za-z0-9]+)")
 
 
@@ -110,9 +111,10 @@ def _refuse_odd_names(cohort: Cohort, each: list[list[Path]]) -> None:
     """
     plans = []
     for sample, (file, *_) in zip(cohort.samples.itertuples(), each, strict=True):
-        name = _VISIT.sub("", file.name.casefold()).removesuffix(".gz")
+        name = _CAT12.sub("", _VISIT.sub("", file.name.casefold())).removesuffix(".gz")
         name = re.sub(rf"(?<![0-9])0*{re.escape(person_key(sample.participant))}(?![0-9])", "ID", name, count=1)
         words = re.findall(r"ID|[a-z]+\d?|\d+", name.replace(sample.session.casefold() or "\0", ""))
+        words += [prefix[0]] if (prefix := _CAT12.match(file.name)) else []
         plans.append(tuple("#" if word.isdigit() else word for word in words if word != sample.site.casefold()))
     ((usual, count),) = Counter(plans).most_common(1)
     if count >= 0.9 * len(plans):
@@ -157,7 +159,7 @@ def _words(path: Path) -> set[str]:
     labels = {f"{kind}:{person_key(name)}" for kind, name in re.findall(r"(sub|ses|run)-([A-Za-z0-9]+)", text)}
     for part in re.sub(r"(ses|run)-[A-Za-z0-9]+", "", text).split("/"):
         # CAT12 puts its prefix straight before the name.
-        pieces = re.split(r"([_.-])", re.sub(r"^(s\d*)?m?0?wp[123]", "", part))
+        pieces = re.split(r"([_.-])", _CAT12.sub("", part))
         spans = [(a, b) for a in range(0, len(pieces), 2) for b in range(a + 1, len(pieces) + 1, 2)]
         labels |= {person_key("".join(pieces[a:b])) for a, b in spans}
     return labels

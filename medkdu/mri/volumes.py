@@ -8,6 +8,7 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 from nibabel import orientations
+from nibabel.openers import ImageOpener
 
 from medkdu import limits
 from medkdu.data.dicom import is_dicom
@@ -70,7 +71,7 @@ def read_array(path: Path, item: int, orientation: str, voxel_mm: tuple[float, .
 
 def _check_header(path: Path) -> None:
     """What nibabel would act on while it is still opening the file."""
-    with nib.openers.ImageOpener(str(path)) as file:
+    with ImageOpener(str(path)) as file:
         start = file.read(540)
     if path.suffix.lower() in (".mgz", ".mgh"):
         limits.check_image(path, np.frombuffer(start[4:20], ">i4").tolist(), limits.VOXELS)
@@ -85,7 +86,7 @@ def _check_header(path: Path) -> None:
 def _check_length(path: Path, needed: int) -> None:
     """nibabel makes room for what a header claims before it reads. A large claim is first counted in blocks."""
     if needed > limits.INFLATED_BYTES:
-        with nib.openers.ImageOpener(str(path)) as file:
+        with ImageOpener(str(path)) as file:
             while needed > 0 and (block := file.read(2**22)):
                 needed -= len(block)
         if needed > 0:

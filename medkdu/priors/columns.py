@@ -17,15 +17,16 @@ from medkdu.priors.base import Prior, Transform
 
 class ColumnsPrior(Prior):
     standardise = True
+    key = "prior.columns"
 
     def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
         super().__init__(config, cohorts)
-        self._tables = {c.section: c.attributes(self.names(cohorts[0]), "prior.columns") for c in cohorts}
+        self._tables = {c.section: c.attributes(self.names(cohorts[0]), self.key) for c in cohorts}
         for cohort in cohorts:
             for name, column in self.given(cohort).items():
                 where = f'{cohort.source}: the prior column "{name}"'
                 if column.isna().all():
-                    raise InputError(f"{where} is empty. Fill it in, or take it out of prior.columns.")
+                    raise InputError(f"{where} is empty. Fill it in, or take it out of {self.key}.")
                 if not _coded_alike(self.given(cohorts[0])[name], column):
                     raise InputError(f"{where} is coded unlike that of {cohorts[0].source}. Code both one way.")
                 if column.isna().any():
@@ -61,6 +62,8 @@ class AttributesPrior(ColumnsPrior):
 
 class AddedColumns(ColumnsPrior):
     """Those that prior.with_columns sets beside another prior."""
+
+    key = "prior.with_columns"
 
     def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
         settings = config.prior.model_copy(update={"columns": config.prior.with_columns})

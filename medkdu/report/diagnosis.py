@@ -38,12 +38,14 @@ def summary(content: Record) -> Iterator[str]:
     for fold in content["folds"]:
         scans = "simulated training scans" if content["simulated"] else "training scans"
         yield f"\nFold {fold['fold']}, on {scans} only, for {content['target']}:"
-        rows = [("prior, best first", "label purity (chance)", "across sites", "site purity", "ε")]
+        rows: list[tuple[str, ...]] = [
+            ("prior, best first", "label purity (chance)", "across sites", "site purity", "ε")
+        ]
         for x in fold["kernels"]:
             purities = (purity(x[key]) for key in ("label_purity", "label_purity_across_sites", "site_purity"))
             rows.append(
                 (x["prior"] + " (holds the label)" * x["holds_target"], *purities, f"{x['graph']['epsilon']:.3g}")
-            )  # type: ignore[arg-type]
+            )
         yield from [aligned(rows)] * bool(fold["kernels"])
         yield from (f"Warning: {x['prior']}: {warning}" for x in fold["kernels"] for warning in x["warnings"])
         if x := fold["encoder"]:

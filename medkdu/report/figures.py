@@ -110,7 +110,8 @@ def label_curves(rows: Mapping[str, Mapping[float, Record]]) -> Figure:
     figure, (axes,) = canvas.panels(1)
     for nudge, (model, scores) in zip(np.linspace(0.94, 1.06, len(rows)), rows.items(), strict=True):
         (colour, marker), shares = _look(model), nudge * np.array(list(scores))
-        axes.vlines(shares, *np.array([x["ci95"] for x in scores.values()]).T, colour, linewidth=1)
+        low, high = np.array([x["ci95"] for x in scores.values()]).T
+        axes.vlines(shares, low, high, colour, linewidth=1)
         axes.plot(shares, [x["value"] for x in scores.values()], marker=marker, color=colour, label=model)
     axes.set(xscale="log", xlabel="training subjects with a label", ylabel=METRIC_NAMES[scores[1]["metric"]])
     axes.set_xticks(list(scores), map(percent, scores))
@@ -121,8 +122,11 @@ def label_curves(rows: Mapping[str, Mapping[float, Record]]) -> Figure:
 
 @embedded
 def mean_map(background: np.ndarray, values: np.ndarray) -> Figure:
-    """A volume is cut through the map's peak."""
-    peak, top = tuple(map(int, np.unravel_index(values.argmax(), values.shape))), np.abs(values).max() or 1
+    """A volume is cut through the middle of the map's highest box."""
+    peak, top = (
+        tuple(np.median(np.argwhere(values == values.max()), axis=0).astype(int).tolist()),
+        np.abs(values).max() or 1,
+    )
     pairs = (
         list(zip(cuts(background, peak), cuts(values, peak), strict=True))
         if values.ndim == 3

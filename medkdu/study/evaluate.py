@@ -85,7 +85,9 @@ def harmonised(plan: Plan, features: dict[str, np.ndarray], train: np.ndarray) -
     settings, sites, found = plan.config.eval, plan.cohort.sites, dict(features)
     for model in features if settings.harmonise != "none" else ():
         if model != "prior":
-            moved = Harmoniser.fit(settings.harmonise, features[model][train], sites[train])(features[model], sites)
+            # ComBat depends on the basis, and voxels are here in that of their principal axes. Centring does not.
+            kind = "centre" if model == "raw" else settings.harmonise
+            moved = Harmoniser.fit(kind, features[model][train], sites[train])(features[model], sites)
             found[model] = np.where(train[:, None], moved, features[model])
             found |= {f"{model}-adapted": moved} if settings.adapt else {}
     return found

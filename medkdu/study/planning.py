@@ -109,7 +109,7 @@ def _check_recipe(config: Config, modality: Modality) -> None:
 def _attempt(config: Config, modality: Modality, cohorts: list[Cohort], found: _Ledger, doomed: bool) -> Plan | None:
     """A plan, or else what stands in its way in `found`. A check is passed over where what it needs has failed."""
     cohort, design, prior = cohorts[0], None, None
-    targets, prepared, shared_sites, warnings = [], [], [], list[str]()
+    targets, prepared, shared_sites, warnings = [], [], list[str](), list[str]()
     with found.noting("Design"):
         cohort, design = make_design(config, cohort)
     cohorts = [cohort, *cohorts[1:]]

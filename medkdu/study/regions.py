@@ -16,7 +16,7 @@ from medkdu.data.modality import Modality
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError, refuse_rows
 from medkdu.files import read_tensors, write_tensors
-from medkdu.mri.atlas import Atlas
+from medkdu.mri.atlas import Atlas, in_one_unit
 from medkdu.priors.base import Prior, Transform
 
 
@@ -40,7 +40,7 @@ def regional_volumes(config: Config, cohort: Cohort, path: Path | None) -> np.nd
             rows = list(pool.map(read, cohort.sources()))
         pairs = zip(cohort.samples["where"], rows, strict=True)
         refuse_rows("Unusable scans", (([where], str(x)) for where, x in pairs if isinstance(x, InputError)))
-        write_tensors(file, {"values": np.array(rows, np.float32)}, {})
+        write_tensors(file, {"values": in_one_unit(np.array(rows, np.float32))}, {})
     return read_tensors(file)[0]["values"]
 
 

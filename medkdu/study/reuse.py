@@ -1,12 +1,12 @@
 """A learned prior is computed once, and then serves every run with the same images and settings."""
 
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from medkdu import __version__
 from medkdu.console import say
 from medkdu.data.cache import cache_folder, digest
 from medkdu.files import atomic_folder, read_tensors, write_bytes, write_tensors
@@ -57,7 +57,7 @@ def _home(plan: Plan, fit: Fit) -> Path:
     config = plan.config
     image = config.image.model_dump(exclude=set() if config.prior.sees_bits else {"bits"})
     parts: list[object] = [
-        __version__,
+        version("medkdu"),
         torch.__version__,
         config.seed,
         image,

@@ -1,6 +1,6 @@
 """What a report says beside the scores: the site in the features, calibration, thresholds and groups."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,11 @@ import numpy as np
 from medkdu.data.draws import id_keys
 from medkdu.data.spelling import header_key
 from medkdu.evaluation import details
+from medkdu.evaluation.harmonise import Harmoniser
 from medkdu.evaluation.site_probes import openbhb_score, site_accuracy
 from medkdu.files import read_tensors
 from medkdu.study import steps
-from medkdu.study.evaluate import Predictions, harmonised
+from medkdu.study.evaluate import Predictions
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import Plan
 
@@ -25,33 +26,45 @@ def site_probes(plan: Plan, run: RunFolder, scores: list[dict[str, Any]]) -> lis
     names, order = np.unique(cohort.sites), id_keys(cohort.ids).argsort()
     if len(names) < 2:
         return []
-    rows = np.concatenate(
-        [order[cohort.sites[order] == x][: min(_SCANS_A_SITE, _MOST_SCANS // len(names))] for x in names]
-    )
-    moved, untrained = (
-        plan.config.eval.harmonise != "none",
-        {"random": steps.embed_untrained(plan, run).rows(cohort.ids)},
-    )
-    for fit in plan.fits:
-        for fold in fit.folds if moved else fit.folds[:1]:
-            features = {plan.config.method: steps.embed(plan, run, fit).rows(cohort.ids)}
-            for model, x in harmonised(
-                plan, features | (untrained if moved or not each else {}), plan.folds != fold
-            ).items():
-                scaled = x[rows] / (x[rows].std(0) + 1e-12) if plan.config.eval.standardise else x[rows]
-                if found := site_accuracy(scaled, cohort.sites[rows], cohort.subjects[rows]):
-                    each.setdefault(model, []).append(found)
-    errors = {x["model"]: x["value"] for x in scores if (header_key(x["target"]), x["metric"]) == ("age", "mae")}
-    means = {model: {key: float(np.mean([x[key] for x in own])) for key in own[0]} for model, own in each.items()}
-    external = plan.design.protocol == "sites"
-    return [
-        {
-            "model": model,
-            **x,
-            "openbhb": openbhb_score(errors[model], x["linear"]) if external and model in errors else None,
-        }
-        for model, x in means.items()
-    ]
+    most, moved = min(_SCANS_A_SITE, _MOST_SCANS // len(names)), plan.config.eval.harmonise != "none"
+    rows = np.concatenate([order[cohort.sites[order] == name][:most] for name in names])
+    pairs = [(fit, fold) for fit in plan.fits for fold in fit.folds[: None if moved else 1]]
+    for at, (fit, fold) in enumerate(pairs):
+        features = {str(plan.config.method): steps.embed(plan, run, fit)}
+        features |= {"random": steps.embed_untrained(plan, run)} if moved or not at else {}
+        for model, own in features.items():
+            for ending, x in _as_probed(plan, own.rows(cohort.ids[rows]), cohort.sites[rows], plan.folds[rows] != fold):
+                if found := site_accuracy(x, cohort.sites[rows], cohort.subjects[rows]):
+                    each.setdefault(model + ending, []).append(found)
+    ages = {x["model"]: x["value"] for x in scores if (header_key(x["target"]), x["metric"]) == ("age", "mae")}
+    records = []
+    for model, probed in each.items():
+        mean = {key: float(np.mean([x[key] for x in probed])) for key in probed[0]}
+        external, readable = plan.design.protocol == "sites" and model in ages, max(mean["linear"], mean["chance"])
+        marks = sorted({mark for x in scores if x["model"] == model for mark in x["marks"]})
+        records.append(
+            {
+                "model": model,
+                "marks": marks,
+                **mean,
+                "openbhb": openbhb_score(ages[model], readable) if external else None,
+            }
+        )
+    return records
+
+
+def _as_probed(
+    plan: Plan, features: np.ndarray, sites: np.ndarray, train: np.ndarray
+) -> Iterator[tuple[str, np.ndarray | Callable[[np.ndarray], np.ndarray]]]:
+    settings = plan.config.eval
+    features = features / (features.std(0) + 1e-12) if settings.standardise else features
+    if settings.harmonise == "none":
+        yield "", features
+        return
+    move = Harmoniser.fit(settings.harmonise, features[train], sites[train])
+    yield "", lambda known: move(features, sites, known & train)
+    if settings.adapt:
+        yield "-adapted", lambda known: move(features, sites, known)
 
 
 def target_details(plan: Plan, run: RunFolder, predictions: Predictions) -> dict[str, Any]:

@@ -56,9 +56,8 @@ def _save_prior(plan: Plan, fit: Fit, folder: Path, train: np.ndarray, scored: n
     if not (np.ptp(refined, axis=0) > 1e-7 * np.abs(refined).max(0)).any():
         raise TrainingError(f"{folder}: the prior is the same for every scan. Check the prior's settings.")
     columns = [name for name in plan.prior.given(fit.train.cohort) if isinstance(name, str)]
-    seen = plan.prior.seen(fit.train.cohort).also(
-        fit.train.cohort, [*plan.supervised, *columns, *settings.with_columns]
-    )
+    columns += list(plan.columns.given(fit.train.cohort)) if plan.columns else []
+    seen = plan.prior.seen(fit.train.cohort).also(fit.train.cohort, [*plan.supervised, *columns])
     about = str(plan.cohort.data.folder), seen
     if scored is not None:
         Features(plan.cohort.ids.tolist(), refine(plan.scans, scored), *about).save(folder / "prior.safetensors")

@@ -11,8 +11,10 @@ from PIL import Image
 
 from medkdu.config.schema import Train
 from medkdu.console import progress
+from medkdu.errors import InputError
 from medkdu.files import atomic_folder, require_new, safe_name, write_csv, write_json
 from medkdu.models.maps import grad_cam, occlusion
+from medkdu.models.readout import is_plain
 from medkdu.mri.prepare import in_own_space
 from medkdu.study.saved import SavedModel
 from medkdu.training.hardware import choose_hardware
@@ -24,6 +26,10 @@ _LONGEST_SIDE = 1024
 def explain(folder: Path, files: Sequence[str], out: Path, target: str | None, methods: Sequence[str]) -> str:
     require_new(out, folder=True)
     model = SavedModel.load(folder)
+    if not is_plain(model.config.model) and "gradcam" in methods:
+        if len(methods) == 1:
+            raise InputError(f"{model.folder}: Grad-CAM cannot follow this model's read-out. Use --method occlusion.")
+        methods = ["occlusion"]
     targets, sources, rows = model.choose_targets(target), find_sources(model, files), []
     readings = require_all(read_all(model, sources))
     with atomic_folder(out.absolute()) as scratch, progress("Explaining", len(sources)) as advance:

@@ -4,6 +4,7 @@ import logging
 import os
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,11 +58,11 @@ def _write_onnx(model: SavedModel, path: Path, outputs: list[str]) -> float:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the exporter's own internals
-        names = {"input_names": ["image"], "output_names": ["features", *outputs]}
+        names: dict[str, Any] = {"input_names": ["image"], "output_names": ["features", *outputs]}
         sizes = ({0: torch.export.Dim("batch")},)
         torch.onnx.export(
             whole, (images[:2],), path, dynamo=True, dynamic_shapes=sizes, external_data=False, verbose=False, **names
-        )  # type: ignore[arg-type]
+        )
     found = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(
         None, {"image": images[2:].numpy()}
     )
