@@ -27,6 +27,10 @@ class ProblemsError(InputError):
             lines += [f"{kind} ({len(texts)}):", *(f"  {text}" for text in texts[:most]), *rest]
         super().__init__("\n".join(filter(None, [f"{len(problems)} problem(s).", *lines, ending])))
 
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        """Between processes, as in scikit-learn's jobs, only the message travels."""
+        return InputError, (str(self),)
+
 
 class DamagedFileError(InputError):
     """A file of medkdu's own is cut short, or does not hold what was written."""
