@@ -139,9 +139,10 @@ def test_the_threshold_survives_sites_that_differ_in_prevalence(seed):
     assert min(right[truth[250:] == label].mean() for label in (0, 1)) > 0.45
 
 
-def test_site_probes_of_harmonised_features_are_at_chance_and_not_below(random):
+@pytest.mark.parametrize("width", [40, 4000])
+def test_site_probes_of_harmonised_features_are_at_chance_and_not_below(random, width):
     sites, subjects = np.repeat(["a", "b"], 150), np.arange(300).astype(str)
-    features = random.normal(size=(300, 40)) + 2 * (sites == "b")[:, None]
+    features = (random.normal(size=(300, width)) + 2 * (sites == "b")[:, None]).astype(np.float32)
     move = Harmoniser.fit("centre", features, sites)
     found = site_accuracy(lambda known: move(features, sites, known), sites, subjects)
     assert (found["linear"], found["nonlinear"]) == pytest.approx((0.5, 0.5), abs=0.1)

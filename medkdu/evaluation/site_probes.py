@@ -36,7 +36,9 @@ def site_accuracy(
         if x is None:
             return None
         for name, probe in probes.items():
-            named[name][held] = probe.fit(x[rows & ~held], sites[rows & ~held]).predict(x[held])
+            # Rounded, since sites with one mean leave a linear probe nothing but rounding error to go by.
+            votes = probe.fit(x[rows & ~held], sites[rows & ~held]).decision_function(x[held]).round(4)
+            named[name][held] = probe.classes_[votes.argmax(1) if votes.ndim == 2 else (votes > 0).astype(int)]
     found = {name: float(balanced_accuracy_score(sites[rows], own[rows])) for name, own in named.items()}
     return found | {"chance": 1 / len(set(sites[rows]))}
 
