@@ -54,7 +54,7 @@ def test_distances_are_in_millimetres():
         ("RandomFlop", 'Did you mean "RandomFlip"'),
         ({"RandomNoise": {"sd": 1}}, "Its arguments: mean, std"),
         ({"Cutout": {"fraction": 2}}, "less than 1"),
-        ({"Crop": {"cropping": 1, "p": 0.01}}, "changes the image's shape"),
+        ({"Pad": {"padding": 1, "p": 0.01}}, "changes the image's shape"),
     ],
 )
 def test_a_bad_transform_is_refused_at_once(step, message):

@@ -65,8 +65,8 @@ def _save_prior(plan: Plan, fit: Fit, folder: Path, train: np.ndarray, scored: n
 
 
 def scored_prior(plan: Plan, run: RunFolder, fit: Fit) -> Features | None:
-    """Once `prior` has been called."""
-    path = run.fit(fit.name) / "prior.safetensors"
+    if not (path := run.fit(fit.name) / "prior.safetensors").exists():
+        prior(plan, run, fit)
     return Features.load(path) if path.exists() else None
 
 
