@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from markupsafe import Markup
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from medkdu.report import canvas, page
 from medkdu.report.findings import Record, aligned
@@ -74,6 +75,8 @@ def _kernels(kernels: list[Record]) -> Figure:
     )
     spectrum.set(xlabel="eigenvalue of the kernel", ylabel="share of the trace")
     shares.set(xlabel="σ", ylabel="tr(α)/n", ylim=(0, 1))
+    for axis in (spectrum.xaxis, spectrum.yaxis, shares.xaxis):  # the usual labels are mathtext, which is off
+        axis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
     figure.legend(loc="outside upper center", ncols=3)
     return figure
 
