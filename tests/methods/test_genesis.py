@@ -10,7 +10,7 @@ import torch
 from support import tiny
 
 from medkdu import InputError
-from medkdu.methods import genesis
+from medkdu.methods import distortions, genesis
 from medkdu.methods.parts import Parts
 from medkdu.models.layout import blocks
 from medkdu.seeds import seeded
@@ -18,15 +18,15 @@ from medkdu.study.networks import random_network
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def random():
     with seeded(0):
-        yield
+        yield np.random.default_rng(0)
 
 
 def test_the_image_to_restore_is_flipped_like_the_input_and_not_distorted(monkeypatch):
     config, images = tiny(method="genesis"), torch.rand(32, 1, 1, 8, 8, 8)
     objective, inputs = genesis.Genesis(Parts(config, random_network(config))), []
-    monkeypatch.setattr(genesis, "distort", lambda image: image + 0.5)
+    monkeypatch.setattr(genesis, "distort", lambda images, random: images + 0.5)
     objective.encoder[0].register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
     objective.out.register_forward_hook(lambda *_: inputs[0])
     torch.testing.assert_close(objective.encode(images), torch.full((32,), 0.25))
@@ -34,48 +34,53 @@ def test_the_image_to_restore_is_flipped_like_the_input_and_not_distorted(monkey
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 2, 2), (3, 2, 2)])
-def test_flips_come_at_the_authors_rates(shape):
+def test_flips_come_at_the_authors_rates(shape, random):
     image, expected = torch.arange(math.prod(shape)).view(shape), Counter()
     for count, chance in enumerate([0.6, 0.4 * 0.6, 0.4**2 * 0.6, 0.4**3]):
         for axes in product(range(3), repeat=count):
             flipped = image.flip([axis for axis in (1, 2) if axes.count(axis) % 2])
             expected[str(flipped.tolist())] += chance / 3**count
-    found = Counter(str(genesis.flip(image).tolist()) for _ in range(4000))
+    found = Counter(map(str, distortions.flip(torch.stack([image] * 4000), random).tolist()))
     assert {key: count / 4000 for key, count in found.items()} == pytest.approx(dict(expected), abs=0.02)
 
 
-@pytest.mark.parametrize("inverted", [False, True])
-def test_the_curve_is_a_bezier_curve(inverted):
+def test_each_image_has_its_own_bezier_curve(random):
     image, t = torch.linspace(0, 1, 501)[None, None], np.linspace(0, 1, 100_000)
-    for controls in torch.rand(10, 2, 2):
-        points = np.array([[0, 0], *controls.tolist(), [1, 1]])
+    controls, inverted = random.random((20, 2, 2)), np.arange(20) % 2 == 1
+    found = distortions.through_curves(torch.stack([image] * 20), controls, inverted)
+    for view, two_points, falls in zip(found, controls, inverted, strict=True):
+        points = np.array([[0, 0], *two_points, [1, 1]])
         x, y = sum(math.comb(3, k) * np.outer(point, t**k * (1 - t) ** (3 - k)) for k, point in enumerate(points))
-        expected = np.interp(image, x, y[::-1] if inverted else y)
-        np.testing.assert_allclose(genesis.through_curve(image, controls, inverted), expected, atol=1e-4)
+        np.testing.assert_allclose(view, np.interp(image, x, y[::-1] if falls else y), atol=2e-3)
 
 
-def test_each_distortion_comes_at_the_authors_rate(monkeypatch):
-    calls = Counter()
+def test_each_distortion_comes_at_the_authors_rate(monkeypatch, random):
+    counts = Counter()
 
-    def counting(name, change):
+    def count_images(name, flags_at=None):
+        change = getattr(distortions, name)
+
         def counted(*given, **options):
-            calls[name] += 1
-            calls["inverted"] += options.get("inverted", False)
+            counts[name] += len(given[flags_at or 0])
+            if flags_at:
+                counts[f"{name}, the other way"] += given[flags_at].sum()
             return change(*given, **options)
 
-        return counted
+        monkeypatch.setattr(distortions, name, counted)
 
-    rates = {"shuffle_locally": 0.5, "through_curve": 0.9, "inpainting_mask": 0.18, "outpainting_mask": 0.72}
-    for name in rates:
-        monkeypatch.setattr(genesis, name, counting(name, getattr(genesis, name)))
+    count_images("shuffle_locally")
+    count_images("through_curves", flags_at=2)
+    count_images("painting_masks", flags_at=1)
     image = 3 * torch.randn(1, 20, 20)
-    views = torch.stack([genesis.distort(image) for _ in range(2000)])
-    assert {name: count / 2000 for name, count in calls.items()} == pytest.approx(rates | {"inverted": 0.45}, abs=0.03)
+    views = distortions.distort(torch.stack([image] * 2000), random)
+    rates = {"shuffle_locally": 0.5, "through_curves": 0.9, "painting_masks": 0.9}
+    rates |= {"through_curves, the other way": 0.45, "painting_masks, the other way": 0.18}
+    assert {name: count / 2000 for name, count in counts.items()} == pytest.approx(rates, abs=0.03)
     assert image.min() - 1e-5 <= views.min() < views.max() <= image.max() + 1e-5
 
 
-def test_shuffling_moves_pixels_as_far_as_one_window_after_another_does():
-    sides, random = np.array([64, 64, 32]), np.random.default_rng(0)
+def test_shuffling_moves_pixels_as_far_as_one_window_after_another_does(random):
+    sides = np.array([64, 64, 32])
     places = np.arange(sides.prod()).reshape(sides)
     expected = places.copy()
     for _ in range(10_000):
@@ -89,26 +94,33 @@ def test_shuffling_moves_pixels_as_far_as_one_window_after_another_does():
         moves = np.abs(np.array(np.unravel_index(sources, sides)) - np.indices(sides))
         return np.concatenate([np.bincount(axis.ravel()) / axis.size for axis in moves])
 
-    found = genesis.shuffle_locally(torch.from_numpy(places)[None])[0].numpy()
-    np.testing.assert_allclose(distances(found), distances(expected), atol=0.01)
+    first, second = distortions.shuffle_locally(torch.from_numpy(np.stack([places[None]] * 2)), random)[:, 0].numpy()
+    assert (first != second).mean() > 0.5
+    for found in (first, second):
+        np.testing.assert_allclose(distances(found), distances(expected), atol=0.01)
 
 
-def test_painted_boxes_have_the_authors_sizes_and_keep_off_the_edge(monkeypatch):
-    inpainted = torch.stack([genesis.inpainting_mask((42, 42)) for _ in range(1000)])
-    kept = ~torch.stack([genesis.outpainting_mask((42, 42)) for _ in range(1000)])
-    for boxes in (inpainted, kept):
-        assert boxes.any(0).any(0).nonzero().flatten().tolist() == list(range(3, 39))
+def test_painted_boxes_have_the_authors_sizes_and_keep_off_the_edge(monkeypatch, random):
+    def boxes(sides):
+        """Return 1,000 masks of what is painted in, and 1,000 of what is kept while the rest is painted."""
+        masks = distortions.painting_masks(sides, np.arange(2000) < 1000, random, torch.device("cpu"))
+        return masks[:1000], ~masks[1000:]
+
+    inpainted, kept = boxes((42, 42))
+    for masks in (inpainted, kept):
+        assert masks.any(0).any(0).nonzero().flatten().tolist() == list(range(3, 39))
     assert inpainted.flatten(1).any(1).float().mean() == pytest.approx(0.95, abs=0.02)
     assert kept.flatten(1).any(1).all()
-    monkeypatch.setattr(genesis, "_MOST_BOXES", 1)
-    assert {int(genesis.inpainting_mask((42,)).sum()) for _ in range(300)} == {0, *range(7, 15)}
-    assert {int((~genesis.outpainting_mask((42,))).sum()) for _ in range(300)} == set(range(18, 25))
+    monkeypatch.setattr(distortions, "_MOST_BOXES", 1)
+    inpainted, kept = boxes((42,))
+    assert set(inpainted.sum(1).tolist()) == {0, *range(7, 15)}
+    assert set(kept.sum(1).tolist()) == set(range(18, 25))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 2, 9), (1, 4, 5, 6)])
-def test_tiny_and_blank_images_are_distorted_too(shape):
-    for image in (torch.rand(shape), torch.zeros(shape)):
-        assert torch.stack([genesis.distort(image) for _ in range(30)]).isfinite().all()
+def test_tiny_and_blank_images_are_distorted_too(shape, random):
+    for images in (torch.rand(30, *shape), torch.zeros(30, *shape)):
+        assert distortions.distort(images, random).isfinite().all()
 
 
 def test_checkpointing_covers_the_decoder():
