@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -12,6 +13,12 @@ _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft
 
 def say(message: str, style: str | None = None) -> None:
     _console.print(message, style=style)
+
+
+@cache
+def warn_once(message: str) -> None:
+    """For what is wrong with the machine, which every stage would otherwise repeat."""
+    say(f"Warning: {message}", style="yellow")
 
 
 @contextmanager

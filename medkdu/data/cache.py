@@ -9,19 +9,22 @@ import json
 import math
 import os
 import shutil
+import tempfile
+import time
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from filelock import FileLock
 from platformdirs import user_cache_path
 
-from medkdu.console import progress
+from medkdu.console import progress, warn_once
 from medkdu.data.channels import each_file
 from medkdu.data.cohort import Cohort
 from medkdu.data.facts import NO_FACTS, Facts
@@ -30,13 +33,18 @@ from medkdu.data.preprocessing import ANATOMY_VERSION
 from medkdu.data.reading import read_each
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError, listing, refuse_rows
-from medkdu.files import atomic, read_json, write_json
+from medkdu.files import PARTIAL, atomic, read_json, write_json
 from medkdu.recipe.schema import Config
 
 # Part of the folders' names. Raise it whenever a shard's JSON changes.
 _INDEX_VERSION = 2
 _SHARD_BYTES = 2**26
 _SHARD_IMAGES = 2048
+# Held while a shard is written. So whoever holds it knows that any half-written shard is a killed run's.
+_LOCK = ".writing.lock"
+# Other files of the cache are written without a lock, and none takes this long.
+_SECONDS_UNTIL_ABANDONED = 24 * 3600
+_REMEDY = "Point cache=DIR or the variable MEDKDU_CACHE at another folder."
 
 
 class _Entry(NamedTuple):
@@ -50,6 +58,15 @@ class _Entry(NamedTuple):
 
 def cache_folder(config: Config) -> Path:
     return config.cache or Path(os.environ.get("MEDKDU_CACHE") or user_cache_path("medkdu")).expanduser()
+
+
+@contextmanager
+def if_writable(cache: Path) -> Iterator[None]:
+    """For storing what can be computed again. A full or read-only cache then only costs time."""
+    try:
+        yield
+    except OSError as error:
+        warn_once(f"{cache}: the cache cannot be written ({error.strerror}), so some work will be repeated. {_REMEDY}")
 
 
 def cache_key(*parts: object) -> str:
@@ -108,6 +125,8 @@ def prepare(cohort: Cohort, modality: Modality, config: Config) -> Scans:
     dtype = config.traits.cached_dtype
     image_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     keys = source_keys(cohort)
+    with suppress(OSError):  # a new or read-only cache
+        _remove_leftovers(folder, cache_folder(config))
     index = _read_index(folder, image_bytes)
     absent = [row for row, key in enumerate(keys) if key not in index]
 
@@ -162,14 +181,35 @@ def settings_key(config: Config, cohort: Cohort) -> str:
 def _write_shard(folder: Path, shard: dict[str, Prepared], dtype: str) -> Path:
     file = folder / f"{uuid.uuid4().hex}.npy"
     images = np.ascontiguousarray(np.stack([prepared.image for prepared in shard.values()]), dtype)
-    with atomic(file) as scratch, scratch.open("wb") as stream:
-        np.save(stream, images)
     records = [
         [key, image_digest(image), prepared.grid, prepared.notes, prepared.facts]
         for (key, prepared), image in zip(shard.items(), images, strict=True)
     ]
-    write_json(file.with_suffix(".json"), {"bytes": file.stat().st_size, "images": records})
+    with FileLock(folder / _LOCK):
+        with atomic(file) as scratch, scratch.open("wb") as stream:
+            np.save(stream, images)
+        write_json(file.with_suffix(".json"), {"bytes": file.stat().st_size, "images": records})
     return file
+
+
+def _remove_leftovers(folder: Path, cache: Path) -> None:
+    """Delete what killed runs left half written."""
+    if _unfinished_shards(folder):
+        with FileLock(folder / _LOCK):
+            for file in _unfinished_shards(folder):
+                file.unlink()
+    for path in [*cache.glob(f"*/.*{PARTIAL}"), *cache.glob(f"*/*/.*{PARTIAL}")]:
+        if time.time() - path.stat().st_mtime < _SECONDS_UNTIL_ABANDONED:
+            continue
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def _unfinished_shards(folder: Path) -> list[Path]:
+    without_index = [file for file in folder.glob("*.npy") if not file.with_suffix(".json").exists()]
+    return [*without_index, *folder.glob(f".*.npy.*{PARTIAL}"), *folder.glob(f".*.json.*{PARTIAL}")]
 
 
 def _read_shard(file: Path, image_bytes: int) -> dict[str, _Entry]:
@@ -197,14 +237,14 @@ def _read_index(folder: Path, image_bytes: int) -> dict[str, _Entry]:
 
 
 def _check_room(folder: Path, needed: int) -> None:
-    remedy = "Point cache=DIR or the variable MEDKDU_CACHE at another folder."
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise InputError(f"{folder}: the cache cannot be made ({error.strerror}). {remedy}") from error
+        raise InputError(f"{folder}: the cache cannot be written ({error.strerror}). {_REMEDY}") from error
     free = shutil.disk_usage(folder).free
     if needed > free:
-        raise InputError(f"{folder}: the cache needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} are free. {remedy}")
+        raise InputError(f"{folder}: the cache needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} are free. {_REMEDY}")
 
 
 def _warnings(cohort: Cohort, entries: Sequence[_Entry]) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from medkdu.console import progress
-from medkdu.data.cache import cache_folder, digest, settings_key, source_keys
+from medkdu.data.cache import cache_folder, digest, if_writable, settings_key, source_keys
 from medkdu.data.cohort import Cohort
 from medkdu.data.modality import Modality
 from medkdu.data.reading import read_each
@@ -30,9 +30,12 @@ def measure_regions(config: Config, cohort: Cohort, path: Path | None) -> np.nda
     atlas = Atlas(path)
     key = digest(atlas.labels, atlas.affine, source_keys(cohort), settings_key(config, cohort))
     file = cache_folder(config) / "region-measures" / f"{key[:32]}.safetensors"
-    if not file.exists():
-        write_tensors(file, {"values": _measure(atlas, cohort, config)}, {})
-    return read_tensors(file)[0]["values"]
+    if file.exists():
+        return read_tensors(file)[0]["values"]
+    values = _measure(atlas, cohort, config)
+    with if_writable(cache_folder(config)):
+        write_tensors(file, {"values": values}, {})
+    return values
 
 
 def _measure(atlas: Atlas, cohort: Cohort, config: Config) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from medkdu.console import progress
-from medkdu.data.cache import cache_folder, cache_key, source_keys
+from medkdu.data.cache import cache_folder, cache_key, if_writable, source_keys
 from medkdu.data.channels import Files
 from medkdu.data.cohort import Cohort
 from medkdu.data.features import Features
@@ -32,10 +32,13 @@ class PretrainedPrior(Prior):
         super().__init__(config, cohorts)
         require_pictures(config)
         self._cohorts = {cohort.section: cohort for cohort in cohorts}
+        self._encoded: dict[str, Features] = {}  # what the cache would not take
 
     def identity(self) -> object:
         """The weights' sums, which tell a changed model from the same one in a new place."""
-        return [float(tensor.numpy(force=True).sum(dtype=float)) for tensor in self.network.state_dict().values()]
+        # In one order of memory, since placing the network changes it, and with it the rounding of a sum.
+        arrays = (tensor.contiguous().numpy(force=True) for tensor in self.network.state_dict().values())
+        return [float(array.sum(dtype=float)) for array in arrays]
 
     def fit(self, train: object, folder: Path, modality: Modality) -> Transform:
         return lambda scans: self._features(self._cohorts[scans.cohort.section], modality).rows(scans.cohort.ids)
@@ -53,9 +56,15 @@ class PretrainedPrior(Prior):
             source_keys(cohort),
         )
         path = cache_folder(self.config) / "priors" / f"{key}.safetensors"
-        if not path.exists():
-            Features(cohort.ids.tolist(), self._encode(cohort, modality)).save(path)
-        return Features.load(path)
+        if path.exists():
+            return Features.load(path)
+        if key not in self._encoded:
+            self._encoded[key] = Features(cohort.ids.tolist(), self._encode(cohort, modality))
+        features = self._encoded[key]
+        with if_writable(cache_folder(self.config)):
+            features.save(path)
+            del self._encoded[key]
+        return features
 
     @torch.no_grad()
     def _encode(self, cohort: Cohort, modality: Modality) -> np.ndarray:

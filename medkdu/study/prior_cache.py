@@ -1,6 +1,7 @@
 """A learned prior is computed once, and then serves every run with the same images and settings."""
 
 import shutil
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from medkdu.console import say
-from medkdu.data.cache import cache_folder, digest
+from medkdu.data.cache import cache_folder, digest, if_writable
 from medkdu.data.scans import Scans
 from medkdu.files import atomic_folder, read_tensors, write_bytes, write_tensors
 from medkdu.priors import Prior
@@ -36,13 +37,14 @@ def prior_values(
         values = read_tensors(home / _VALUES)[0]
         return values["train"], values["scored"]
 
-    transform = source.fit(train, folder, prior.modality)
-    of_train = transform(train)
-    of_scored = None if source.lacks(scored.cohort) else transform(scored)
+    with nullcontext() if source.trained else distributed.alone():
+        transform = source.fit(train, folder, prior.modality)
+        of_train = transform(train)
+        of_scored = None if source.lacks(scored.cohort) else transform(scored)
     if not distributed.leads():
         return None
     if home and of_scored is not None:
-        with atomic_folder(home) as scratch:
+        with if_writable(cache_folder(source.config)), atomic_folder(home) as scratch:
             if folder.exists():
                 shutil.copytree(folder, scratch, dirs_exist_ok=True)
             write_tensors(scratch / _VALUES, {"train": of_train, "scored": of_scored}, {})

@@ -1,6 +1,7 @@
 """What is worth knowing about a cohort before training: its design, and the scans that stand out."""
 
 import math
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ import pandas as pd
 
 from medkdu.console import say
 from medkdu.data.attributes import encode
-from medkdu.data.cache import cache_folder
+from medkdu.data.cache import cache_folder, if_writable
 from medkdu.data.scans import Scans
 from medkdu.data.seen import NO_SITE
 from medkdu.data.spelling import header_key
@@ -61,11 +62,20 @@ def check(config: Config, page: Path | None = None) -> Plan:
         if not is_an_earlier_check:
             require_new(page, folder=False)
     plan = plan_without_bad_rows(config, needs_targets=False)
-    page = page or cache_folder(config) / "checks" / f"{plan.fingerprint[:16]}.html"
+    page = page or _folder_for_checks(config) / f"{plan.fingerprint[:16]}.html"
     introduce(plan)
     print(*write_survey(plan, confounds(plan), page), f"Thumbnails and every problem: {page}", sep="\n", flush=True)
     require_sound(plan)
     return plan
+
+
+def _folder_for_checks(config: Config) -> Path:
+    folder = cache_folder(config) / "checks"
+    with if_writable(cache_folder(config)):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        return folder
+    return Path(tempfile.mkdtemp(prefix="medkdu-check-"))
 
 
 def introduce(plan: Plan) -> None:

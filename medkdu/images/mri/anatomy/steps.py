@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from nibabel.affines import from_matvec
 
-from medkdu.data.cache import digest
+from medkdu.data.cache import digest, if_writable
 from medkdu.data.preprocessing import ANATOMY_VERSION, Channel, Scan, Warp
 from medkdu.errors import InputError
 from medkdu.files import read_tensors, write_tensors
@@ -123,5 +123,6 @@ def _remembered(scan: Scan, name: str, inputs: list[np.ndarray], compute: Callab
     with suppress(OSError, InputError):
         return read_tensors(file)[0][name]
     result = compute()
-    write_tensors(file, {name: result}, {})
+    with if_writable(scan.cache):
+        write_tensors(file, {name: result}, {})
     return result
