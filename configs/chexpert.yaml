@@ -28,7 +28,7 @@ prior:
 train:
   epochs: 400
   batch_size: 1024
-  micro_batch: null
+  micro_batch: auto # the whole batch at once needs over 20 GiB
   optimizer: lars # †
   lr: 2 # † 0.5 · batch / 256
   momentum: 0.9 # †

@@ -26,7 +26,7 @@ prior: { kind: file, path: null }
 train:
   epochs: 400
   batch_size: 256
-  micro_batch: null
+  micro_batch: auto # the whole batch at once needs over 20 GiB
   optimizer: lars
   lr: 0.32 # The paper's 0.02 · √batch. The code has 0.36.
   momentum: 0.9 # †

@@ -18,3 +18,19 @@ def seeded(*parts: object) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(generator(*parts).get_state())
         yield
+
+
+@contextmanager
+def seeded_on(device: torch.device, *parts: object) -> Iterator[None]:
+    """As `seeded`, and also for the generator of `device`, from which dropout draws there."""
+    with seeded(*parts):
+        if device.type == "cpu":
+            yield
+            return
+        module = torch.get_device_module(device)
+        before = module.get_rng_state(device)
+        module.manual_seed(generator(*parts).initial_seed())
+        try:
+            yield
+        finally:
+            module.set_rng_state(before, device)

@@ -11,6 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from medkdu.data.scans import as_float
+from medkdu.devices import to_device
 from medkdu.recipe.documents import Section
 
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -47,7 +48,7 @@ def on_rows(images: Tensor, chosen: np.ndarray, change: Callable[[Tensor], Tenso
     if chosen.all():
         return change(images)
     if chosen.any():
-        rows = torch.from_numpy(np.flatnonzero(chosen)).to(images.device, non_blocking=True)
+        rows = to_device(torch.from_numpy(np.flatnonzero(chosen)), images.device)
         images.index_copy_(0, rows, change(images.index_select(0, rows)))
     return images
 
@@ -58,7 +59,7 @@ def per_image(values: np.ndarray, like: Tensor) -> Tensor:
 
 
 def on_device_of(values: np.ndarray, like: Tensor) -> Tensor:
-    return torch.from_numpy(values.astype(np.float32)).to(like.device, non_blocking=True)
+    return to_device(torch.from_numpy(values.astype(np.float32)), like.device)
 
 
 def between(uniforms: np.ndarray, low: float, high: float) -> np.ndarray:

@@ -13,6 +13,7 @@ from torch.nn.functional import avg_pool2d, avg_pool3d
 
 from medkdu.data.cohort import Cohort
 from medkdu.data.draws import id_keys, uniforms
+from medkdu.devices import to_device
 from medkdu.recipe.schema import Image
 
 Rows = Sequence[int] | np.ndarray
@@ -45,6 +46,10 @@ class Scans:
     @property
     def has_images(self) -> bool:
         return bool(self.shape)
+
+    @property
+    def image_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -106,7 +111,7 @@ class Scans:
         """Do what follows augmentation and is never changed by it: crop, normalise and add the bits."""
         images = model_input(images, self.image)
         if self.image.bits:
-            bits = torch.from_numpy(self.bits(rows)).to(images.device, non_blocking=True)
+            bits = to_device(torch.from_numpy(self.bits(rows)), images.device)
             images = torch.cat([images, bits[:, :, None, None].expand(-1, -1, *self.image.shape)], dim=1)
         return images
 
@@ -135,7 +140,6 @@ def model_input(images: Tensor, image: Image) -> Tensor:
         images = images.narrow(axis, (images.shape[axis] - side) // 2, side)
     if not image.mean:
         return images
-    mean, std = torch.broadcast_tensors(torch.tensor(image.mean), torch.tensor(image.std))
-    mean = mean.reshape(-1, 1, 1).to(images.device, non_blocking=True)
-    std = std.reshape(-1, 1, 1).to(images.device, non_blocking=True)
+    moments = np.array(np.broadcast_arrays(image.mean, image.std), np.float32)
+    mean, std = to_device(torch.from_numpy(moments[:, :, None, None]), images.device)
     return (images - mean).div_(std)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
+from medkdu.devices import to_device
+
 # Most authors add the loss from view 1 to view 2 and the loss back. That is twice the mean over ordered pairs.
 _BOTH_DIRECTIONS = 2
 
@@ -38,7 +40,7 @@ def _weighted_info_nce(z: Tensor, kernel: Tensor, temperature: float) -> Tensor:
     logits = (flat @ flat.T / temperature).masked_fill(itself, -math.inf)
     log_probabilities = logits.log_softmax(1).masked_fill(itself, 0)
 
-    weights = kernel.to(flat.dtype).to(z.device)
+    weights = to_device(kernel.to(flat.dtype), z.device)
     weights = weights.repeat_interleave(views, 0).repeat_interleave(views, 1).masked_fill(itself, 0)
     weights = normalize(weights, p=1, dim=0)
     return -(weights * log_probabilities).sum(1).mean()
@@ -46,7 +48,7 @@ def _weighted_info_nce(z: Tensor, kernel: Tensor, temperature: float) -> Tensor:
 
 def nt_xent(z: Tensor, temperature: float) -> Tensor:
     """SimCLR (Chen et al., 2020): the positives are a sample's own other views. It is the mean, as in that paper."""
-    return _weighted_info_nce(z, torch.eye(len(z)), temperature)
+    return _weighted_info_nce(z, torch.eye(len(z), device=z.device), temperature)
 
 
 def y_aware(z: Tensor, kernel: Tensor, temperature: float) -> Tensor:

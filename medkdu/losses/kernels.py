@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from medkdu.devices import to_device
 from medkdu.errors import InputError
 
 
@@ -47,7 +48,7 @@ def to_float64(values: Tensor, beside: Tensor) -> Tensor:
     """Return `values` in float64 on the device of `beside`, or on the CPU for MPS, which has no float64."""
     if beside.device.type == "mps":
         return values.cpu().double()
-    return values.to(beside.device, non_blocking=values.is_cpu).double()
+    return to_device(values, beside.device).double()
 
 
 def smoother(kernel: Tensor, ridge: float | None) -> Tensor:

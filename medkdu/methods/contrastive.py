@@ -33,7 +33,7 @@ def from_loss(loss: Callable[..., Tensor], parts: Parts) -> Contrastive:
     def with_options(z: Tensor, prior: Tensor | None) -> Tensor:
         if prior is None:
             return loss(z, **parts.options)
-        kernel = parts.kernel(prior, z).to(z)
+        kernel = parts.kernel(prior, z).to(z.dtype).to(z.device)  # in this order, since MPS has no float64
         return loss(z, kernel, **parts.options)
 
     return Contrastive(parts.encoder, parts.head(), with_options)

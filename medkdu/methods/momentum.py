@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from medkdu.devices import to_device
 from medkdu.errors import InputError
 from medkdu.losses import contrastive
 from medkdu.methods.parts import Parts
@@ -95,7 +96,7 @@ class MoCoV2(Momentum):
         self.register_buffer("queue", normalize(random_keys, dim=1))
 
     def encode_slowly(self, views: Tensor) -> Tensor:
-        order = torch.randperm(len(views))
+        order = to_device(torch.randperm(len(views)), views.device)
         groups = order.tensor_split(_count_groups(len(views)))
         shuffled = torch.cat([each_view(self.slow_encoder, views[group]) for group in groups])
         return shuffled[order.argsort()]

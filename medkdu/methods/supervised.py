@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from medkdu.devices import to_device
 from medkdu.methods.parts import Parts
 from medkdu.training.objectives import Objective
 
@@ -30,7 +31,7 @@ class Supervised(Objective):
 
     def losses(self, rows: Tensor, guidance: Tensor | None) -> dict[str, Tensor]:
         assert guidance is not None, "the method needs labels"
-        columns = guidance.float().to(rows.device).T
+        columns = to_device(guidance.float(), rows.device).T
         losses = []
         for head, labels, spread in zip(self.heads, columns, self.spreads, strict=True):
             outputs = head(rows)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from medkdu.devices import to_device
 from medkdu.models.architectures import conv_stack, resnet
 from medkdu.models.layout import Layout, declare
 
@@ -45,7 +46,7 @@ class VAE(nn.Module):
 
     def sample(self, mean: Tensor, log_variance: Tensor) -> Tensor:
         # Drawn on the CPU, so that every device sees the same noise.
-        return mean + (log_variance / 2).exp() * torch.randn(mean.shape).to(mean.device)
+        return mean + (log_variance / 2).exp() * to_device(torch.randn(mean.shape), mean.device)
 
     def forward(self, images: Tensor) -> Tensor:
         """The latent mean, which is the prior."""

@@ -10,6 +10,7 @@ from torch.nn.functional import interpolate, softplus
 
 from medkdu.data.cohort import Cohort
 from medkdu.data.scans import Scans
+from medkdu.devices import to_device
 from medkdu.priors.base import LearnedPrior, Transform, require_pictures, training_settings
 from medkdu.recipe.schema import Config
 from medkdu.seeds import seeded
@@ -60,7 +61,8 @@ class DCGAN(Objective):
         return self.critic(self.body(images)).flatten().float()
 
     def encode(self, views: Tensor) -> Tensor:
-        fake = self.generator(torch.randn(len(views), _NOISE, 1, 1).to(views.device)).tanh()
+        noise = to_device(torch.randn(len(views), _NOISE, 1, 1), views.device)
+        fake = self.generator(noise).tanh()
         caught = softplus(self.judge(fake.detach())) + softplus(-self.judge(self.scaled(views[:, 0])))
         # With the discriminator's weights as constants, the generator's loss cannot reach them.
         for part in (self.body, self.critic):

@@ -248,7 +248,7 @@ class Train(Section):
     batch_size: AtLeastTwo = 64
     micro_batch: Annotated[AtLeastTwo | Literal["auto"] | None, expecting('a number from 2 up, or "auto"')] = None
     checkpointing: bool = False
-    compile: bool = False
+    compile: Annotated[bool | Literal["cudagraphs"], expecting('true, false or "cudagraphs"')] = False
     cpu_patches: bool = True
     tensorboard: bool = False
     save_minutes: NonNegativeFloat = 15.0

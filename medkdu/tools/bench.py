@@ -52,7 +52,7 @@ def bench(config: Config, steps: int, warmup: int) -> dict[str, Any]:
         objective = method.build(method.parts(config, initial_network(config, None), sigma=8.0, classes=(0,)))
         step = Stepper(objective, batches, config.train, guidance)
         state, marks, hardware = State(), [time.perf_counter()], step.hardware
-        for views, rows in batches.load(range(warmup + steps), hardware):
+        for views, rows in step.load(range(warmup + steps)):
             step(state, views, rows)
             step.monitor.read(step.scaler)  # which waits for the device
             marks.append(time.perf_counter())

@@ -1,6 +1,8 @@
 """Batches of views. Order and augmentation follow from seed, epoch, sample and view alone."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -12,12 +14,16 @@ from torch.utils.data import DataLoader, Dataset
 from medkdu.data.augmentation import Augmentation
 from medkdu.data.draws import uniforms
 from medkdu.data.scans import Scans, as_float
+from medkdu.devices import to_device
 from medkdu.seeds import generator, seeded
 from medkdu.training import distributed
 from medkdu.training.hardware import Hardware
 from medkdu.training.signals import ignore_stop_signals
+from medkdu.training.workers import iterating, workers_that_fit
 
 Key = tuple[int, list[int]]
+
+_BYTES_COPIED_AT_ONCE = 2**27
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,13 @@ class Batches(Dataset[tuple[Tensor, Key]]):
     @property
     def steps(self) -> int:
         return max(1, len(self.scans) // self.batch_size)
+
+    @property
+    def loaded_bytes(self) -> int:
+        """Of one batch, as the loaders of all processes hand it over."""
+        if self.augmentation.first is None:
+            return self.batch_size * self.scans.image_bytes
+        return self.batch_size * self.views * math.prod(self.scans.shape) * torch.float32.itemsize
 
     def rows(self, epoch: int) -> list[list[int]]:
         order = torch.randperm(len(self.scans), generator=generator(self.seed, "order", epoch))
@@ -86,18 +99,43 @@ class Batches(Dataset[tuple[Tensor, Key]]):
             rows = self.rows(epoch)
             yield from ((epoch, rows[number % self.steps]) for number in numbers)
 
-    def load(self, steps: range, hardware: Hardware) -> Iterator[tuple[Tensor, list[int]]]:
-        """For each step, this process's share of the views, and the rows of the whole batch."""
+    def load(
+        self, steps: range, hardware: Hardware, spare_bytes: float = 0
+    ) -> Generator[tuple[Tensor, list[int]], None, None]:
+        """For each step, this process's share of the views, and the rows of the whole batch.
+
+        A cohort of at most `spare_bytes` is kept on the device, unless the loader has to augment it.
+        """
+        own_keys = ((epoch, rows[distributed.own(len(rows))]) for epoch, rows in self._keys(steps))
+        fits = len(self.scans) * self.scans.image_bytes <= spare_bytes
+        read = self._from_device if fits and self.augmentation.first is None else self._from_loader
+        with closing(read(own_keys, hardware)) as batches:
+            for (loaded, key), (_, rows) in zip(batches, self._keys(steps), strict=True):
+                yield self.augment(loaded, key), rows
+
+    def _from_device(self, keys: Iterator[Key], hardware: Hardware) -> Generator[tuple[Tensor, Key], None, None]:
+        scans = self.scans
+        cohort = scans.stored([]).new_empty(len(scans), 1, *scans.shape, device=hardware.device)
+        at_once = max(1, _BYTES_COPIED_AT_ONCE // scans.image_bytes)
+        for start in range(0, len(scans), at_once):
+            stop = min(start + at_once, len(scans))
+            cohort[start:stop, 0].copy_(scans.stored(range(start, stop)))
+        for epoch, rows in keys:
+            yield cohort.index_select(0, to_device(torch.tensor(rows), hardware.device)), (epoch, rows)
+
+    def _from_loader(self, keys: Iterator[Key], hardware: Hardware) -> Generator[tuple[Tensor, Key], None, None]:
+        workers = workers_that_fit(hardware.workers, self.loaded_bytes)
         loader = DataLoader(
             self,
             batch_size=None,
-            sampler=((epoch, rows[distributed.own(len(rows))]) for epoch, rows in self._keys(steps)),
-            num_workers=hardware.workers,
+            sampler=keys,
+            num_workers=workers,
             # A full-size batch is 1 GiB, so each worker keeps only one ready.
-            prefetch_factor=1 if hardware.workers else None,
+            prefetch_factor=1 if workers else None,
             pin_memory=hardware.device.type == "cuda",
             generator=torch.Generator(),
             worker_init_fn=ignore_stop_signals,
         )
-        for (loaded, key), (_, rows) in zip(loader, self._keys(steps), strict=True):
-            yield self.augment(loaded.to(hardware.device, non_blocking=True), key), rows
+        with iterating(loader) as batches:
+            for loaded, key in batches:
+                yield to_device(loaded, hardware.device), key

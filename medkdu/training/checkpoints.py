@@ -1,12 +1,16 @@
 """Weights and training state as safetensors, so that nothing is ever unpickled."""
 
 import csv
+import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +23,12 @@ History = list[dict[str, float]]
 
 # Newest first. The first exists only for an instant.
 _NAMES = ("checkpoint.next.safetensors", "checkpoint.safetensors", "checkpoint.previous.safetensors")
+# Short epochs are written no more often than this, and no more often than so many times what a write takes.
+_LEAST_SECONDS_APART = 5
+_LEAST_WRITES_APART = 20
+
+# A checkpoint's tensors and header, copied to the host.
+_Snapshot = tuple[dict[str, np.ndarray], dict[str, Any]]
 
 
 @dataclass
@@ -46,7 +56,11 @@ class State:
 
 
 class Checkpoints:
-    """The newest checkpoint and the one before it. `step` is the newest one's."""
+    """The newest checkpoint and the one before it. `step` is the newest one's.
+
+    A thread writes them while training goes on. One that can wait is held in memory, until a newer one takes its
+    place, its time comes, or the training ends in any way but a kill.
+    """
 
     def __init__(
         self, folder: Path, module: nn.Module, optimiser: torch.optim.Optimizer, scaler: torch.GradScaler
@@ -57,17 +71,59 @@ class Checkpoints:
         self.scaler = scaler
         self.paths = [folder / name for name in _NAMES]
         self.step = 0
+        self._writer = ThreadPoolExecutor(1)
+        self._under_way: Future[None] | None = None
+        self._held: _Snapshot | None = None
+        self._not_before = 0.0
 
-    def save(self, state: State) -> None:
-        if distributed.leads():
-            tensors = {f"model.{name}": value for name, value in self.module.state_dict().items()}
-            for index, moments in self.optimiser.state_dict()["state"].items():
-                tensors |= {f"optimiser.{index}.{name}": value for name, value in moments.items() if value is not None}
-            _save(self.paths[0], tensors, {"state": asdict(state), "scaler": self.scaler.state_dict()})
-            self._rotate()
-            self._write_log(state.history)
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Afterwards the last checkpoint that was saved is on disk."""
+        with self._writer:
+            try:
+                yield
+            finally:
+                self.flush()
+
+    def save(self, state: State, can_wait: bool = False) -> None:
         self.step = state.step
-        distributed.barrier()
+        if not distributed.leads():
+            return
+        self._held = self._snapshot(state)
+        is_busy = self._under_way is not None and not self._under_way.done()
+        if not can_wait or not (is_busy or time.monotonic() < self._not_before):
+            self._start_writing()
+
+    def flush(self) -> None:
+        self._start_writing()
+        self._finish_writing()
+
+    def _snapshot(self, state: State) -> _Snapshot:
+        tensors = {f"model.{name}": value for name, value in self.module.state_dict().items()}
+        for index, moments in self.optimiser.state_dict()["state"].items():
+            tensors |= {f"optimiser.{index}.{name}": value for name, value in moments.items() if value is not None}
+        copies = {name: value.detach().to("cpu", copy=True).numpy() for name, value in tensors.items()}
+        return copies, {"state": asdict(state), "scaler": self.scaler.state_dict()}
+
+    def _start_writing(self) -> None:
+        self._finish_writing()
+        if self._held:
+            self._under_way = self._writer.submit(self._write, *self._held)
+            self._held = None
+
+    def _finish_writing(self) -> None:
+        """Wait for the write under way, and raise its error if it had one."""
+        under_way, self._under_way = self._under_way, None
+        if under_way:
+            under_way.result()
+
+    def _write(self, tensors: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
+        started = time.monotonic()
+        write_tensors(self.paths[0], tensors, header)
+        self._rotate()
+        self._write_log(header["state"]["history"])
+        seconds = time.monotonic() - started
+        self._not_before = started + max(_LEAST_SECONDS_APART, _LEAST_WRITES_APART * seconds)
 
     def load(self) -> State:
         if distributed.leads():
@@ -131,15 +187,11 @@ def read_log(folder: Path) -> History:
 
 
 def save_weights(path: Path, module: nn.Module) -> None:
-    _save(path, module.state_dict(), {})
+    write_tensors(path, {name: value.numpy(force=True) for name, value in module.state_dict().items()}, {})
 
 
 def load_weights(path: Path, module: nn.Module) -> None:
     module.load_state_dict(_load(path)[0])
-
-
-def _save(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
-    write_tensors(path, {name: value.detach().cpu().numpy() for name, value in tensors.items()}, header)
 
 
 def _load(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from medkdu.console import quiet
+from medkdu.training import cores
 
 # The others wait while the first process prepares a cohort or fits a prior, which can take hours.
 _PATIENCE = timedelta(hours=48)
@@ -48,7 +49,7 @@ def joined() -> Iterator[None]:
     on_gpus = torch.cuda.is_available() and dist.is_nccl_available()
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=_PATIENCE)
     try:
-        with quiet(not leads()):
+        with quiet(not leads()), cores.shared_by(local_size()):
             yield
     finally:
         dist.destroy_process_group()
@@ -56,10 +57,11 @@ def joined() -> Iterator[None]:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """For work that the leader does by itself."""
+    """For work that the leader does by itself. The others wait, so it has the node's cores."""
     token = _ALONE.set(True)
     try:
-        yield
+        with cores.shared_by(1):
+            yield
     finally:
         _ALONE.reset(token)
 
@@ -100,7 +102,8 @@ def in_turn() -> Iterator[None]:
         turn = 1 if local_rank() == 0 else 2
     for _ in range(turn):
         barrier()
-    yield
+    with cores.shared_by(1 if turn < 2 else local_size()):
+        yield
     for _ in range(2 - turn):
         barrier()
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from medkdu.devices import to_device
 from medkdu.models.layout import foreign_networks
 from medkdu.training import distributed
 from medkdu.training.hardware import Hardware
@@ -26,7 +27,7 @@ def backpropagate(
     `views` are this process's share of the `count` samples, and `guidance` has a row for every one of them.
     """
     count = count or len(views)
-    chunks = views.tensor_split(_number_of_chunks(count, micro_batch))
+    chunks = views.tensor_split(number_of_chunks(count, micro_batch))
     passes = _Passes(objective, hardware, scaler)
     if objective.separable:
         losses = passes.chunk_by_chunk(chunks, guidance, count)
@@ -37,7 +38,7 @@ def backpropagate(
     return losses
 
 
-def _number_of_chunks(count: int, micro_batch: int | None) -> int:
+def number_of_chunks(count: int, micro_batch: int | None) -> int:
     """Every process makes as many, since SyncBatchNorm waits for them all. None is left with one sample."""
     if not micro_batch:
         return 1
@@ -96,7 +97,7 @@ class _Passes:
 
     def _encode(self, chunk: Tensor) -> Tensor:
         with self.hardware.autocast():
-            return self.objective.encode(chunk.to(self.hardware.device, non_blocking=True)).float()
+            return self.objective.encode(to_device(chunk, self.hardware.device)).float()
 
     def _descend(self, rows: Tensor, guidance: Tensor | None, weight: float = 1.0) -> dict[str, Tensor]:
         losses = self.objective.losses(rows, guidance)
@@ -128,10 +129,11 @@ class _Statistics:
         norms = _moving_norms(objective)
         self.buffers = [norm.get_buffer(name).data for norm in norms for name in ("running_mean", "running_var")]
         self.counters = [norm.get_buffer("num_batches_tracked").data for norm in norms]
-        self.before = [buffer.clone() for buffer in self.buffers]
-        self.mean = [buffer.clone() for buffer in self.buffers]
-        self.steps = [counter + 1 for counter in self.counters]
         self.chunks = 0
+        if self.buffers:  # each of these lists takes one launch on a GPU
+            self.before = torch._foreach_mul(self.buffers, 1)
+            self.mean = torch._foreach_mul(self.buffers, 1)
+            self.steps = torch._foreach_add(self.counters, 1)
 
     def count(self, encode: Callable[[Tensor], Tensor], chunk: Tensor) -> Tensor:
         self.chunks += 1

@@ -1,15 +1,16 @@
 """The device, precision and memory format that a recipe resolves to on this machine."""
 
-import os
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from medkdu.console import warn_once
 from medkdu.errors import InputError
 from medkdu.models.fast import speed_up
 from medkdu.recipe.schema import Train
-from medkdu.training import distributed
+from medkdu.training import cores, distributed
+from medkdu.training.gpus import why_unusable
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -35,6 +36,9 @@ class Hardware:
 
 def choose_hardware(train: Train) -> Hardware:
     device = _choose_device(train.device)
+    if device.type == "cuda":
+        # Left on, cuDNN rounds the inputs of every fp32 convolution to 10 bits.
+        torch.backends.cudnn.allow_tf32 = False
     precision = _best_precision(device) if train.precision == "auto" else train.precision
     workers = _default_workers(device) if train.workers is None else train.workers
     return Hardware(device, precision, workers, train.cpu_patches)
@@ -53,7 +57,16 @@ def _choose_device(name: str) -> torch.device:
         device = torch.device("cuda", distributed.local_rank())
     if (device.type == "cuda" and (device.index or 0) >= gpus) or (device.type == "mps" and not has_mps):
         raise InputError(f"train.device is {name}, which torch does not find here. Try train.device=auto.")
-    if device.type == "cuda" and device.index is not None:
+    if device.type != "cuda":
+        return device
+
+    problem = why_unusable(device)
+    if problem and (name != "auto" or distributed.size() > 1):
+        raise InputError(f"{problem} Or set train.device=cpu.")
+    if problem:
+        warn_once(f"{problem} Until then the CPU is used, which is far slower.")
+        return torch.device("cpu")
+    if device.index is not None:
         torch.cuda.set_device(device)
     return device
 
@@ -68,8 +81,7 @@ def _default_workers(device: torch.device) -> int:
     """Loader processes pay only where the cores are not busy with the network."""
     if device.type != "cuda":
         return 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(8, max(0, cores // distributed.local_size() - 1))
+    return min(8, max(0, cores.available() // distributed.local_size() - 1))
 
 
 def cpu_has_bf16() -> bool:

@@ -1,6 +1,7 @@
 """The training loop of every objective."""
 
 import time
+from contextlib import closing
 from enum import IntEnum
 from pathlib import Path
 
@@ -51,9 +52,11 @@ def train(
         )
     if state.step < stepper.total:
         try:
-            _take_steps(stepper, checkpoints, state)
+            with checkpoints.writing():
+                _take_steps(stepper, checkpoints, state)
         except (NotFiniteError, torch.OutOfMemoryError) as error:
             raise TrainingError(_explain(error, folder, len(state.history), checkpoints.step)) from error
+        distributed.barrier()
     distributed.adopt_buffers(objective)
     return state.history
 
@@ -69,9 +72,10 @@ def _take_steps(stepper: Stepper, checkpoints: Checkpoints, state: State) -> Non
         stop_signals() as signals,
         reusing_memory(),
         tensorboard_log(folder, settings.tensorboard and distributed.leads(), state.step) as plot,
+        closing(stepper.load(range(state.step, stepper.total))) as steps,
     ):
         read_at = saved_at = time.monotonic()
-        for views, rows in batches.load(range(state.step, stepper.total), hardware):
+        for views, rows in steps:
             stepper(state, views, rows)
             ends_epoch = state.step % batches.steps == 0
             now = time.monotonic()
@@ -98,9 +102,11 @@ def _take_steps(stepper: Stepper, checkpoints: Checkpoints, state: State) -> Non
                 if ends_epoch:
                     row = state.end_epoch(stepper.optimiser.param_groups[0]["lr"])
                     log(f"  epoch {row['epoch']}/{settings.epochs}: loss {row['loss']:.5g}, {row['seconds']:.1f} s")
-                checkpoints.save(state)
+                checkpoints.save(state, can_wait=ends_epoch and settings.save_minutes > 0)
                 saved_at = time.monotonic()
             if due == _Due.STOP:
+                checkpoints.flush()  # while the signals are still caught
+                distributed.barrier()
                 raise TrainingError(
                     f"{folder}: stopped by a signal, and saved at step {state.step}. Run it again to go on."
                 )

@@ -23,6 +23,12 @@ _MOST_ON_A_CPU = 3.5 * 2**30
 
 def choose_micro_batch(objective: Objective, views: Tensor, hardware: Hardware) -> int:
     """The most samples whose activations take half the free memory, measured on two of `views`."""
+    fitting = max(2, int(room(hardware.device) / bytes_per_sample(objective, views, hardware)))
+    return distributed.all_reduce_min(fitting)
+
+
+def bytes_per_sample(objective: Objective, views: Tensor, hardware: Hardware) -> float:
+    """Return what a sample's activations take until the backward pass, measured on two of `views`."""
     trial = copy.deepcopy(objective)
     kept: dict[int, int] = {}
     weights = {parameter.untyped_storage().data_ptr() for parameter in trial.parameters()}
@@ -35,17 +41,19 @@ def choose_micro_batch(objective: Objective, views: Tensor, hardware: Hardware) 
 
     with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor), hardware.autocast():
         trial.encode(views[:2].clone())
-    bytes_per_sample = max(1, sum(kept.values()) / 2)
-    fitting = max(2, int(room(hardware.device) / bytes_per_sample))
-    return distributed.all_reduce_min(fitting)
+    return max(1, sum(kept.values()) / 2)
 
 
 def room(device: torch.device) -> float:
     """The bytes that activations may take. The backward pass needs the other half."""
     if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + unused) / 2
+        return free_gpu_memory(device) / 2
     return min(free_memory() / 2 / distributed.local_size(), _MOST_ON_A_CPU)
+
+
+def free_gpu_memory(device: torch.device) -> int:
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def free_memory() -> float:

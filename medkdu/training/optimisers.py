@@ -17,7 +17,7 @@ def build_optimiser(module: nn.Module, train: Train, device: torch.device) -> to
             parameters, train.lr, (train.momentum, 0.999), weight_decay=train.weight_decay, fused=fused
         )
     if train.optimizer == "sgd":
-        return torch.optim.SGD(parameters, train.lr, train.momentum, weight_decay=train.weight_decay, fused=fused)
+        return _sgd(parameters, train, fused)
     weights = {"params": [p for p in parameters if p.ndim > 1], "weight_decay": train.weight_decay}
     others = {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0}
     if train.optimizer == "adamw":
@@ -25,6 +25,15 @@ def build_optimiser(module: nn.Module, train: Train, device: torch.device) -> to
     from timm.optim import Lars
 
     return Lars([{**weights, "always_adapt": True}, others], train.lr, train.momentum)
+
+
+def _sgd(parameters: list[nn.Parameter], train: Train, fused: bool) -> torch.optim.SGD:
+    optimiser = torch.optim.SGD(parameters, train.lr, train.momentum, weight_decay=train.weight_decay, fused=fused)
+    # The fused step leaves its momentum uninitialised if loss scaling skips the first step, as it usually does.
+    if train.momentum:
+        for parameter in parameters:
+            optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimiser
 
 
 def learning_rate(train: Train, step: int, steps_per_epoch: int) -> float:

@@ -60,7 +60,7 @@ def test_a_warning_saves_in_the_middle_of_an_epoch(batches, alone, tmp_path, num
 
 @pytest.mark.parametrize("damage", [lambda x: x[:-9], lambda x: x[:-9] + bytes([x[-9] ^ 1]) + x[-8:], lambda x: b""])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(batches, alone, tmp_path, damage, capsys):
-    train(contrastive(), batches, settings(), tmp_path)
+    train(contrastive(), batches, settings(save_minutes=0), tmp_path)
     (tmp_path / CHECKPOINT).write_bytes(damage((tmp_path / CHECKPOINT).read_bytes()))
     capsys.readouterr()
     train(contrastive(), batches, settings(), tmp_path)

@@ -57,19 +57,25 @@ def resized_crops(images: Tensor, boxes: np.ndarray, size: tuple[int, int]) -> T
             shrinks = height > size[0] or width > size[1]
             views.append(interpolate(crop, size, mode="bilinear", antialias=shrinks))
         return torch.cat(views)
-    down = _weights(boxes[:, 0], boxes[:, 2], images, 0, size[0])
-    across = _weights(boxes[:, 1], boxes[:, 3], images, 1, size[1])
+    height, width = images.shape[2:]
+    by_axis = on_device_of(np.stack([boxes[:, ::2], boxes[:, 1::2]]), images)
+    if height == width and size[0] == size[1]:  # half as many launches on a GPU
+        down, across = _weights(by_axis.flatten(0, 1), height, size[0]).chunk(2)
+    else:
+        down = _weights(by_axis[0], height, size[0])
+        across = _weights(by_axis[1], width, size[1])
     return down[:, None] @ (images.flatten(1, 2) @ across.mT).unflatten(1, images.shape[1:3])
 
 
-def _weights(starts: np.ndarray, lengths: np.ndarray, images: Tensor, axis: int, size: int) -> Tensor:
-    """Return (n, size, side) weights: a triangle around each output pixel, cut off at the box."""
-    start = on_device_of(starts, images)[:, None, None]
-    length = on_device_of(lengths, images)[:, None, None]
-    sources = torch.arange(images.shape[2 + axis], device=images.device) + 0.5 - start
-    centres = (torch.arange(size, device=images.device)[:, None] + 0.5) * length / size
-    sources = sources.masked_fill((sources < 0) | (sources > length), torch.inf)
-    weights = (centres - sources).abs_().div_(-(length / size).clamp_min(1)).add_(1).clamp_min_(0)
+def _weights(spans: Tensor, side: int, size: int) -> Tensor:
+    """Return (n, size, side) weights for (n, 2) starts and lengths: a triangle on each output pixel, inside the box."""
+    start, length = spans[:, :, None, None].unbind(1)
+    scale = length / size
+    sources = torch.arange(0.5, side, device=spans.device) - start
+    centres = torch.arange(0.5, size, device=spans.device)[:, None] * scale
+    sources.masked_fill_((sources < 0) | (sources > length), torch.inf)
+    # Its height does not matter, since the weights are scaled to add up to 1.
+    weights = (scale.clamp_min(1) - (centres - sources).abs_()).clamp_min_(0)
     return weights.div_(weights.sum(2, keepdim=True))
 
 

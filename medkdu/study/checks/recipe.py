@@ -8,6 +8,7 @@ from medkdu.methods import Method
 from medkdu.models.checks import check_network
 from medkdu.models.encoders import check_shape
 from medkdu.recipe.schema import Config
+from medkdu.study.checks.memory import require_gpu_memory
 from medkdu.training.hardware import choose_hardware
 
 
@@ -15,7 +16,7 @@ def check_recipe(config: Config, method: Method, modality: Modality) -> list[str
     """Return warnings."""
     if not config.traits.has_images:
         return []
-    choose_hardware(config.train)
+    hardware = choose_hardware(config.train)
     check_network(config)
     method.check_recipe(config)
     trains_on_labels = method.needs_labels or (config.prior.supervised and config.train.epochs)
@@ -26,6 +27,7 @@ def check_recipe(config: Config, method: Method, modality: Modality) -> list[str
     if config.train.tensorboard and not find_spec("tensorboard"):
         raise InputError("train.tensorboard needs a package that is not installed. Run: pip install tensorboard")
     modality.augmentation(config)
+    require_gpu_memory(config, method, hardware)
     if not config.eval.targets:
         _check_pretraining_alone(config, method)
     return check_shape(config.model, config.image.shape)
