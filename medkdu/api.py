@@ -31,6 +31,7 @@ from medkdu.tools import bench as _bench
 from medkdu.tools import demo as _demo
 from medkdu.tools.compare import api as _compare
 from medkdu.tools.diagnose import api as _diagnose
+from medkdu.tools.doctor import api as _doctor
 from medkdu.tools.init import write as _init
 from medkdu.tools.prepare import api as _prepare
 from medkdu.training import distributed
@@ -296,6 +297,15 @@ def bench(
         recipe_with_objects(recipe, overrides, Path(scratch)) as loaded,
     ):
         return _bench.bench(one_run(loaded), steps, warmup)
+
+
+def doctor(out: str | Path = "medkdu-doctor.json") -> dict[str, Any]:
+    """Check that this machine trains correctly, time it, and return what the new JSON file `out` then holds.
+
+    Example:
+        >>> is_sound = medkdu.doctor("doctor.json")["passed"]
+    """
+    return _doctor.doctor(Path(out).expanduser())
 
 
 def _advance(

@@ -269,6 +269,20 @@ def bench(
                 write_json(out, found)
 
 
+@app.command()
+def doctor(
+    out: Annotated[Path, typer.Option(metavar="JSON", help="A new file for the findings.")] = Path(
+        "medkdu-doctor.json"
+    ),
+) -> None:
+    """Check that this machine trains correctly, and time it. It needs no data."""
+    from medkdu import api
+
+    passed = api.doctor(out)["passed"]
+    print(f"{'No check' if passed else 'A check'} failed. To get help, send this file: {out}")
+    raise typer.Exit(0 if passed else 1)
+
+
 def _add_step(name: str, until: "Step", summary: str) -> None:
     @app.command(name, help=summary)
     def step(recipe: Recipe, out: Out, overrides: Overrides = None, fold: Fold = None, reuse: Reuse = None) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+import torch._dynamo  # now, since importing it reads functions that are patched below
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint

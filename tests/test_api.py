@@ -15,7 +15,7 @@ from medkdu.cli import app
 from medkdu.data.features import Features
 
 COMMANDS = list(typer.main.get_command(app).commands)
-# In an order in which each finds the folders that it reads. The demo has tests of its own.
+# In an order in which each finds the folders that it reads. The demo and the doctor have tests of their own.
 EXAMPLES = (
     "init check prepare run prior embed evaluate diagnose pretrain compare validate predict features explain export "
     "bench"
@@ -23,7 +23,7 @@ EXAMPLES = (
 
 
 def test_each_command_has_a_function_with_an_example():
-    assert sorted(COMMANDS) == sorted(["demo", *EXAMPLES.split()])
+    assert sorted(COMMANDS) == sorted(["demo", "doctor", *EXAMPLES.split()])
     assert [name for name in COMMANDS if f"medkdu.{name}(" not in getattr(medkdu, name).__doc__] == []
 
 

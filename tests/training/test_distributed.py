@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from filelock import FileLock
+from launching import free_port, torchrun
 from support import TINY, command, plan_tiny, same_tensors, tiny
 from two_processes import CASES, gradient
 
@@ -21,21 +21,6 @@ from medkdu.training import embedding
 from medkdu.training.checkpoints import load_weights, read_log
 
 TESTS = Path(__file__).parents[1]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-def torchrun(*words):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    done = subprocess.run(
-        [*launch, "--master-port", free_port(), *map(str, words)], capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 def test_two_processes_have_the_gradient_of_one(clean_root, tmp_path):

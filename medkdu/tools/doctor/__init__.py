@@ -1,0 +1,1 @@
+"""`medkdu doctor`: whether this machine trains correctly, and how fast."""

@@ -1,0 +1,52 @@
+"""Two processes with a pretend GPU each, and torch's own SyncBatchNorm."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from launching import torchrun
+from layouts import write_npz
+from objectives import OBJECTIVES, plan_pictures, stepper, two_steps
+
+from medkdu.recipe.schema import Train
+from medkdu.tools.doctor import gradients
+from medkdu.training import cores
+from medkdu.training.checkpoints import read_log
+
+# Each process draws noise of its own for the first three, and the others' slow encoder keeps its own batch statistics.
+DIFFER_BY_PROCESS = ("vae", "dcgan", "genesis", "byol", "mocov2", "mocov3", "ifm")
+
+
+@pytest.fixture(scope="module")
+def folder(clean_root, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    torchrun(Path(__file__).with_name("two_gpus.py"), write_npz(folder / "pictures", 12, 6), clean_root, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return [torch.load(folder / f"{rank}.pt") for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_an_objective_trains_as_in_one_process(folder, ranks, name):
+    first, second = (rank[name] for rank in ranks)
+    assert first["is_synced"]
+    torch.testing.assert_close(first["weights"], second["weights"])
+    expected, _ = two_steps(stepper(plan_pictures(folder / "pictures"), name, device="cpu"))
+    assert first["losses"] == pytest.approx(expected, rel=0.5 if name in DIFFER_BY_PROCESS else 2e-3)
+
+
+def test_a_whole_study_runs(folder):
+    assert (folder / "run/report.html").exists()
+    assert [read_log(folder / "run/fits/fold-0" / part)[0]["processes"] for part in ("vae", "kdu")] == [2, 2]
+
+
+def test_whoever_works_alone_has_every_core(ranks):
+    assert ranks[0]["threads"] == [max(1, cores.available() // 2), cores.available()]
+
+
+def test_the_doctors_gradient_is_that_of_one_process(ranks):
+    expected = gradients.gradient(gradients.SHAPES["2D"], Train(device="cpu", precision="fp32"))
+    assert (ranks[0]["doctor"] - expected).norm() < 0.02 * expected.norm()
