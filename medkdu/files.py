@@ -22,6 +22,10 @@ from medkdu.errors import DamagedFileError, InputError
 FORMAT = 1
 PARTIAL = ".partial"
 
+# safetensors refuses metadata of over 100 MB, as ImageNet's ids are. So a long header is stored as a tensor of bytes.
+_LONGEST_HEADER = 2**25
+_LONG_HEADER = "medkdu.header"
+
 # This encoding fits all bytes. Tried last, it marks a file that is no text, and keeps the decoder from guessing.
 _ANY_BYTES = "iso-8859-1"
 _DOS_END_OF_FILE = "\x1a"
@@ -142,20 +146,25 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], header: Mapping
     # safetensors copies raw memory, so a strided array would be stored scrambled.
     packed = {name: np.require(array, requirements="C") for name, array in tensors.items()}
     text = json.dumps({"format": FORMAT, **header})
+    if len(text) > _LONGEST_HEADER:
+        packed[_LONG_HEADER] = np.frombuffer(text.encode(), np.uint8)
+        text = json.dumps({"format": FORMAT})
     write_bytes(path, save(packed, metadata={"medkdu": text, "crc32": _checksum(text, packed)}))
 
 
-def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def read_tensors(path: Path, mapped: bool = False) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """With `mapped`, the arrays stay in the file, and take memory only while the system has some to spare."""
     try:
-        with safe_open(path, framework="numpy") as file:
+        with safe_open(path, framework="pt" if mapped else "numpy") as file:
             metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors = {name: np.asarray(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise _damaged(path, error) from error
     is_ours = "medkdu" in metadata or "crc32" in metadata
     if is_ours and metadata.get("crc32") != _checksum(metadata.get("medkdu", ""), tensors):
         raise _damaged(path, "its checksum differs")
-    header = json.loads(metadata.get("medkdu", "null"))
+    text = tensors.pop(_LONG_HEADER).tobytes() if _LONG_HEADER in tensors else metadata.get("medkdu", "null")
+    header = json.loads(text)
     return tensors, _versioned(path, header)
 
 

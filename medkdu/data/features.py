@@ -14,6 +14,7 @@ from medkdu.errors import InputError
 from medkdu.files import read_tensors, write_tensors
 
 _NAMED = ("subjects", "sites", "labels")
+_MOST_BYTES_LOADED = 2**28
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Features:
         positions = pd.Index(self.ids).get_indexer(pd.Index(ids))
         if (positions < 0).any():
             raise KeyError(f"There are no features for {np.asarray(ids)[positions < 0][:5]}")
-        return self.values[positions]
+        is_every_row = np.array_equal(positions, np.arange(len(self.values)))
+        return self.values if is_every_row else self.values[positions]
 
     def doubts(self, cohort: Cohort) -> list[str]:
         if self.source == str(cohort.data.folder):
@@ -77,7 +79,7 @@ class Features:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        tensors, header = read_tensors(path)
+        tensors, header = read_tensors(path, mapped=path.stat().st_size > _MOST_BYTES_LOADED)
         if "ids" not in header:
             raise InputError(f"{path}: this file holds weights, not features. Use a run's embedding file.")
         subjects, sites, labels = (frozenset(header["fitted_on"][name]) for name in _NAMED)

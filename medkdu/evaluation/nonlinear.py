@@ -16,7 +16,8 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC, SVR
 
 from medkdu.errors import InputError
-from medkdu.evaluation.probes import NEVER, Learner, Probe, scaling
+from medkdu.evaluation.bases import scaling
+from medkdu.evaluation.probes import NEVER, Learner, Probe
 
 # The kernel matrix of so many rows takes 3 GiB.
 MOST_ROWS_FOR_AN_SVM = 20_000

@@ -1,17 +1,21 @@
 """Probes. They are given training rows only, and choose their penalty and calibration among those."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, log_expit, softmax
 from sklearn.metrics import roc_curve
 
 from medkdu.evaluation import log_odds
+from medkdu.evaluation.bases import LARGE, is_wide, rotate, scaling
 from medkdu.evaluation.folds import assign_folds
-from medkdu.evaluation.logistic import fit_logistic
 from medkdu.evaluation.metrics import measure
 from medkdu.evaluation.platt import fit_platt
+from medkdu.evaluation.rows import Matrix, Rows, take
+from medkdu.evaluation.solvers import fit_logistic, ridge_path
 
 # Strongest first. Features are scaled to a total variance of 1, and the penalty is added to the mean
 # loss, so one grid serves every width and cohort size.
@@ -19,7 +23,10 @@ PENALTIES = tuple(10.0 ** np.arange(1, -7.5, -0.5))
 INNER_FOLDS = 5
 # A probe that was fitted without more of the rows than this says little about one that is fitted on all.
 _MOST_HELD_OUT = 0.6
-LARGE = 2000
+# An inner fold of subjects holds no more rows than this, so that its predictions stay small.
+_MOST_ROWS_HELD_OUT = 50_000
+# Wide features are slow to fit on, so their inner folds end once so many rows have been tested.
+_ENOUGH_ROWS_TESTED = 1500
 # The bias of a class that the training rows lack, which gives it a probability of 0.
 NEVER = -1e9
 
@@ -59,7 +66,7 @@ class Probe:
 class Learner:
     """A kind of probe. `path` takes (features, truth, classes, standardise, penalties), and yields one a penalty."""
 
-    path: Callable[[np.ndarray, np.ndarray, int, bool, Sequence[float]], Iterator[Probe]]
+    path: Callable[[Any, np.ndarray, int, bool, Sequence[float]], Iterator[Probe]]
     penalties: Sequence[float]
 
 
@@ -77,15 +84,17 @@ def inner_folds(sites: np.ndarray, subjects: np.ndarray, count: int = INNER_FOLD
     sizes = np.unique(sites, return_counts=True)[1]
     by_site = len(sizes) >= 3 and sizes.max() <= _MOST_HELD_OUT * len(sites)
     groups = sites if by_site else subjects
+    if not by_site:
+        count = max(count, math.ceil(len(groups) / _MOST_ROWS_HELD_OUT))
     assigned = assign_folds(groups, count)
     folds = np.array([assigned[group] for group in groups])
-    masks = [folds == fold for fold in np.unique(folds)]
     # In a large cohort, one fold of subjects is enough to choose by.
-    return masks[:1] if len(folds) > LARGE and not by_site else masks
+    used = np.unique(folds)[: 1 if len(folds) > LARGE and not by_site else None]
+    return [folds == fold for fold in used]
 
 
 def fit_probe(
-    features: np.ndarray,
+    features: Matrix,
     truth: np.ndarray,
     classes: int,
     sites: np.ndarray,
@@ -98,19 +107,25 @@ def fit_probe(
 
     Without a `learner` it is ridge or logistic regression.
     """
+    is_linear = learner is None
     learner = learner or Learner(_path, PENALTIES)
     penalties = learner.penalties
     large = len(features) > LARGE
-    features = features.astype(np.float32 if large and features.dtype != float else float, copy=False)
+    if not (is_linear and isinstance(features, Rows)):
+        whole = features[:]
+        features = whole.astype(np.float32 if large and whole.dtype != float else float, copy=False)
     merits = np.zeros((len(penalties), 2))
-    paths = []
+    paths: list[list[Trial]] = []
     for held in inner_folds(sites, subjects):
         if len(np.unique(truth[~held])) < 2:
             continue
+        if is_linear and is_wide(features) and sum(path[0].held.sum() for path in paths) >= _ENOUGH_ROWS_TESTED:
+            break
         tested = features[held]
+        others = take(features, ~held) if is_linear else features[~held]
         trials: list[Trial] = []
         scores: list[tuple[float, float]] = []
-        for probe in learner.path(features[~held], truth[~held], classes, standardise, penalties):
+        for probe in learner.path(others, truth[~held], classes, standardise, penalties):
             trials.append(Trial(probe, held, tested))
             scores.append(merit(truth[held], probe.decide(tested), sites[held], metric))
             # Light penalties are the slowest to fit, so the search ends once they only do harm.
@@ -118,6 +133,7 @@ def fit_probe(
                 break
         merits += scores + [(-np.inf, -np.inf)] * (len(penalties) - len(scores))
         paths.append(trials)
+        del others
     best = max(range(len(penalties)), key=lambda index: tuple(merits[index].round(9)))
     probe = next(learner.path(features, truth, classes, standardise, [penalties[best]]))
     if not classes:
@@ -139,26 +155,28 @@ def calibrate(probe: Probe, trials: Sequence[Trial], truth: np.ndarray, sites: n
         counts = np.bincount(labels[rows], minlength=len(present))
         return np.zeros(len(present)) if metric == "accuracy" else np.log(counts.clip(1) / counts.sum())
 
-    evidence = np.full((len(truth), len(present)), np.nan)
+    held = np.flatnonzero(np.any([np.zeros(len(truth), bool), *(trial.held for trial in trials)], axis=0))
+    evidence = np.full((len(held), len(present)), np.nan)
     for trial in trials:
         logits = trial.probe.outputs(trial.features)[:, present] - log_prevalence(~trial.held)
         # A class that the trial never saw counts as its least likely one, and scans of that class do not count.
         seen = np.isin(np.arange(len(present)), labels[~trial.held])
         logits[:, ~seen] = logits[:, seen].min(1, keepdims=True)
         logits[~seen[labels[trial.held]]] = np.nan
-        evidence[trial.held] = logits
-    tried = ~np.isnan(evidence[:, 0])
+        evidence[trial.held[held]] = logits
+    has_evidence = ~np.isnan(evidence[:, 0])
+    tried, evidence = held[has_evidence], evidence[has_evidence]
     overall = log_prevalence(np.ones(len(truth), bool))
     if len(np.unique(labels[tried])) < 2:
         return probe
 
-    slope, offsets = fit_platt(evidence[tried], labels[tried], sites[tried], None if metric == "accuracy" else overall)
+    slope, offsets = fit_platt(evidence, labels[tried], sites[tried], None if metric == "accuracy" else overall)
     bias = np.full(len(probe.bias), NEVER)
     bias[present] = slope * (probe.bias[present] - overall) + offsets
     calibrated = replace(probe, weight=slope * probe.weight, bias=bias)
     if len(bias) != 2:
         return calibrated
-    margins = np.diff(slope * evidence[tried] + offsets, axis=1)[:, 0]
+    margins = np.diff(slope * evidence + offsets, axis=1)[:, 0]
     return replace(calibrated, threshold=float(expit(youden_cut(truth[tried], margins))))
 
 
@@ -184,60 +202,21 @@ def merit(truth: np.ndarray, predicted: np.ndarray, sites: np.ndarray, metric: s
     return skill, -np.square(predicted - truth).sum()
 
 
-def scaling(features: np.ndarray, standardise: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the mean and scale that give the features a total variance of 1, and a mask of those that vary."""
-    mean, spread = features.mean(0, dtype=float), features.std(0, dtype=float)
-    # A feature that varies only by rounding would otherwise be blown up into noise.
-    varies = spread > 1e-6 * np.abs(mean)
-    scale = spread * np.sqrt(varies.sum()) if standardise else np.full(len(mean), np.linalg.norm(spread))
-    return mean, np.where(varies, scale, 1.0), varies
-
-
 def _path(
-    features: np.ndarray, truth: np.ndarray, classes: int, standardise: bool, penalties: Sequence[float]
+    features: Matrix, truth: np.ndarray, classes: int, standardise: bool, penalties: Sequence[float]
 ) -> Iterator[Probe]:
     mean, scale, varies = scaling(features, standardise)
-    rotated, variances, basis = _principal(features, mean, varies / scale)
-    basis = basis * varies
+    rotated = rotate(features, mean, varies / scale)
     if not classes:
-        projected = (truth - truth.mean()).astype(rotated.dtype) @ rotated / len(truth)
-        for penalty in penalties:
-            yield Probe(mean, scale, ((projected / (variances + penalty)) @ basis)[None], truth.mean()[None], penalty)
+        for penalty, found in zip(penalties, ridge_path(rotated, truth - truth.mean(), penalties), strict=True):
+            yield Probe(mean, scale, found[None] @ rotated.basis * varies, truth.mean()[None], penalty)
         return
     present, labels = np.unique(truth.astype(int), return_inverse=True)
-    found = None
+    solution = None
     for penalty in penalties:
-        found = fit_logistic(rotated, variances, labels, penalty, found)
+        solution = fit_logistic(rotated, labels, penalty, solution)
         weight, bias = np.zeros((classes, len(mean))), np.full(classes, NEVER)
         bias[present] = 0
-        fitted = present[-found.shape[1] :]
-        weight[fitted], bias[fitted] = found[:-1].T @ basis, found[-1]
+        fitted = present[-solution.shape[1] :]
+        weight[fitted], bias[fitted] = solution[:-1].T @ rotated.basis * varies, solution[-1]
         yield Probe(mean, scale, weight, bias, penalty)
-
-
-def _principal(features: np.ndarray, mean: np.ndarray, factor: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The scaled rows on their principal axes, with those axes' variances and directions.
-
-    The solution lies in the span of the rows, so this basis loses nothing and bounds the width by n.
-    """
-    n, width = features.shape
-    if width > n:  # through the rows' inner products, which a read-out's thousands of features make far cheaper
-        rows = (features - mean) * factor
-        spectrum, left = np.linalg.eigh(rows @ rows.T)
-        kept = spectrum >= 1e-12 * spectrum[-1]
-        left, singular = left[:, kept], np.sqrt(spectrum[kept].clip(1e-300))
-        return left * singular, singular**2 / n, (left / singular).T @ rows
-    if n <= LARGE:
-        left, singular, basis = np.linalg.svd((features - mean) * factor, full_matrices=False)
-        return left * singular, singular**2 / n, basis
-    blocks = [slice(at, at + 4096) for at in range(0, n, 4096)]
-
-    def scaled(block: slice) -> np.ndarray:
-        return ((features[block] - mean) * factor).astype(np.float32)
-
-    covariance = sum(((x := scaled(block)).T @ x for block in blocks), np.zeros((width, width))) / n
-    variances, axes = np.linalg.eigh(covariance)
-    rotated, single = np.empty((n, width), np.float32), axes.astype(np.float32)
-    for block in blocks:
-        rotated[block] = scaled(block) @ single
-    return rotated, variances.clip(0), axes.T

@@ -4,48 +4,63 @@ An ℓ2-penalised linear model sees its inputs only through their inner products
 Gram matrix gives coordinates, at most one per training scan, on which a probe equals one on voxels.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+from scipy.linalg import cholesky, solve_triangular
 
-_VALUES_AT_ONCE = 2**25
+from medkdu.evaluation import bases
 
-
-def gram_matrix(mapped: Callable[[int], np.ndarray], n: int) -> np.ndarray:
-    """Inner products of `n` memory-mapped images, a slab of voxels at a time."""
-    gram, width = np.zeros((n, n)), max(1, _VALUES_AT_ONCE // n)
-    size = mapped(0).size
-    for start in range(0, size, width):
-        slab = np.empty((n, min(width, size - start)))
-        for row in range(n):
-            slab[row] = mapped(row).reshape(-1)[start : start + width]
-        gram += slab @ slab.T
-    return gram
+# Centred scans are linearly dependent. This share of their variance, added to each, lets them be factorised.
+_JITTER = 1e-8
 
 
 def equalising_factors(grams: Sequence[np.ndarray], train: np.ndarray) -> list[float]:
     """Return what each channel's Gram matrix is multiplied by, to have the first one's variance in training."""
-    variances = [np.diag(gram)[train].mean() - gram[np.ix_(train, train)].mean() for gram in grams]
-    return [1.0, *(variances[0] / variance if variance > 0 else 0.0 for variance in variances[1:])]
+    shares = train / train.sum()
+    variances = [shares @ np.diag(gram) - shares @ gram @ shares for gram in grams]
+    floors = [1e-12 * shares @ np.diag(gram) for gram in grams]  # a constant channel's rounding error
+    others = zip(variances[1:], floors[1:], strict=True)
+    return [1.0, *(variances[0] / variance if variance > floor else 0.0 for variance, floor in others)]
 
 
 def coordinates(gram: np.ndarray, train: np.ndarray) -> np.ndarray:
-    """Every scan in an orthonormal basis of the centred training scans. `train` is a mask."""
+    """Every scan in an orthonormal basis of the centred training scans. `train` is a mask.
+
+    The basis is that of their principal axes. For a large cohort it is Cholesky's, which is far quicker to find.
+    """
     products = _centred(gram, train)
-    return products @ _axes(products[train])
+    if train.sum() <= bases.WIDE:
+        return products @ _principal_axes(products[train])
+    upper = _factorised(products[train])
+    found = np.empty(products.shape, np.float32)
+    found[train] = upper.T
+    found[~train] = solve_triangular(upper, products[~train].T, trans="T", check_finite=False).T
+    return found
 
 
-def axes(gram: np.ndarray, train: np.ndarray) -> np.ndarray:
-    """Return that basis (training scans, axes), each axis as a weighted sum of the centred training scans."""
-    return _axes(_centred(gram, train)[train])
+def as_sums_of_scans(gram: np.ndarray, train: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """Return `directions` (count, coordinates) as weights (training scans, count) of the centred training scans."""
+    products = _centred(gram, train)[train]
+    if train.sum() <= bases.WIDE:
+        return _principal_axes(products) @ directions.T
+    return solve_triangular(_factorised(products), directions.T, check_finite=False)
 
 
 def _centred(gram: np.ndarray, train: np.ndarray) -> np.ndarray:
-    products = gram[:, train] - gram[train][:, train].mean(0)
-    return products - products.mean(1, keepdims=True)
+    products = gram.compress(train, axis=1)
+    products -= train / train.sum() @ products
+    products -= products.mean(1, keepdims=True)
+    return products
 
 
-def _axes(products: np.ndarray) -> np.ndarray:
+def _principal_axes(products: np.ndarray) -> np.ndarray:
     spectrum, vectors = np.linalg.eigh(products)
     kept = spectrum > 1e-10 * spectrum[-1]
     return vectors[:, kept] / np.sqrt(spectrum[kept])
+
+
+def _factorised(products: np.ndarray) -> np.ndarray:
+    """Return the upper triangle U of `products` = UᵀU, in their place."""
+    products[np.diag_indices_from(products)] += _JITTER * np.diag(products).mean()
+    return cholesky(products.T, overwrite_a=True, check_finite=False)

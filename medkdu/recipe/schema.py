@@ -279,6 +279,9 @@ class Target(Section):
         return {"column": value} if isinstance(value, str) else value
 
 
+Baseline = Literal["initial", "random", "prior", "raw", "demographics"]
+
+
 class Eval(Section):
     targets: Annotated[tuple[Target, ...], BeforeValidator(as_list)] = ()
     protocol: Literal["auto", "sites", "subjects", "split"] = "auto"
@@ -297,6 +300,8 @@ class Eval(Section):
     harmonise: Literal["none", "centre", "combat"] = "none"
     adapt: bool = False
     mirror_raw: bool = False
+    standardise_raw: bool = False
+    skip: Annotated[tuple[Baseline, ...], BeforeValidator(as_list)] = ()
     regions: bool = False
     atlas: Path | None = None
     features: Names = ()
@@ -347,6 +352,8 @@ class Eval(Section):
             )
         if self.finetune_epochs and (self.probe != "linear" or self.residualise):
             raise ValueError("fine-tuning starts from a plain linear probe. Unset eval.probe and eval.residualise.")
+        if self.with_covariates and "demographics" in self.skip:
+            raise ValueError("with_covariates is judged against demographics. Take that out of eval.skip.")
         if self.label_shares and self.label_counts:
             raise ValueError("label_shares and label_counts cannot make one curve. Set one of them to null.")
         if self.harmonise_keep and self.harmonise == "none":

@@ -68,6 +68,7 @@ TRAITS = {
             "image.modulate",
             "image.smooth_mm",
             "eval.mirror_raw",
+            "eval.standardise_raw",
             "eval.regions",
             "eval.atlas",
             "data.site_from_dicom",

@@ -7,7 +7,7 @@ from typing import Literal
 from torch import nn
 
 from medkdu.data.features import Seen
-from medkdu.evaluation.model_ids import INITIAL, RANDOM
+from medkdu.evaluation.model_ids import INITIAL, PRIOR, RANDOM
 from medkdu.study import stages
 from medkdu.study.folder import RunFolder
 from medkdu.study.networks import random_network
@@ -21,7 +21,8 @@ Step = Literal["prior", "pretrain", "embed", "evaluate"]
 def advance_fit(plan: Plan, run: RunFolder, fit: Fit, until: Step) -> None:
     """Take one fit through its prior, pretraining and embedding, as far as `until` needs."""
     store, training = run.store(fit.name), plan.training
-    if plan.prior and (training.uses_prior or until in ("prior", "evaluate")):
+    scores_the_prior = until == "evaluate" and not plan.skips(PRIOR)
+    if plan.prior and (training.uses_prior or until == "prior" or scores_the_prior):
         stages.fit_prior(store, plan.prior, fit.train, plan.scans)
     if until == "prior":
         return
@@ -36,9 +37,9 @@ def advance_fit(plan: Plan, run: RunFolder, fit: Fit, until: Step) -> None:
 def embed_baselines(plan: Plan, run: RunFolder) -> None:
     """Embed the cohort with the untrained network, and with the given weights if there are any."""
     config, start = plan.config, plan.training.start
-    if plan.scans.has_images and plan.training.has_random_baseline:
+    if plan.scans.has_images and plan.training.has_random_baseline and not plan.skips(RANDOM):
         _embed(plan, run.store(RANDOM.base), partial(random_network, config), Seen())
-    if start:
+    if start and not plan.skips(INITIAL):
         _embed(plan, run.store(INITIAL.base), partial(initial_network, config, start), _seen_by_start(plan))
 
 

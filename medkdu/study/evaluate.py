@@ -11,6 +11,7 @@ import pandas as pd
 from medkdu.console import say
 from medkdu.evaluation.model_ids import DEMOGRAPHICS, SELECTED, STACK, ModelId, Variant, budget_suffix
 from medkdu.evaluation.neighbours import nearest_neighbours
+from medkdu.evaluation.rows import take
 from medkdu.evaluation.scores import Predictions
 from medkdu.evaluation.targets import Target
 from medkdu.study import stages
@@ -128,9 +129,10 @@ def _neighbours(plan: Plan, method: FeatureSource, split: Split) -> Iterator[Out
 
 def _vote(target: Target, features: np.ndarray, split: Split) -> np.ndarray:
     rows = split.train
-    to_choose_k_by = split.inner()[0].held_out[rows]
+    to_calibrate_by = split.inner()[0].held_out[rows]
     classes = len(target.classes)
-    return nearest_neighbours(features[rows], target.values[rows], classes, features[split.held_out], to_choose_k_by)
+    voters = take(features, rows)
+    return nearest_neighbours(voters, target.values[rows], classes, features[split.held_out], to_calibrate_by)
 
 
 def _fine_tuning_name(split: Split, draw: Draw) -> str:

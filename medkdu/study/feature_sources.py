@@ -47,7 +47,8 @@ class FeatureSource:
 
 def all_sources(plan: Plan, run: RunFolder, raw: Pixels | Voxels | None) -> list[FeatureSource]:
     """The study's own model comes first."""
-    return [*encoder_sources(plan, run), *_baseline_sources(plan, run, raw)]
+    baselines = [source for source in _baseline_sources(plan, run, raw) if not plan.skips(source.model)]
+    return [*encoder_sources(plan, run), *baselines]
 
 
 def encoder_sources(plan: Plan, run: RunFolder) -> list[FeatureSource]:
@@ -63,7 +64,7 @@ def encoder_sources(plan: Plan, run: RunFolder) -> list[FeatureSource]:
         sources.append(_encoder_source(plan, INITIAL, lambda split: run.store(INITIAL.base)))
     if plan.training.has_random_baseline:
         sources.append(_encoder_source(plan, RANDOM, lambda split: run.store(RANDOM.base)))
-    return sources
+    return [source for source in sources if not plan.skips(source.model)]
 
 
 def _encoder_source(plan: Plan, model: ModelId, store: Callable[[Split], Store]) -> FeatureSource:

@@ -97,7 +97,8 @@ def _single_models(plan: Plan) -> list[ModelId]:
         FEATURES: plan.config.eval.has_features,
         DEMOGRAPHICS: True,
     }
-    return list(dict.fromkeys([plan.model, *(model for model, scored in is_scored.items() if scored)]))
+    others = [model for model, scored in is_scored.items() if scored and not plan.skips(model)]
+    return list(dict.fromkeys([plan.model, *others]))
 
 
 def _stacked(plan: Plan, single: list[ModelId]) -> list[ModelId]:

@@ -167,6 +167,10 @@ class Plan(LabelledScans):
         """What a sentence calls that model."""
         return self.training.method.label if self.scans.has_images else "the model on the table's features"
 
+    def skips(self, model: ModelId) -> bool:
+        """Whether the recipe leaves this baseline out. The study's own model is none."""
+        return model != self.model and str(model) in self.config.eval.skip
+
     @property
     def learns_from_labels(self) -> bool:
         """Whether the encoders are trained with the labels of the scored cohort's training scans."""

@@ -10,8 +10,10 @@ from threadpoolctl import threadpool_limits
 
 from medkdu import plugins
 from medkdu.errors import InputError
+from medkdu.evaluation.bases import LARGE
 from medkdu.evaluation.nonlinear import SVM, EstimatorScores, SupportVectors, estimator_learner
-from medkdu.evaluation.probes import LARGE, Learner, Probe, fit_probe
+from medkdu.evaluation.probes import Learner, Probe, fit_probe
+from medkdu.evaluation.rows import take
 from medkdu.evaluation.targets import Target
 from medkdu.files import write_tensors
 from medkdu.models.heads import Head, NumpyLift, RbfLift
@@ -31,9 +33,9 @@ def fit_on(
 ) -> Probe:
     """Fit on the split's training rows that have a label, and on their `views` (scans, views, features) if given."""
     rows = np.flatnonzero(split.train & target.known)
-    fitted_on = features[rows]
+    fitted_on = take(features, rows)
     if views is not None:
-        fitted_on = np.concatenate([fitted_on[:, None], views[rows]], axis=1).reshape(-1, features.shape[1])
+        fitted_on = np.concatenate([features[rows, None], views[rows]], axis=1).reshape(-1, features.shape[1])
         rows = rows.repeat(1 + views.shape[1])  # a scan's views are its subject's, and so share its inner fold
     # The solver's many small products are slower on several threads than on one.
     with threadpool_limits(1 if len(rows) <= LARGE else None):

@@ -1,5 +1,7 @@
 """The model `raw`: its features in a study, and the layers that give them for a new scan."""
 
+import math
+from collections.abc import Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -7,11 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from medkdu.data.scans import Scans, block_means
-from medkdu.evaluation.voxels import axes, coordinates, equalising_factors, gram_matrix
+from medkdu.evaluation.model_ids import RAW
+from medkdu.evaluation.voxels import as_sums_of_scans, coordinates, equalising_factors
 from medkdu.recipe.schema import Config
+from medkdu.study.gram import gram_matrix
 from medkdu.study.splits import Split
+from medkdu.training.hardware import choose_hardware
 
 _MOST_PIXELS = 1024
+# This share of a channel's usual spread is added to each voxel's, so that one which hardly varies stays small.
+_LEAST_SPREAD = 0.25
+# Voxels with less than this share of the greatest spread do not count toward the usual one.
+_BACKGROUND = 0.005
 
 
 class BlockMeans(nn.Module):
@@ -53,50 +62,92 @@ class Pixels:
 
 
 class Voxels:
-    """Every voxel, as coordinates on the training scans' principal axes."""
+    """Every voxel, as coordinates in a basis of the training scans.
 
-    def __init__(self, scans: Scans, mirror: bool) -> None:
+    Args:
+        mirror: Take the mean of each scan and its mirror image.
+        standardise: Divide each voxel by its spread among the training scans, which costs a Gram matrix a fold.
+    """
+
+    def __init__(self, scans: Scans, mirror: bool, standardise: bool, device: torch.device) -> None:
         self.scans = scans
         self.mirror = mirror
+        self.standardise = standardise
+        self.device = device
+        self._size = math.prod(scans.shape[1:])
+        self._opposite = np.arange(self._size).reshape(scans.shape[1:])[::-1].ravel()
 
     def features(self, split: Split) -> np.ndarray:
-        return coordinates(self._gram(split), split.train)
+        gram, _ = self._gram(split.train)
+        return coordinates(gram, split.train)
 
     def projection(self, split: Split, weights: np.ndarray) -> Projection:
         """Return the layer that gives a volume's `features(split) @ weights.T`."""
-        of_each_scan = axes(self._gram(split), split.train) @ weights.T
+        gram, factors = self._gram(split.train)
+        of_each_scan = as_sums_of_scans(gram, split.train, weights)
         of_each_scan -= of_each_scan.mean(0)  # as if the scans were centred
-        total = np.zeros(self.scans.shape)
-        directions = np.zeros((len(weights), *self.scans.shape))
-        for row, amounts in zip(np.flatnonzero(split.train).tolist(), of_each_scan, strict=True):
-            volume = np.stack([self._voxels(channel, row) for channel in range(len(total))])
+        total = np.zeros((self.scans.shape[0], self._size))
+        directions = np.zeros((len(weights), *total.shape))
+        for volume, amounts in zip(self._volumes(split.train), of_each_scan, strict=True):
             total += volume
             directions += np.multiply.outer(amounts, volume)
         # Mirrored scans give mirrored directions, so a new scan need not be mirrored.
-        factors = np.reshape(equalising_factors(self._grams, split.train), (-1, 1, 1, 1))
         layer = Projection(len(weights), self.scans.shape)
-        layer.mean.copy_(torch.from_numpy(total / split.train.sum()))
-        layer.directions.copy_(torch.from_numpy(directions * factors))
+        layer.mean.copy_(torch.from_numpy(total / split.train.sum()).view_as(layer.mean))
+        layer.directions.copy_(torch.from_numpy(directions * factors).view_as(layer.directions))
         return layer
 
-    def _gram(self, split: Split) -> np.ndarray:
-        factors = equalising_factors(self._grams, split.train)
-        total = np.zeros_like(self._grams[0])
-        for factor, gram in zip(factors, self._grams, strict=True):
-            total += factor * gram
-        return total
+    def _gram(self, train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the Gram matrix of all channels, and what each voxel's products (C, voxels) count for in it."""
+        scales = self._inverse_spreads(train) if self.standardise else self._unscaled
+        grams = self._grams(scales) if self.standardise else self._plain_grams
+        factors = equalising_factors(grams, train)
+        total = grams[0]
+        for factor, gram in zip(factors[1:], grams[1:], strict=True):
+            total = total + factor * gram
+        return total, np.array(factors)[:, None] * scales**2
+
+    @property
+    def _unscaled(self) -> np.ndarray:
+        return np.ones((self.scans.shape[0], self._size))
 
     @cached_property
-    def _grams(self) -> list[np.ndarray]:
-        channels = range(self.scans.shape[0])
-        return [gram_matrix(partial(self._voxels, channel), len(self.scans)) for channel in channels]
+    def _plain_grams(self) -> list[np.ndarray]:
+        return self._grams(self._unscaled)
 
-    def _voxels(self, channel: int, row: int) -> np.ndarray:
-        volume = self.scans.mapped(row)[channel]
-        return (volume + volume[::-1]) / 2 if self.mirror else volume
+    def _grams(self, scales: np.ndarray) -> list[np.ndarray]:
+        def read(channel: int, row: int, voxels: slice) -> np.ndarray:
+            return self._voxels(channel, row, voxels) * scales[channel, voxels]
+
+        channels = range(len(scales))
+        return [gram_matrix(partial(read, channel), len(self.scans), self._size, self.device) for channel in channels]
+
+    def _inverse_spreads(self, train: np.ndarray) -> np.ndarray:
+        count = train.sum()
+        mean = sum(self._volumes(train), np.zeros(())) / count
+        spreads = np.sqrt(sum((volume - mean) ** 2 for volume in self._volumes(train)) / count)
+        inverses = np.ones_like(spreads)
+        for inverse, spread in zip(inverses, spreads, strict=True):
+            if spread.any():
+                usual = spread[spread > _BACKGROUND * spread.max()].mean()
+                inverse /= spread + _LEAST_SPREAD * usual
+        return inverses
+
+    def _volumes(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield (C, voxels) for each scan in the mask `rows`."""
+        channels = range(self.scans.shape[0])
+        for row in np.flatnonzero(rows).tolist():
+            yield np.array([self._voxels(channel, row, slice(None)) for channel in channels], float)
+
+    def _voxels(self, channel: int, row: int, voxels: slice) -> np.ndarray:
+        volume = np.asarray(self.scans.mapped(row)[channel]).reshape(-1)
+        return (volume[voxels] + volume[self._opposite[voxels]]) / 2 if self.mirror else volume[voxels]
 
 
 def raw_of(scans: Scans, config: Config) -> Pixels | Voxels | None:
-    if not scans.has_images:
+    settings = config.eval
+    if not scans.has_images or str(RAW) in settings.skip:
         return None
-    return Voxels(scans, config.eval.mirror_raw) if config.traits.is_volume else Pixels(scans)
+    if not config.traits.is_volume:
+        return Pixels(scans)
+    return Voxels(scans, settings.mirror_raw, settings.standardise_raw, choose_hardware(config.train).device)

@@ -72,14 +72,13 @@ def test_a_class_missing_from_training_is_never_predicted():
 
 
 @pytest.mark.parametrize("classes", [0, 2])
-def test_the_gram_route_equals_a_probe_on_the_voxels(monkeypatch, classes):
-    monkeypatch.setattr(voxels, "_VALUES_AT_ONCE", 50 * 37)
+def test_the_gram_route_equals_a_probe_on_the_voxels(classes):
     images = np.random.default_rng(0).normal(3, 1, (50, 6, 6, 6))
     flat, train = images.reshape(50, -1), np.arange(50) % 5 > 0
     truth = flat[:, :9].sum(1) if not classes else (flat[:, :9].sum(1) > 27) * 1.0
     direct, short = (
         fit_probe(x[train], truth[train], classes, SITES[:40], SUBJECTS[:40], standardise=False).predict(x[~train])
-        for x in (flat, voxels.coordinates(voxels.gram_matrix(images.__getitem__, 50), train))
+        for x in (flat, voxels.coordinates(flat @ flat.T, train))
     )
     np.testing.assert_allclose(short, direct, atol=1e-3)
 

@@ -209,3 +209,12 @@ class TestBadInputExitsWith2BeforeTraining:
     def test_writing_into_the_data_folder(self, refused, root):
         refused("into the data folder", out=root / "run")
         refused("into the data folder", f"cache={root}/cache")
+
+
+def test_baselines_that_are_skipped_cost_nothing_and_the_report_says_so(clean_root, tmp_path):
+    skipped = "random,prior,raw,demographics"
+    results = run_tiny(clean_root, tmp_path, method="du", train__epochs=1, eval__folds=2, eval__skip=skipped)
+    assert {each["model"] for each in results["scores"]} == {"du"}
+    assert not (tmp_path / "fits/random").exists()
+    assert not list(tmp_path.glob("fits/*/prior*"))
+    assert "eval.skip leaves out random, prior, raw" in (tmp_path / "report.html").read_text()

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from medkdu.data.modality import Modality
-from medkdu.errors import InputError
+from medkdu.errors import InputError, listing
 from medkdu.methods import Method
 from medkdu.models.checks import check_network
 from medkdu.models.encoders import check_shape
@@ -14,8 +14,11 @@ from medkdu.training.hardware import choose_hardware
 
 def check_recipe(config: Config, method: Method, modality: Modality) -> list[str]:
     """Return warnings."""
+    warnings = []
+    if config.eval.skip:
+        warnings.append(f"eval.skip leaves out {listing(config.eval.skip)}, so nothing shows that these are beaten.")
     if not config.traits.has_images:
-        return []
+        return warnings
     hardware = choose_hardware(config.train)
     check_network(config)
     method.check_recipe(config)
@@ -30,7 +33,7 @@ def check_recipe(config: Config, method: Method, modality: Modality) -> list[str
     require_gpu_memory(config, method, hardware)
     if not config.eval.targets:
         _check_pretraining_alone(config, method)
-    return check_shape(config.model, config.image.shape)
+    return [*warnings, *check_shape(config.model, config.image.shape)]
 
 
 def require_images(config: Config, command: str) -> None:
