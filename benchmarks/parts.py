@@ -1,4 +1,4 @@
-"""Augmentation alone and the loss alone, against their usual forms: python benchmarks/parts.py"""
+"""Augmentation, the loss and embedding, each alone against their usual forms: python benchmarks/parts.py"""
 
 import json
 import time
@@ -15,8 +15,10 @@ from medkdu.data.scans import as_float
 from medkdu.images.modalities import modality_named
 from medkdu.images.mri.augment import Cutout
 from medkdu.recipe.loading import load_recipe
+from medkdu.study.networks import random_network
 from medkdu.tools.bench import summarise
 from medkdu.training.allocator import reusing_memory
+from medkdu.training.hardware import choose_hardware
 
 
 def race(count: int, **sides: Callable[[], object]) -> dict[str, dict]:
@@ -55,6 +57,18 @@ def loss() -> dict[str, dict]:
     return race(1, medkdu=lambda: ours(z, prior).backward(), peer=lambda: printed_loss(z, prior).backward())
 
 
+@torch.no_grad()
+def embedding(recipe: str, count: int) -> dict[str, dict]:
+    """The same network and weights, as medkdu runs it to embed a cohort and as it is."""
+    config = load_recipe(recipe, {"model.weights": None})
+    plain = random_network(config).eval().to(DEVICE)
+    tuned = random_network(config).eval()
+    choose_hardware(config.train.model_copy(update={"precision": "fp32"})).place(tuned)
+    images = torch.randn(count, *config.input_shape, device=DEVICE)
+    torch.testing.assert_close(tuned(images), plain(images), atol=1e-3, rtol=1e-3)
+    return race(count, medkdu=lambda: tuned(images), peer=lambda: plain(images))
+
+
 def main() -> None:
     to_float, flip = v2.ToDtype(torch.float32, scale=True), v2.RandomHorizontalFlip()
     colour = v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8), v2.RandomGrayscale(0.2)
@@ -73,6 +87,9 @@ def main() -> None:
                 "chexpert", torch.randint(256, (64, 1, 224, 224), dtype=torch.uint8), large
             ),
             "kernel loss": loss(),
+            "embedding, convnet at 32 px": embedding("cifar10-cpu", 256),
+            "embedding, convnet at 40×48×40": embedding("ixi-cpu", 54),
+            "embedding, ResNet18 at 224 px": embedding("chexpert", 32),
         }
     print(json.dumps(found))
 

@@ -1,4 +1,4 @@
-"""Runs medkdu and its peers in turn on the same simulated data, encoder and batch, each in a process of its own.
+"""Trains medkdu and a peer on the same simulated data, encoder and batch, in two processes that take turns.
 
 pip install --no-deps nidl toml einops
 python benchmarks/run.py OUT.json [CASE ...]
@@ -11,12 +11,24 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
+from turns import take_turns, taking_turns
 
-WARMUP, STEPS = 2, 5
+from medkdu.recipe.loading import load_recipe
+from medkdu.tools.bench import bench, peak_memory, summarise
+from medkdu.training.hardware import cpu_has_bf16
+
+WARMUP, STEPS = 2, 9
 LIKE_LIGHTLY = "model.head_hidden=512 augment=all train.momentum=0.9 train.weight_decay=1e-4"
 # Name -> peer, batch, side, and medkdu's recipe.
 TRAINING = {
+    "convnet-32": (
+        "lightly_convnet",
+        256,
+        32,
+        f"cifar10-cpu data.layout=npz {LIKE_LIGHTLY}",
+    ),
     "resnet18-32": ("lightly", 128, 32, f"cifar10 data.layout=npz {LIKE_LIGHTLY}"),
     "resnet18-224": ("plain_torchvision", 16, 224, "chexpert model.head_hidden=512"),
     "densenet-64": ("nidl", 4, 64, "bipolar image.shape=64 train.micro_batch=null"),
@@ -27,7 +39,7 @@ TRAINING = {
 def write_noise(root: Path, peer: str, batch: int, side: int) -> None:
     random, count = np.random.default_rng(0), 2 * batch
     table = ["participant_id,path" if peer == "plain_torchvision" else "participant_id,age"]
-    if peer == "lightly":
+    if peer.startswith("lightly"):
         np.savez(
             root / "set.npz",
             x_train=random.integers(0, 256, (count, side, side, 3), np.uint8),
@@ -42,8 +54,8 @@ def write_noise(root: Path, peer: str, batch: int, side: int) -> None:
     (root / "participants.csv").write_text("\n".join([*table, *(f"{at},{at}.jpg" for at in range(count))]))
 
 
-def call(*words: object, cwd: Path | None = None) -> dict:
-    done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, cwd=cwd)
+def call(*words: object) -> dict:
+    done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout)
@@ -51,44 +63,49 @@ def call(*words: object, cwd: Path | None = None) -> dict:
 
 def precisions() -> tuple[str, ...]:
     """Where bf16 is only emulated, its timings would say nothing."""
-    probe = "import torch, medkdu.training.hardware as h; print(int(torch.cuda.is_available() or h.cpu_has_bf16()))"
-    return ("fp32", "bf16") if call("-c", probe) else ("fp32",)
+    return ("fp32", "bf16") if torch.cuda.is_available() or cpu_has_bf16() else ("fp32",)
 
 
 def training(peer: str, batch: int, side: int, recipe: str) -> dict[str, dict]:
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
-        (root := Path(scratch, "data")).mkdir()
+        root = Path(scratch, "data")
+        root.mkdir()
         write_noise(root, peer, batch, side)
         for precision in precisions():
-            keys = (
-                f"data.root={root}",
-                "data.simulated=true",
-                f"cache={scratch}/cache",
-                f"train.batch_size={batch}",
-                f"train.precision={precision}",
-            )
-            found[f"medkdu {precision}"] = call(
-                "-m", "medkdu", "bench", *recipe.split(), *keys, "--steps", STEPS, "--warmup", WARMUP
-            )
-            found[f"peer {precision}"] = call(
-                Path(__file__).resolve(), "--peer", peer, root, batch, precision, cwd=Path(scratch)
-            )
+            keys = [f"data.root={root}", "data.simulated=true", f"cache={scratch}/cache"]
+            keys += [f"train.batch_size={batch}", f"train.precision={precision}"]
+            script = [sys.executable, str(Path(__file__).resolve())]
+            commands = {
+                f"medkdu {precision}": [*script, "--medkdu", *recipe.split(), *keys],
+                f"peer {precision}": [*script, "--peer", peer, str(root), str(batch), precision],
+            }
+            for name, (seconds, facts) in take_turns(commands, WARMUP + STEPS, Path(scratch)).items():
+                found[name] = facts | summarise(seconds[WARMUP:], 2 * batch)
     return found
 
 
-def peer(name: str, root: str, batch: str, precision: str) -> None:
-    import contextlib
+def medkdu_side(recipe: str, *keys: str) -> None:
+    with taking_turns() as (end_turn, facts):
+        facts |= bench(load_recipe(recipe, dict(key.split("=", 1) for key in keys)), STEPS, WARMUP, end_turn)
 
+
+def peer_side(name: str, root: str, batch: str, precision: str) -> None:
     import peers
-    import torch
 
-    from medkdu.tools.bench import peak_memory, summarise
+    with taking_turns() as (end_turn, facts):
+        getattr(peers, name)(Path(root), int(batch), precision == "bf16", WARMUP + STEPS, end_turn)
+        facts["peak_memory_gib"] = peak_memory(torch.device(peers.DEVICE))
 
-    with contextlib.redirect_stdout(sys.stderr):
-        marks = getattr(peers, name)(Path(root), int(batch), precision == "bf16", WARMUP + STEPS)
-    found = summarise(np.diff(marks)[WARMUP - 1 :].tolist(), 2 * int(batch))
-    print(json.dumps(found | {"peak_memory_gib": peak_memory(torch.device(peers.DEVICE))}))
+
+def print_ratio(name: str, sides: dict[str, dict]) -> None:
+    """Each step is held against the peer's next one, so that a slow minute of the machine cancels."""
+    for side in sides:
+        if side.startswith("medkdu") and len(sides) > 1:
+            peer = sides[side.replace("medkdu", "peer")]
+            ratios = np.divide(peer["seconds_per_step"], sides[side]["seconds_per_step"])
+            low, median, high = np.percentile(ratios, [25, 50, 75])
+            print(f"{name}, {side}: {median:.2f} times the peer (quartiles {low:.2f} and {high:.2f})", flush=True)
 
 
 def main(out: Path, cases: list[str]) -> None:
@@ -112,9 +129,14 @@ def main(out: Path, cases: list[str]) -> None:
                     *extra,
                     flush=True,
                 )
+            print_ratio(name, sides)
         results |= new
         out.write_text(json.dumps({"format": 1, "cases": results}, indent=1))
 
 
 if __name__ == "__main__":
-    peer(*sys.argv[2:]) if sys.argv[1] == "--peer" else main(Path(sys.argv[1]), sys.argv[2:])
+    sides = {"--medkdu": medkdu_side, "--peer": peer_side}
+    if sys.argv[1] in sides:
+        sides[sys.argv[1]](*sys.argv[2:])
+    else:
+        main(Path(sys.argv[1]), sys.argv[2:])

@@ -1,4 +1,6 @@
-"""Start-up, time per epoch and memory, on simulated CheXpert trees of 22,400 and 224,000 images.
+"""Time and memory of start-up, an epoch, and the probes and report, on CheXpert trees of 22,400 and 224,000 images.
+
+The images are noise. The probes get simulated features of a ResNet18's width, which carry some of each finding.
 
 python benchmarks/scaling.py DIR
 """
@@ -7,12 +9,14 @@ import io
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+WIDTH = 512
 SMALL = {"image.shape": 32, "model.encoder": "convnet", "train.epochs": 1, "train.batch_size": 256, "train.views": 1}
 SMALL |= {
     "prior.kind": "columns",
@@ -39,6 +43,50 @@ def write_tree(root: Path, count: int) -> None:
         (root / f"{split}.csv").write_text("\n".join([header, *lines]))
 
 
+def evaluate(home: Path) -> str:
+    """Everything after the embedding: all baselines, five targets, the saved model and the report."""
+    import torch
+
+    from medkdu.data.features import Features
+    from medkdu.recipe.loading import load_recipe
+    from medkdu.study import qc
+    from medkdu.study import run as study
+    from medkdu.study.folder import RunFolder
+    from medkdu.study.networks import random_network
+    from medkdu.study.planning import make_plan
+    from medkdu.study.store import EMBEDDING, ENCODER
+    from medkdu.tools.bench import peak_memory
+    from medkdu.training.checkpoints import save_weights
+
+    keys = SMALL | {"data.root": home / "data", "cache": home / "cache", "model.encoder": "resnet18", "eval.maps": 0}
+    config = load_recipe("chexpert", keys)
+    plan = make_plan(config)
+    run = RunFolder(home / "evaluated")
+    with run.claim(plan.config, plan.about, ["train"], whole=True):
+        save_weights(run.fit("train") / ENCODER, random_network(config))
+        findings = np.nan_to_num(np.column_stack([target.values for target in plan.targets]))
+        for name, strength in (("train", 1.0), ("random", 0.3)):
+            Features(plan.cohort.ids.tolist(), simulated_features(findings, strength)).save(run.fit(name) / EMBEDDING)
+        started = time.perf_counter()
+        study._train(plan, run, plan.fits, "evaluate", ())  # only the prior is left
+        study._evaluate(plan, run, qc.confounds(plan))
+    seconds = time.perf_counter() - started
+    peak = peak_memory(torch.device("cpu"))
+    return f"{len(plan.cohort)} images: probes and report {seconds:.0f} s, peak {peak:.2f} GiB"
+
+
+def simulated_features(findings: np.ndarray, strength: float) -> np.ndarray:
+    """Their variance falls with the rank of each direction, and a finding moves them along several."""
+    random = np.random.default_rng(0)
+    spreads = np.arange(1, WIDTH + 1, dtype=np.float32) ** -0.5
+    rotation = np.linalg.qr(random.standard_normal((WIDTH, WIDTH)))[0].astype(np.float32)
+    effects = strength * random.standard_normal((findings.shape[1], WIDTH)) / WIDTH**0.5
+    features = random.standard_normal((len(findings), WIDTH), np.float32)
+    for part, own in zip(np.array_split(features, 20), np.array_split(findings, 20), strict=True):
+        part[:] = ((part + own @ effects) * spreads).astype(np.float32) @ rotation
+    return features
+
+
 def measure(home: Path, train: bool) -> str:
     started = time.perf_counter()
     import torch
@@ -62,6 +110,6 @@ def measure(home: Path, train: bool) -> str:
 if __name__ == "__main__":
     for count in (22_400, 224_000):
         write_tree((home := Path(sys.argv[1], str(count))) / "data", count)
-        for train in (False, True):
+        for work in (partial(measure, train=False), partial(measure, train=True), evaluate):
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-                print(fresh.submit(measure, home, train).result(), flush=True)
+                print(fresh.submit(work, home).result(), flush=True)

@@ -23,7 +23,8 @@ def warn_once(message: str) -> None:
 
 @contextmanager
 def quiet(wanted: bool) -> Iterator[None]:
-    before, _console.quiet = _console.quiet, wanted
+    before = _console.quiet
+    _console.quiet = before or wanted
     try:
         yield
     finally:
@@ -34,6 +35,17 @@ def log(message: str) -> None:
     """Print only where no bar can be drawn, as in a batch job's log."""
     if not _console.is_terminal:
         say(message)
+
+
+def duration(seconds: float) -> str:
+    """Return a span of time, no more exactly than a forecast knows it."""
+    if seconds < 90:
+        return f"{max(1, seconds):.0f} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    if seconds < 48 * 3600:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 86400:,.1f} days"
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from support import run_tiny, write_cohort
 
 from medkdu.evaluation import probes
+from medkdu.study.forecast import trials
 
 SAVEFIG = Figure.savefig
 FEW_PENALTIES = probes.PENALTIES[::4]
@@ -32,6 +33,13 @@ def _every_penalty_only_where_marked(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.path.parent.name != "evaluation" and not request.node.get_closest_marker("every_penalty"):
             patch.setattr(probes, "PENALTIES", FEW_PENALTIES)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forecasts_from_the_smallest_trials():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trials, "_ENOUGH_SECONDS", 0)
         yield
 
 

@@ -32,7 +32,7 @@ class PretrainedPrior(Prior):
         super().__init__(config, cohorts)
         require_pictures(config)
         self._cohorts = {cohort.section: cohort for cohort in cohorts}
-        self._encoded: dict[str, Features] = {}  # what the cache would not take
+        self._encoded: dict[Path, Features] = {}  # what the cache would not take
 
     def identity(self) -> object:
         """The weights' sums, which tell a changed model from the same one in a new place."""
@@ -43,8 +43,10 @@ class PretrainedPrior(Prior):
     def fit(self, train: object, folder: Path, modality: Modality) -> Transform:
         return lambda scans: self._features(self._cohorts[scans.cohort.section], modality).rows(scans.cohort.ids)
 
-    def _features(self, cohort: Cohort, modality: Modality) -> Features:
-        """Nothing is fitted, so every fold and run shares them."""
+    def is_cached(self, cohort: Cohort, modality: Modality) -> bool:
+        return self._cache_file(self._cohorts[cohort.section], modality).exists()
+
+    def _cache_file(self, cohort: Cohort, modality: Modality) -> Path:
         sample = self.preprocess(np.linspace(0, 1, 40 * 56, dtype=np.float32).reshape(1, 40, 56))
         key = cache_key(
             sample[:, ::16, ::16].tolist(),
@@ -55,19 +57,23 @@ class PretrainedPrior(Prior):
             cohort.ids.tolist(),
             source_keys(cohort),
         )
-        path = cache_folder(self.config) / "priors" / f"{key}.safetensors"
+        return cache_folder(self.config) / "priors" / f"{key}.safetensors"
+
+    def _features(self, cohort: Cohort, modality: Modality) -> Features:
+        """Nothing is fitted, so every fold and run shares them."""
+        path = self._cache_file(cohort, modality)
         if path.exists():
             return Features.load(path)
-        if key not in self._encoded:
-            self._encoded[key] = Features(cohort.ids.tolist(), self._encode(cohort, modality))
-        features = self._encoded[key]
+        if path not in self._encoded:
+            self._encoded[path] = Features(cohort.ids.tolist(), self.encode(cohort, modality))
+        features = self._encoded[path]
         with if_writable(cache_folder(self.config)):
             features.save(path)
-            del self._encoded[key]
+            del self._encoded[path]
         return features
 
     @torch.no_grad()
-    def _encode(self, cohort: Cohort, modality: Modality) -> np.ndarray:
+    def encode(self, cohort: Cohort, modality: Modality) -> np.ndarray:
         def read(source: tuple[Files, int]) -> Tensor:
             return self.preprocess(modality.load(*source, cohort.data, self.config.image).stacked())
 

@@ -115,7 +115,7 @@ def _fold_outcomes(
     if plan.config.eval.finetune_epochs:
         for draw, with_labels in draws.items():
             compute = partial(_fine_tuned, plan, run, method, with_labels, draw, list(outcomes))
-            outcomes += keep(_fine_tuning_name(split, draw), compute)
+            outcomes += keep(fine_tuning_name(split, draw), compute)
     return outcomes, choices[ALL_LABELS].candidate if choices else None
 
 
@@ -135,7 +135,7 @@ def _vote(target: Target, features: np.ndarray, split: Split) -> np.ndarray:
     return nearest_neighbours(voters, target.values[rows], classes, features[split.held_out], to_calibrate_by)
 
 
-def _fine_tuning_name(split: Split, draw: Draw) -> str:
+def fine_tuning_name(split: Split, draw: Draw) -> str:
     return f"finetune-fold-{split.fold}{budget_suffix(draw.budget)}-draw-{draw.number}"
 
 
@@ -146,7 +146,7 @@ def _fine_tuned(
     linear: ModelId = method.model.with_budget(draw.budget)
     probes = [each.probe for each in outcomes if each.probe and each.model == linear and each.draw == draw.number]
     store = run.store(plan.fit_of(split.fold).name)
-    name = _fine_tuning_name(split, draw)
+    name = fine_tuning_name(split, draw)
     network = stages.trained_network(store, plan.training)
     tuned = fine_tune(plan, plan.training, network, method.fit_transform(split), probes, split, store.folder / name)
     features = embedding.embed(network, plan.scans.take(split.held_out), plan.config.train, f"Embedding with {name}")

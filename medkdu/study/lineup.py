@@ -54,7 +54,7 @@ class Lineup:
 def lineup_of(plan: Plan) -> Lineup:
     """Refuse a recipe that names a model which this study does not have."""
     settings = plan.config.eval
-    single = _single_models(plan)
+    single = single_models(plan)
     stacked = _stacked(plan, single)
     tuned = plan.model.with_variant(Variant.FINETUNED)
 
@@ -85,7 +85,7 @@ def lineup_of(plan: Plan) -> Lineup:
     return lineup
 
 
-def _single_models(plan: Plan) -> list[ModelId]:
+def single_models(plan: Plan) -> list[ModelId]:
     has_images = plan.scans.has_images
     is_scored = {
         SELECTED: bool(plan.candidates),

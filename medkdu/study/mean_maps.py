@@ -17,16 +17,20 @@ _SCANS = 24
 _MOST_VOXELS_ON_A_CPU = 2**29
 
 
+def scans_to_map(plan: Plan) -> int:
+    config, shape = plan.config, plan.config.image.shape
+    if config.eval.maps != "auto":
+        return config.eval.maps
+    has_gpu = choose_hardware(config.train).device.type != "cpu"
+    is_cheap = has_gpu or _SCANS * occlusion_passes(shape) * math.prod(shape) <= _MOST_VOXELS_ON_A_CPU
+    return _SCANS if is_cheap and not config.traits.benchmark else 0
+
+
 def mean_maps(plan: Plan, model: SavedModel) -> dict[str, MeanMap]:
     """Each scan's map is signed by its truth, so what patients and controls differ in adds up."""
     config, shape = plan.config, plan.config.image.shape
     hardware = choose_hardware(config.train.model_copy(update={"precision": "fp32"}))
-    cheap = (
-        hardware.device.type != "cpu" or _SCANS * occlusion_passes(shape) * math.prod(shape) <= _MOST_VOXELS_ON_A_CPU
-    )
-    count = config.eval.maps
-    if count == "auto":
-        count = _SCANS if cheap and not config.traits.benchmark else 0
+    count = scans_to_map(plan)
     scorer = model.scorer(model.targets)
     if not count or scorer is None:
         return {}

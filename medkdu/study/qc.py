@@ -28,6 +28,7 @@ from medkdu.recipe.schema import Config
 from medkdu.report import page, tables
 from medkdu.report.thumbnails import thumbnail
 from medkdu.study.folder import require_outside_data
+from medkdu.study.forecast.whole import describe, forecast
 from medkdu.study.keys import stages_of
 from medkdu.study.plan import LabelledScans, Plan
 from medkdu.study.planning import plan_without_bad_rows, require_sound
@@ -48,10 +49,14 @@ class Gallery:
 
 
 def check_all(loaded: Config | Sweep, page: Path | None) -> list[str]:
-    """Check a run, or every run of a sweep, and return the warnings. `page` is for the first."""
+    """Check a run, or every run of a sweep, and return the warnings. `page` and the forecast are for the first."""
     configs = [point.config for point in loaded.points] if isinstance(loaded, Sweep) else [loaded]
-    plans = (check(config, None if number else page) for number, config in enumerate(configs))
-    return list(dict.fromkeys(warning for plan in plans for warning in plan.warnings))
+    first = check(configs[0], page)
+    warnings = [*first.warnings, *(warning for config in configs[1:] for warning in check(config).warnings)]
+    print(*describe(first, forecast(first)), sep="\n", flush=True)
+    if len(configs) > 1:
+        print(f"  That is the first of {len(configs)} runs. They share the stages that they have in common.")
+    return list(dict.fromkeys(warnings))
 
 
 def check(config: Config, page: Path | None = None) -> Plan:

@@ -37,15 +37,20 @@ def site_probes(plan: Plan, run: RunFolder, scores: list[Score]) -> list[dict[st
     return records
 
 
+def rows_for_site_probes(plan: Plan) -> np.ndarray:
+    sites = plan.cohort.sites
+    names = np.unique(sites)
+    order = plan.scans.keys.argsort()
+    scans_a_site = min(_SCANS_A_SITE, _MOST_SCANS // len(names))
+    return np.concatenate([order[sites[order] == name][:scans_a_site] for name in names])
+
+
 def _site_accuracies(plan: Plan, run: RunFolder) -> dict[ModelId, list[dict[str, float]]]:
     """Probe all sites' features as each fold's probes get them. Features that folds share are probed once."""
     cohort = plan.cohort
-    names = np.unique(cohort.sites)
-    if len(names) < 2:
+    if len(np.unique(cohort.sites)) < 2:
         return {}
-    order = plan.scans.keys.argsort()
-    scans_a_site = min(_SCANS_A_SITE, _MOST_SCANS // len(names))
-    rows = np.concatenate([order[cohort.sites[order] == name][:scans_a_site] for name in names])
+    rows = rows_for_site_probes(plan)
     is_harmonised = plan.config.eval.harmonise != "none"
 
     accuracies: dict[ModelId, list[dict[str, float]]] = {}

@@ -20,6 +20,7 @@ from medkdu.study.brain_age import write_gaps
 from medkdu.study.checks.recipe import require_images
 from medkdu.study.evaluate import cross_validate
 from medkdu.study.folder import RunFolder
+from medkdu.study.forecast.whole import showing_time_left
 from medkdu.study.keys import stages_of
 from medkdu.study.plan import Fit, Plan
 from medkdu.study.planning import make_plan
@@ -67,21 +68,16 @@ def advance(
                 _set_up(plan, run, fits, donors, confounds)
             distributed.barrier()
 
-            for fit in plan.with_inner_fits(fits):
-                if plan.inner_fits:
-                    reuse.take_from_other_fits(plan, run, fit.name)
-                advance_fit(plan, run, fit, until)
-            if plan.candidates and until != "prior":
-                train_candidates(plan, run, [split for fit in fits for split in plan.splits_of(fit)], donors)
-            if evaluates:
-                embed_baselines(plan, run)
-
-            if distributed.leads():
-                with distributed.alone():
-                    if evaluates:
-                        _evaluate(plan, run, confounds)
-                    elif not plan.targets and until != "prior":
-                        _finish_pretraining(plan, run)
+            with showing_time_left(plan, run, fits, until, evaluates):
+                _train(plan, run, fits, until, donors)
+                if evaluates:
+                    embed_baselines(plan, run)
+                if distributed.leads():
+                    with distributed.alone():
+                        if evaluates:
+                            _evaluate(plan, run, confounds)
+                        elif not plan.targets and until != "prior":
+                            _finish_pretraining(plan, run)
     distributed.barrier()
     return run
 
@@ -132,6 +128,15 @@ def _set_up(
     of_other_jobs = {fit.name for fit in plan.with_inner_fits(plan.fits)}
     of_other_jobs -= {fit.name for fit in plan.with_inner_fits(fits)}
     reuse.take_stages(run, plan.config, [stage for stage in all_stages if stage.fit not in of_other_jobs], donors)
+
+
+def _train(plan: Plan, run: RunFolder, fits: list[Fit], until: Step, donors: Sequence[reuse.Donor]) -> None:
+    for fit in plan.with_inner_fits(fits):
+        if plan.inner_fits:
+            reuse.take_from_other_fits(plan, run, fit.name)
+        advance_fit(plan, run, fit, until)
+    if plan.candidates and until != "prior":
+        train_candidates(plan, run, [split for fit in fits for split in plan.splits_of(fit)], donors)
 
 
 def _evaluate(plan: Plan, run: RunFolder, confounds: list[Confound]) -> None:

@@ -5,7 +5,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ from medkdu.training.hardware import Hardware
 from medkdu.training.stepper import Stepper
 
 
-def bench(config: Config, steps: int, warmup: int) -> dict[str, Any]:
+def bench(config: Config, steps: int, warmup: int, after_step: Callable[[], None] = lambda: None) -> dict[str, Any]:
     """On the recipe's images if it names any, and otherwise on noise. The prior is always noise."""
     require_images(config, "bench")
     method = method_of(config)
@@ -51,12 +51,17 @@ def bench(config: Config, steps: int, warmup: int) -> dict[str, Any]:
             guidance = torch.randn(len(scans), 1 if method.needs_labels else 64, generator=torch.Generator())
         objective = method.build(method.parts(config, initial_network(config, None), sigma=8.0, classes=(0,)))
         step = Stepper(objective, batches, config.train, guidance)
-        state, marks, hardware = State(), [time.perf_counter()], step.hardware
+        state = State()
+        hardware = step.hardware
+        seconds = []
+        started = time.perf_counter()
         for views, rows in step.load(range(warmup + steps)):
             step(state, views, rows)
             step.monitor.read(step.scaler)  # which waits for the device
-            marks.append(time.perf_counter())
-    found = summarise(np.diff(marks)[warmup:].tolist(), len(rows) * batches.views)
+            seconds.append(time.perf_counter() - started)
+            after_step()
+            started = time.perf_counter()
+    found = summarise(seconds[warmup:], len(rows) * batches.views)
     peak, rate = peak_memory(hardware.device), matmul_rate(hardware)
     return found | {
         "encoder": config.model.encoder,

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from medkdu.console import log, progress
+from medkdu.console import duration, log, progress
 from medkdu.errors import InputError, TrainingError
 from medkdu.recipe.schema import Train
-from medkdu.training import distributed
+from medkdu.training import agenda, distributed
 from medkdu.training.allocator import reusing_memory
 from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import Checkpoints, History, State
@@ -74,7 +74,8 @@ def _take_steps(stepper: Stepper, checkpoints: Checkpoints, state: State) -> Non
         tensorboard_log(folder, settings.tensorboard and distributed.leads(), state.step) as plot,
         closing(stepper.load(range(state.step, stepper.total))) as steps,
     ):
-        read_at = saved_at = time.monotonic()
+        started_at = read_at = saved_at = time.monotonic()
+        first_step = state.step
         for views, rows in steps:
             stepper(state, views, rows)
             ends_epoch = state.step % batches.steps == 0
@@ -90,18 +91,23 @@ def _take_steps(stepper: Stepper, checkpoints: Checkpoints, state: State) -> Non
             due = _Due(distributed.all_reduce_max(due))
 
             if due >= _Due.READING:
-                for losses in stepper.monitor.read(stepper.scaler):
+                readings = stepper.monitor.read(stepper.scaler)  # which waits for the device
+                seconds_a_step = (time.monotonic() - started_at) / (state.step - first_step)
+                left = agenda.seconds_left(folder, state.step, stepper.total, seconds_a_step)
+                outlook = "" if left is None else f", about {duration(left)} left in all"
+                for losses in readings:
                     state.losses.append(losses)
                     done = len(state.history) * batches.steps + len(state.losses)
                     plot(done, losses | {"lr": learning_rate(settings, done - 1, batches.steps)})
-                    advance(f"epoch {len(state.history) + 1}, loss {losses['loss']:.4g}")
+                    advance(f"epoch {len(state.history) + 1}, loss {losses['loss']:.4g}{outlook}")
                 state.seconds += time.monotonic() - read_at
                 read_at = time.monotonic()
             if due >= _Due.CHECKPOINT:
                 stepper.monitor.require_finite_weights()
                 if ends_epoch:
                     row = state.end_epoch(stepper.optimiser.param_groups[0]["lr"])
-                    log(f"  epoch {row['epoch']}/{settings.epochs}: loss {row['loss']:.5g}, {row['seconds']:.1f} s")
+                    epoch = f"epoch {row['epoch']}/{settings.epochs}"
+                    log(f"  {epoch}: loss {row['loss']:.5g}, {row['seconds']:.1f} s{outlook}")
                 checkpoints.save(state, can_wait=ends_epoch and settings.save_minutes > 0)
                 saved_at = time.monotonic()
             if due == _Due.STOP:

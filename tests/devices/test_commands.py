@@ -43,8 +43,8 @@ def test_a_priors_network_runs_on_the_device(prior_options, tmp_path, monkeypatc
         plan = plan_tiny(**prior_options(prior), cache=tmp_path / f"cache-{name}")
         return stored_fit(plan, tmp_path / name, 0, "prior").training_prior().values
 
-    encodings, encode = [], PretrainedPrior._encode
-    monkeypatch.setattr(PretrainedPrior, "_encode", lambda *given: encodings.append(1) or encode(*given))
+    encodings, encode = [], PretrainedPrior.encode
+    monkeypatch.setattr(PretrainedPrior, "encode", lambda *given: encodings.append(1) or encode(*given))
     expected = values("cpu")
     for kind in KINDS:
         with pretending(kind) as gpu:

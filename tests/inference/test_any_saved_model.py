@@ -33,6 +33,7 @@ def study(root, out, **keys):
     "keys",
     [
         {"eval__save": "raw", "eval__mirror_raw": True, "eval__residualise": "volume"},
+        {"eval__save": "raw", "eval__standardise_raw": True},
         {"eval__save": "random", "eval__probe": "svm"},
         {"eval__save": "demographics"},
         {"eval__save": "stack", "eval__stack": "selected,encoder", "select": {"model.layers": [1, 2]}},

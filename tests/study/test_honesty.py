@@ -39,7 +39,8 @@ def test_a_label_that_is_the_site_gets_no_score(tmp_path):
 @pytest.mark.parametrize("prior", PRIORS)
 def test_a_held_out_sites_scans_and_labels_change_nothing_fitted_for_its_fold(root, tmp_path, prior):
     a, b = tmp_path / "a", tmp_path / "b"
-    assert run_tiny(root, a, **PRIORS[prior])["folds"]["beta"] == 1
+    keys = {**PRIORS[prior], "eval__standardise_raw": prior == "vae"}
+    assert run_tiny(root, a, **keys)["folds"]["beta"] == 1
     random = np.random.default_rng(1)
     with editing(root) as table:
         held = table["site"] == "beta"
@@ -48,7 +49,7 @@ def test_a_held_out_sites_scans_and_labels_change_nothing_fitted_for_its_fold(ro
         table.loc[held, "diagnosis"] = ["patient"] * 9 + ["control"] * 3
         table.loc[held, ["age", "volume"]] = random.uniform(1, 99, (12, 2)).round(1)
         table.loc[held, "sex"] = ["X", "F", "n/a"] * 4
-    run_tiny(root, b, **PRIORS[prior])
+    run_tiny(root, b, **keys)
 
     fitted = ["fits/fold-{}/prior-train", "fits/fold-{}/encoder", "fits/fold-{}/kdu/checkpoint", "probes/fold-{}"]
     for name in fitted + ["fits/fold-{}/vae/checkpoint"] * (prior == "vae"):

@@ -24,7 +24,7 @@ from medkdu.training.gradients import backpropagate
 from medkdu.training.hardware import choose_hardware
 
 SHAPES = {"2D": (3, 32, 32), "3D": (1, 48, 48, 48)}
-# Relative to the length of a layer's gradient. Rounding flips some ReLUs, so these lie far above each type's own precision.
+# Relative to the length of a layer's gradient. Rounding flips some ReLUs, so they lie far above a type's precision.
 _MOST_ERROR = {"fp32": 0.02, "fp16": 0.2, "bf16": 0.5}
 _SAMPLES = 8
 _LOSS_SCALE = 2.0**10
