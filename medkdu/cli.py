@@ -276,9 +276,9 @@ def doctor(
     ),
 ) -> None:
     """Check that this machine trains correctly, and time it. It needs no data."""
-    from medkdu import api
+    from medkdu.tools.doctor.api import doctor
 
-    passed = api.doctor(out)["passed"]
+    passed = doctor(out.expanduser())["passed"]
     print(f"{'No check' if passed else 'A check'} failed. To get help, send this file: {out}")
     raise typer.Exit(0 if passed else 1)
 

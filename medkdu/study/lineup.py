@@ -116,7 +116,9 @@ def _stacked(plan: Plan, single: list[ModelId]) -> list[ModelId]:
         members += [model for model in (INITIAL, RAW, REGIONS, FEATURES) if model in single and model != plan.model]
     members = list(dict.fromkeys(members))
     if len(members) < 2:
-        raise InputError(f"eval.stack needs two models or more. Name them from: {listing(map(str, single), 20)}.")
+        other_way = " Or skip fewer baselines, or add eval.save=encoder." if settings.skip else ""
+        names = listing(map(str, single), 20)
+        raise InputError(f"eval.stack needs two models or more. Name them from: {names}.{other_way}")
     return members
 
 

@@ -53,8 +53,10 @@ def check_all(loaded: Config | Sweep, page: Path | None) -> list[str]:
     configs = [point.config for point in loaded.points] if isinstance(loaded, Sweep) else [loaded]
     first = check(configs[0], page)
     warnings = [*first.warnings, *(warning for config in configs[1:] for warning in check(config).warnings)]
-    print(*describe(first, forecast(first)), sep="\n", flush=True)
-    if len(configs) > 1:
+    table = forecast(first)
+    if table is not None:
+        print(*describe(first, table), sep="\n", flush=True)
+    if table is not None and len(configs) > 1:
         print(f"  That is the first of {len(configs)} runs. They share the stages that they have in common.")
     return list(dict.fromkeys(warnings))
 

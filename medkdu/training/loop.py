@@ -25,6 +25,10 @@ from medkdu.training.tensorboard import tensorboard_log
 _SECONDS_BETWEEN_READINGS = 2
 
 
+class StoppedError(TrainingError):
+    """By a signal."""
+
+
 class _Due(IntEnum):
     """What follows a step. Each includes those before it."""
 
@@ -113,7 +117,7 @@ def _take_steps(stepper: Stepper, checkpoints: Checkpoints, state: State) -> Non
             if due == _Due.STOP:
                 checkpoints.flush()  # while the signals are still caught
                 distributed.barrier()
-                raise TrainingError(
+                raise StoppedError(
                     f"{folder}: stopped by a signal, and saved at step {state.step}. Run it again to go on."
                 )
 

@@ -1,8 +1,9 @@
 """The forecast counts the work that the study then does. How near its times come is a benchmark's question."""
 
 import pytest
-from support import TINY, command, plan_tiny, run_tiny, same_tensors, stored_fit
+from support import TINY, command, plan_tiny, run_tiny, same_tensors, stored_fit, write_cohort
 
+import medkdu
 from medkdu.study.folder import RunFolder
 from medkdu.study.forecast import whole
 from medkdu.study.forecast.trials import Trend, Usage, bytes_in, grow
@@ -41,6 +42,23 @@ def test_the_disk_is_forecast_and_a_finished_stage_is_left_out(clean_root, finis
     stored_fit(plan, tmp_path)
     costs = whole.costs_of(plan, RunFolder(tmp_path), plan.fits, evaluates=False)
     assert {cost.checkpoints.parent.name for cost in costs if cost.checkpoints} == {"fold-1", "fold-2", "all-sites"}
+
+
+def test_given_weights_that_are_fine_tuned_or_trained_by_a_candidate_are_counted(clean_root, finished, tmp_path):
+    new_cohort = write_cohort(tmp_path / "data", {"delta": (6, 6), "eta": (6, 6)}, prefix="q", seed=1)
+    frozen = {"model__weights": finished, "train__epochs": 0, "prior__kind": "pca"}
+    assert "Fine-tuning" in whole.forecast(plan_tiny(new_cohort, **frozen, eval__finetune_epochs=1)).index
+    assert "Pretraining" in whole.forecast(plan_tiny(new_cohort, **frozen, select={"train.epochs": [0, 2]})).index
+
+
+def needs_a_whole_batch(z):
+    return z.flatten(1).topk(12, dim=0).values.mean()
+
+
+def test_a_method_that_fails_only_in_a_small_trial_still_passes_the_check(clean_root, monkeypatch, capsys):
+    monkeypatch.setattr("medkdu.study.forecast.networks._VALUES_IN_A_FIRST_TRIAL", 1)
+    medkdu.check(TINY, {"data.root": clean_root, "method": medkdu.Method.from_loss("top", needs_a_whole_batch)})
+    assert "There is no forecast" in capsys.readouterr().err
 
 
 def test_check_prints_it(clean_root, capsys):

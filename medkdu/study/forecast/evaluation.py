@@ -1,7 +1,6 @@
 """The costs of a study's probes, saved model and report."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -111,12 +110,11 @@ class EvaluationCosts:
         return Cost(_STAGE, count * usage.seconds, usage.memory)
 
     def _fine_tunings(self, split: Split, draws: list[Draw]) -> Iterator[Cost]:
-        """They take one view of a scan. With classes, a training on most of the scans comes first, to calibrate by."""
+        """With classes, a training on most of the scans comes first, to calibrate by."""
         plan, settings = self.plan, self.plan.config.eval
-        if not (self.trials and settings.finetune_epochs and plan.config.train.epochs):
+        if not (self.trials and settings.finetune_epochs):
             return
-        pace = self.trials.pretraining
-        pace = replace(pace, seconds_a_step=pace.seconds_a_step / plan.config.train.views)
+        pace = self.trials.fine_tuning
         for draw in draws:
             rows = round(draw.budget if draw.budget > 1 else draw.budget * split.train.sum())
             name = "finetune-all" if split.fold < 0 else fine_tuning_name(split, draw)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from medkdu.data.scans import Scans
 from medkdu.priors.base import LearnedPrior, Transform
@@ -20,8 +20,11 @@ from medkdu.recipe.schema import Config
 from medkdu.study.forecast.trials import Trend, Usage, bytes_in, grow, measure, scans_holding
 from medkdu.study.plan import Fit, Plan
 from medkdu.study.start import initial_network
+from medkdu.training import loop
+from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import read_log
 from medkdu.training.embedding import embed
+from medkdu.training.objectives import Objective
 
 _VALUES_IN_A_FIRST_TRIAL = 2**17
 _VALUES_IN_A_LARGE_SCAN = 2**19
@@ -58,6 +61,22 @@ class Encoding:
         return Usage(self.trend.seconds(scans), self.trend.largest.memory + features)
 
 
+class _ShrinkFeatures(Objective):
+    """It costs what fine-tuning does, and needs no labels."""
+
+    separable = True
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def encode(self, views: Tensor) -> Tensor:
+        return self.network(views[:, 0])
+
+    def losses(self, rows: Tensor, guidance: Tensor | None) -> dict[str, Tensor]:
+        return {"loss": rows.square().mean()}
+
+
 class NetworkTrials:
     """Each trial is run when its result is first needed, on the scans of the plan's last fit."""
 
@@ -81,7 +100,7 @@ class NetworkTrials:
 
         config = training.config
         batch_size = (config.prior.batch_size if method.vae(config) else None) or config.train.batch_size
-        return self._pace(train, batch_size, is_separable=bool(method.vae(config)))
+        return self._pace(train, self.fit.train, batch_size, is_separable=bool(method.vae(config)))
 
     @cached_property
     def prior_training(self) -> Pace:
@@ -94,7 +113,18 @@ class NetworkTrials:
             return source.fit(scans, folder, prior.modality)
 
         config = prior.source.config
-        return self._pace(train, config.prior.batch_size or config.train.batch_size, is_separable=True)
+        batch_size = config.prior.batch_size or config.train.batch_size
+        return self._pace(train, self.fit.train, batch_size, is_separable=True)
+
+    @cached_property
+    def fine_tuning(self) -> Pace:
+        training = self.plan.training
+
+        def train(config: Config, scans: Scans, folder: Path) -> None:
+            batches = Batches(scans, config.train.batch_size, config.seed, 1, training.augmentation)
+            loop.train(_ShrinkFeatures(initial_network(config, training.start)), batches, config.train, folder)
+
+        return self._pace(train, self.plan.scans, training.config.train.batch_size, is_separable=True)
 
     @cached_property
     def prior_encoding(self) -> Encoding | None:
@@ -133,9 +163,10 @@ class NetworkTrials:
         trend = grow(trial, least or scans_holding(_VALUES_IN_A_FIRST_TRIAL, scans.shape), len(scans))
         return Encoding(trend, widths[-1])
 
-    def _pace(self, train: Callable[[Config, Scans, Path], object], batch_size: int, is_separable: bool) -> Pace:
+    def _pace(
+        self, train: Callable[[Config, Scans, Path], object], scans: Scans, batch_size: int, is_separable: bool
+    ) -> Pace:
         """Train on one batch for a few epochs. The first warms up, and the log has the others' times."""
-        scans = self.fit.train
         batch_size = min(batch_size, len(scans))
         chunks = []
         disks = []

@@ -28,7 +28,7 @@ class TrainingCosts:
         """Candidates that differ only in their numbers, such as σ, share their trials."""
         config = plan.config
         work = [config.method, config.model, config.image, config.augment, config.prior.kind, config.prior.model]
-        work += [config.train.batch_size, config.train.views]
+        work += [config.train.batch_size, config.train.views, bool(config.train.epochs)]
         return self._trials.setdefault(repr(work), NetworkTrials(plan))
 
     def of_fits(self, plan: Plan, run: RunFolder, fits: Sequence[Fit]) -> Iterator[Cost]:

@@ -18,6 +18,7 @@ from medkdu.study.plan import Fit, Plan
 from medkdu.study.store import ENCODER
 from medkdu.training import agenda, distributed
 from medkdu.training.hardware import choose_hardware
+from medkdu.training.loop import StoppedError
 
 # A study that trains on fewer values than this, over all epochs, would take hardly longer than its forecast.
 _WORTH_A_FORECAST = 10**8
@@ -36,6 +37,16 @@ def costs_of(plan: Plan, run: RunFolder, fits: Sequence[Fit], evaluates: bool) -
     return costs
 
 
+def _costs_if_known(plan: Plan, run: RunFolder, fits: Sequence[Fit], evaluates: bool) -> list[Cost]:
+    try:
+        return costs_of(plan, run, fits, evaluates)
+    except StoppedError:
+        raise
+    except Exception as error:  # a user's own part may fail at a trial's small size, and work at the study's
+        say(f"There is no forecast, since a trial at a small size failed. {type(error).__name__}: {error}")
+        return []
+
+
 def by_stage(costs: Sequence[Cost], held: float) -> pd.DataFrame:
     """Return the seconds, and bytes of memory and disk, of each stage and of all. `held` is memory that stays."""
     table = pd.DataFrame(costs).groupby("stage", sort=False).agg({"seconds": "sum", "memory": "max", "disk": "sum"})
@@ -44,11 +55,11 @@ def by_stage(costs: Sequence[Cost], held: float) -> pd.DataFrame:
     return table
 
 
-def forecast(plan: Plan) -> pd.DataFrame:
-    """For a new run folder."""
+def forecast(plan: Plan) -> pd.DataFrame | None:
+    """For a new run folder. Return None if a trial fails."""
     nowhere = RunFolder(Path("a new run folder"))
-    costs = costs_of(plan, nowhere, plan.fits, evaluates=bool(plan.targets))
-    return by_stage(costs, psutil.Process().memory_info().rss)
+    costs = _costs_if_known(plan, nowhere, plan.fits, evaluates=bool(plan.targets))
+    return by_stage(costs, psutil.Process().memory_info().rss) if costs else None
 
 
 def describe(plan: Plan, table: pd.DataFrame) -> list[str]:
@@ -73,11 +84,13 @@ def showing_time_left(plan: Plan, run: RunFolder, fits: Sequence[Fit], until: St
     untrained = [fit for fit in plan.with_inner_fits(fits) if not (run.fit(fit.name) / ENCODER).exists()]
     config = plan.config
     views = sum(len(fit.train) for fit in untrained) * config.train.epochs * config.train.views
+    if evaluates:
+        views += len(plan.scans) * config.eval.finetune_epochs
     costs = []
     if distributed.leads() and views and views * math.prod(config.input_shape) >= _WORTH_A_FORECAST:
         say("Trying each stage in small, to tell the time left")
         with distributed.alone():
-            costs = costs_of(plan, run, fits, evaluates)
+            costs = _costs_if_known(plan, run, fits, evaluates)
     distributed.barrier()
     wanted = [cost for cost in costs if cost.stage in _STAGES_UNTIL.get(until, (cost.stage,))]
     with agenda.following([agenda.Task(cost.stage, cost.seconds, cost.checkpoints) for cost in wanted]):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-import medkdu
 from medkdu.tools.bench import processor
 from medkdu.tools.doctor.findings import Finding
 from medkdu.training import cores, workers
@@ -23,7 +22,7 @@ _ENOUGH_SHARED_MEMORY = 2**30
 def describe() -> dict[str, Any]:
     """Nothing in it names the user, the host or a folder."""
     return {
-        "medkdu": medkdu.__version__,
+        "medkdu": version("medkdu"),
         "python": platform.python_version(),
         **{name: version(name) for name in _LIBRARIES},
         "built_for_cuda": torch.version.cuda,
