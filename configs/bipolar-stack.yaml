@@ -1,4 +1,4 @@
-# Bipolar disorder against controls, by a stack of the encoder, voxels and regional volumes, as in ixi-vbm.
+# Bipolar disorder against controls, by a stack of the encoder, regional volumes, and voxels as ixi-vbm treats them.
 # It has not been run on real BHB or BIOBD.
 #   medkdu run bipolar-stack data.root=BIOBD pretrain_data.root=BHB --out runs/stack
 # With FreeSurfer's measures, add eval.features_table=FILE, and they join the stack.
@@ -13,5 +13,6 @@ augment:
 
 eval:
   mirror_raw: true
+  standardise_raw: true
   save: stack
   with_covariates: true
