@@ -143,7 +143,8 @@ class Cohort:
 
     def attributes(self, names: Sequence[str], key: str) -> pd.DataFrame:
         """Several such columns, indexed by id."""
-        return pd.DataFrame({name: self.values(name, key) for name in names}, self.samples.index).set_axis(self.ids)
+        table = pd.DataFrame({name: self.values(name, key) for name in names}, self.samples.index)
+        return table.set_axis(self.samples["id"].tolist())  # an index of numpy's strings would be five times as large
 
 
 def typed(column: pd.Series, places: Mapping[int, str], remedy: str, other_table: str = "") -> pd.Series:

@@ -54,7 +54,7 @@ class Features:
     seen: Seen = field(default_factory=Seen)
 
     def rows(self, ids: Sequence[str] | np.ndarray) -> np.ndarray:
-        positions = pd.Index(self.ids).get_indexer(pd.Index(ids))
+        positions = pd.Index(self.ids).get_indexer(pd.Index(np.asarray(ids).tolist()))
         if (positions < 0).any():
             raise KeyError(f"There are no features for {np.asarray(ids)[positions < 0][:5]}")
         is_every_row = np.array_equal(positions, np.arange(len(self.values)))

@@ -42,7 +42,7 @@ class ColumnsPrior(Prior):
         return found
 
     def given(self, cohort: Cohort) -> pd.DataFrame:
-        return self._tables[cohort.section].loc[cohort.ids]
+        return self._tables[cohort.section].loc[cohort.samples["id"].tolist()]
 
     def fit(self, train: Scans, folder: Path, modality: Modality) -> Transform:
         return lambda scans: encode(self.given(train.cohort), self.given(scans.cohort))

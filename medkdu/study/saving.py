@@ -39,6 +39,7 @@ from medkdu.training import embedding
 from medkdu.training.checkpoints import save_weights
 
 _SCANS_FOR_TEMPLATE = 1000
+_SCANS_FOR_REFERENCE = 50_000
 _NO_PEOPLE = (
     "The encoder was pretrained on files with no table, so the leak audit finds its images and their near-copies, and "
     "not other scans of the same people."
@@ -49,7 +50,9 @@ def write_encoder(plan: Plan, run: RunFolder) -> None:
     """For pretraining alone."""
     store = run.store(plan.fits[-1].name)
     network = stages.trained_network(store, plan.training)
-    _write_tensors(run.model, network, plan.scans, store.embedding().rows(plan.cohort.ids), _seen_in_pretraining(plan))
+    features = store.embedding().rows(plan.cohort.ids)
+    rows = np.arange(len(plan.scans))
+    _write_tensors(run.model, network, plan.scans, features, rows, _seen_in_pretraining(plan))
     write_json(
         run.model / "model.json", _describe_encoder(plan, plan.scans) | {"alerts": [*training_alerts(plan, run)]}
     )
@@ -73,7 +76,7 @@ def write_model(plan: Plan, run: RunFolder, results: Results, raw: Pixels | Voxe
         if is_tuned:
             _fine_tune(plan, final.predictor, network, features, store.folder / "finetune-all")
             features = embedding.embed(network, plan.scans, plan.config.train, "Embedding with the fine-tuned model")
-        _write_tensors(run.model, network, scans, features[split.train], seen)
+        _write_tensors(run.model, network, plan.scans, features, np.flatnonzero(split.train), seen)
     else:
         write_tensors(run.model / "seen.safetensors", *seen.stored())
     about = _describe_encoder(final.plan, scans) | _describe_probes(plan, lineup, final, scans, results)
@@ -113,10 +116,14 @@ def _architecture(config: Config) -> dict[str, Any]:
     return config.model.model_dump(exclude={"weights", "freeze"})
 
 
-def _write_tensors(folder: Path, network: nn.Module, scans: Scans, features: np.ndarray, seen: SeenHashes) -> None:
+def _write_tensors(
+    folder: Path, network: nn.Module, scans: Scans, features: np.ndarray, rows: np.ndarray, seen: SeenHashes
+) -> None:
+    """`rows` are those of `scans` and `features` that the model was fitted on."""
     save_weights(folder / "encoder.safetensors", network)
     write_tensors(folder / "seen.safetensors", *seen.stored())
-    reference = _reference(scans, features)
+    rows = np.sort(rows[scans.keys[rows].argsort()[:_SCANS_FOR_REFERENCE]])
+    reference = _reference(scans.take(rows), features[rows])
     reference["seen"] = seen.images
     reference["template_features"] = template_features(network, reference["template"])
     write_tensors(folder / "reference.safetensors", reference, {})
