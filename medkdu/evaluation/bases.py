@@ -17,7 +17,7 @@ from medkdu.evaluation.rows import Matrix, Rows, blocks
 LARGE = 2000
 # With more rows and more columns than this, finding every principal axis takes longer than fitting without them.
 WIDE = 3000
-_LEADING_AXES = 256
+_LEADING_AXES = 128
 
 
 @dataclass(frozen=True)

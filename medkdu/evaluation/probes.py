@@ -111,6 +111,9 @@ def fit_probe(
     learner = learner or Learner(_path, PENALTIES)
     penalties = learner.penalties
     large = len(features) > LARGE
+    wide = is_linear and is_wide(features)
+    if wide:  # the score changes little between neighbouring penalties, and each one costs seconds
+        penalties = penalties[::2]
     if not (is_linear and isinstance(features, Rows)):
         whole = features[:]
         features = whole.astype(np.float32 if large and whole.dtype != float else float, copy=False)
@@ -119,7 +122,7 @@ def fit_probe(
     for held in inner_folds(sites, subjects):
         if len(np.unique(truth[~held])) < 2:
             continue
-        if is_linear and is_wide(features) and sum(path[0].held.sum() for path in paths) >= _ENOUGH_ROWS_TESTED:
+        if wide and sum(path[0].held.sum() for path in paths) >= _ENOUGH_ROWS_TESTED:
             break
         tested = features[held]
         others = take(features, ~held) if is_linear else features[~held]
@@ -127,7 +130,8 @@ def fit_probe(
         scores: list[tuple[float, float]] = []
         for probe in learner.path(others, truth[~held], classes, standardise, penalties):
             trials.append(Trial(probe, held, tested))
-            scores.append(merit(truth[held], probe.decide(tested), sites[held], metric))
+            predicted = _decide_in_float32(probe, tested) if wide else probe.decide(tested)
+            scores.append(merit(truth[held], predicted, sites[held], metric))
             # Light penalties are the slowest to fit, so the search ends once they only do harm.
             if large and len(scores) > 3 and (np.array(scores[-2:]) < scores[-3]).all():
                 break
@@ -139,6 +143,12 @@ def fit_probe(
     if not classes:
         return probe
     return calibrate(probe, [trials[best] for trials in paths], truth, sites, metric)
+
+
+def _decide_in_float32(probe: Probe, features: np.ndarray) -> np.ndarray:
+    """As a linear probe's `decide`, without a scaled copy of the features."""
+    weight = probe.weight / probe.scale
+    return log_odds.decided(features @ weight.T.astype(np.float32) + (probe.bias - weight @ probe.mean))
 
 
 def calibrate(probe: Probe, trials: Sequence[Trial], truth: np.ndarray, sites: np.ndarray, metric: str) -> Probe:

@@ -49,4 +49,5 @@ def test_whoever_works_alone_has_every_core(ranks):
 
 def test_the_doctors_gradient_is_that_of_one_process(ranks):
     expected = gradients.gradient(gradients.SHAPES["2D"], Train(device="cpu", precision="fp32"))
-    assert (ranks[0]["doctor"] - expected).norm() < 0.02 * expected.norm()
+    for name, right in expected.items():
+        assert (ranks[0]["doctor"][name] - right).norm() < 0.02 * right.norm()

@@ -138,7 +138,8 @@ class NetworkTrials:
             return None
         if source.trained:
             return self._encoding(self.prior_training.trained)
-        return self._encoding(lambda scans: source.learn(scans, Path())(scans), least=2 * source.config.prior.dim)
+        # Learning takes a sample of the scans, and so costs little beside encoding them all.
+        return self._encoding(source.learn(self.fit.train.sample(2 * source.config.prior.dim), Path()))
 
     @cached_property
     def embedding(self) -> Encoding:
