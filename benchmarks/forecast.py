@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 
 from medkdu.console import quiet
-from medkdu.recipe.loading import load_recipe
+from medkdu.recipe.loading import load_recipe, parse_overrides
 from medkdu.recipe.schema import Config
 from medkdu.study import run, stages
 from medkdu.study.forecast import whole
@@ -68,7 +68,7 @@ def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def main(out: Path, recipe: str, keys: list[str]) -> None:
-    config = load_recipe(recipe, dict(key.split("=", 1) for key in keys))
+    config = load_recipe(recipe, parse_overrides(keys))
     table, took = in_a_fresh_process(forecast, config)
     seconds, memory = in_a_fresh_process(measure, config, out)
     rows = {f"{stage}, s": (table["seconds"].get(stage, 0), value) for stage, value in seconds.items()}

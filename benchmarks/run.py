@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from turns import take_turns, taking_turns
 
-from medkdu.recipe.loading import load_recipe
+from medkdu.recipe.loading import load_recipe, parse_overrides
 from medkdu.tools.bench import bench, peak_memory, summarise
 from medkdu.training.hardware import cpu_has_bf16
 
@@ -87,7 +87,7 @@ def training(peer: str, batch: int, side: int, recipe: str) -> dict[str, dict]:
 
 def medkdu_side(recipe: str, *keys: str) -> None:
     with taking_turns() as (end_turn, facts):
-        facts |= bench(load_recipe(recipe, dict(key.split("=", 1) for key in keys)), STEPS, WARMUP, end_turn)
+        facts |= bench(load_recipe(recipe, parse_overrides(keys)), STEPS, WARMUP, end_turn)
 
 
 def peer_side(name: str, root: str, batch: str, precision: str) -> None:
