@@ -5,7 +5,6 @@ python benchmarks/large_probes.py imagenet DIR [--rows N]
 """
 
 import argparse
-import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +12,7 @@ from threading import Event
 
 import numpy as np
 import psutil
+import torch
 from sklearn.metrics import roc_auc_score
 
 from medkdu.data.features import Features
@@ -20,6 +20,7 @@ from medkdu.evaluation.targets import Target
 from medkdu.evaluation.voxels import coordinates
 from medkdu.study.probing import fit_on
 from medkdu.study.splits import Split
+from medkdu.tools.bench import peak_memory
 
 SCANS = 10_000
 SITES = 70
@@ -55,7 +56,7 @@ def raw(folds: int) -> None:
         aucs.append(roc_auc_score(target.values[split.held_out], probe.decide(features[split.held_out])[:, 1]))
         del features
     minutes = (time.perf_counter() - started) / 60
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    peak = peak_memory(torch.device("cpu"))
     print(f"{folds} of {SITES} folds: {minutes:.1f} minutes, peak {peak:.2f} GiB, mean AUC {np.mean(aucs):.3f}")
 
 

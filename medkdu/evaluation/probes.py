@@ -88,8 +88,9 @@ def inner_folds(sites: np.ndarray, subjects: np.ndarray, count: int = INNER_FOLD
         count = max(count, math.ceil(len(groups) / _MOST_ROWS_HELD_OUT))
     assigned = assign_folds(groups, count)
     folds = np.array([assigned[group] for group in groups])
-    # In a large cohort, one fold of subjects is enough to choose by.
-    used = np.unique(folds)[: 1 if len(folds) > LARGE and not by_site else None]
+    used = np.unique(folds)
+    if len(folds) > LARGE and not by_site:  # one fold of subjects is then enough to choose by
+        used = used[:1]
     return [folds == fold for fold in used]
 
 
@@ -165,7 +166,10 @@ def calibrate(probe: Probe, trials: Sequence[Trial], truth: np.ndarray, sites: n
         counts = np.bincount(labels[rows], minlength=len(present))
         return np.zeros(len(present)) if metric == "accuracy" else np.log(counts.clip(1) / counts.sum())
 
-    held = np.flatnonzero(np.any([np.zeros(len(truth), bool), *(trial.held for trial in trials)], axis=0))
+    is_held = np.zeros(len(truth), bool)
+    for trial in trials:
+        is_held |= trial.held
+    held = np.flatnonzero(is_held)
     evidence = np.full((len(held), len(present)), np.nan)
     for trial in trials:
         logits = trial.probe.outputs(trial.features)[:, present] - log_prevalence(~trial.held)
@@ -175,7 +179,8 @@ def calibrate(probe: Probe, trials: Sequence[Trial], truth: np.ndarray, sites: n
         logits[~seen[labels[trial.held]]] = np.nan
         evidence[trial.held[held]] = logits
     has_evidence = ~np.isnan(evidence[:, 0])
-    tried, evidence = held[has_evidence], evidence[has_evidence]
+    tried = held[has_evidence]
+    evidence = evidence[has_evidence]
     overall = log_prevalence(np.ones(len(truth), bool))
     if len(np.unique(labels[tried])) < 2:
         return probe

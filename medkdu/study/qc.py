@@ -56,8 +56,8 @@ def check_all(loaded: Config | Sweep, page: Path | None) -> list[str]:
     table = forecast(first)
     if table is not None:
         print(*describe(first, table), sep="\n", flush=True)
-    if table is not None and len(configs) > 1:
-        print(f"  That is the first of {len(configs)} runs. They share the stages that they have in common.")
+        if len(configs) > 1:
+            print(f"  That is the first of {len(configs)} runs. They share the stages that they have in common.")
     return list(dict.fromkeys(warnings))
 
 

@@ -11,7 +11,7 @@ from medkdu.study.evaluate import fine_tuning_name
 from medkdu.study.folder import RunFolder
 from medkdu.study.forecast import probes
 from medkdu.study.forecast.networks import NetworkTrials
-from medkdu.study.forecast.trials import Cost, Usage
+from medkdu.study.forecast.trials import BYTES_A_FEATURE, Cost, Usage
 from medkdu.study.labels import ALL_LABELS, Draw, label_draws
 from medkdu.study.lineup import lineup_of, single_models
 from medkdu.study.mean_maps import scans_to_map
@@ -66,9 +66,9 @@ class EvaluationCosts:
         if model == SELECTED:
             settings = plan.config.eval
             fits *= len(plan.candidates) + (settings.finalists if settings.trial_epochs else 0)
-        rows = min(self.usual_rows, round(draw.budget if draw.budget > 1 else draw.budget * self.usual_rows))
+        rows = min(self.usual_rows, _labelled_rows(draw, self.usual_rows))
         width = self._width(model)
-        features = len(plan.scans) * width * np.float32().nbytes
+        features = len(plan.scans) * width * BYTES_A_FEATURE
         for target in plan.targets:
             if model == PRIOR and target.name in plan.supervised:
                 continue
@@ -116,7 +116,7 @@ class EvaluationCosts:
             return
         pace = self.trials.fine_tuning
         for draw in draws:
-            rows = round(draw.budget if draw.budget > 1 else draw.budget * split.train.sum())
+            rows = _labelled_rows(draw, split.train.sum())
             name = "finetune-all" if split.fold < 0 else fine_tuning_name(split, draw)
             trainings = {f"{name}-calibration": round(0.8 * rows)} if any(x.classes for x in plan.targets) else {}
             for folder, count in (trainings | {name: rows}).items():
@@ -144,3 +144,8 @@ class EvaluationCosts:
             passes = networks * scans_to_map(plan) * occlusion_passes(plan.config.image.shape)
             trend = self.trials.embedding.trend
             yield Cost("Report", trend.seconds(passes), trend.largest.memory)
+
+
+def _labelled_rows(draw: Draw, training_rows: int) -> int:
+    is_count = draw.budget > 1
+    return round(draw.budget if is_count else draw.budget * training_rows)

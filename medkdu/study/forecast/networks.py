@@ -17,7 +17,7 @@ from medkdu.data.scans import Scans
 from medkdu.priors.base import LearnedPrior, Transform
 from medkdu.priors.pretrained import PretrainedPrior
 from medkdu.recipe.schema import Config
-from medkdu.study.forecast.trials import Trend, Usage, bytes_in, grow, measure, scans_holding
+from medkdu.study.forecast.trials import BYTES_A_FEATURE, Trend, Usage, bytes_in, grow, measure, scans_holding
 from medkdu.study.plan import Fit, Plan
 from medkdu.study.start import initial_network
 from medkdu.training import loop
@@ -45,8 +45,9 @@ class Pace:
     trained: Any
 
     def seconds(self, scans: int, epochs: int) -> float:
-        batches = scans // self.batch_size or scans / self.batch_size
-        return epochs * batches * self.seconds_a_step
+        if scans < self.batch_size:  # an epoch is then one smaller batch
+            return epochs * scans / self.batch_size * self.seconds_a_step
+        return epochs * (scans // self.batch_size) * self.seconds_a_step
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Encoding:
     width: int
 
     def usage(self, scans: int) -> Usage:
-        features = 2 * scans * self.width * np.float32().nbytes  # as parts, and joined
+        features = 2 * scans * self.width * BYTES_A_FEATURE  # as parts, and joined
         return Usage(self.trend.seconds(scans), self.trend.largest.memory + features)
 
 

@@ -42,19 +42,30 @@ def probe_usage(rows: int, width: int, sites: int, target: Target, learner: Lear
     def trial(cells: int) -> Usage:
         own_width = min(width, cells // least_rows)
         features, signals = simulated_features(cells // own_width, own_width)
-        everyone = np.arange(len(features))
-        split = Split(0, everyone >= 0, everyone < 0, (everyone % sites).astype(str), everyone.astype(str))
+        split = _training_on_all(len(features), sites)
         return measure(partial(fit_on, split, _simulated_target(target, signals), features, learner=learner))
 
     trend = grow(trial, least_rows * least_width, rows * width)
     return Usage(trend.seconds(rows * width), min(trend.memory(rows * width), _MOST_BYTES_FOR_A_PROBE))
 
 
+def _training_on_all(rows: int, sites: int) -> Split:
+    """Return a split that holds nothing out, with a subject for each row and the sites in turn."""
+    subjects = np.arange(rows)
+    train = np.ones(rows, bool)
+    return Split(0, train, ~train, (subjects % sites).astype(str), subjects.astype(str))
+
+
+def _simulated_classes(signals: np.ndarray, count: int) -> np.ndarray:
+    """Return for each row which of the first `count` signals is strongest. They repeat if there are fewer."""
+    return np.resize(signals.T, (count, len(signals))).argmax(0)
+
+
 def _simulated_target(target: Target, signals: np.ndarray) -> Target:
     values = signals[:, 0]
     if target.classes:
         count = len(target.classes)
-        values = np.resize(signals.T, (count, len(signals))).argmax(0)
+        values = _simulated_classes(signals, count)
         values[:count] = np.arange(count)[: len(values)]
     return replace(target, values=values.astype(float))
 
@@ -63,7 +74,7 @@ def site_probe_usage(rows: int, width: int, sites: int) -> Usage:
     def trial(pairs: int) -> Usage:
         everyone = np.arange(math.isqrt(pairs))
         features, signals = simulated_features(len(everyone), min(width, 4 * len(everyone)))
-        own_sites = np.resize(signals.T, (sites, len(signals))).argmax(0).astype(str)
+        own_sites = _simulated_classes(signals, sites).astype(str)
         return measure(partial(site_accuracy, features, own_sites, everyone.astype(str)))
 
     trend = grow(trial, _FEWEST_ROWS**2, rows**2)
@@ -77,8 +88,7 @@ def voxels_usage(plan: Plan) -> Usage:
     def trial(count: int) -> Usage:
         raw = raw_of(scans.take(np.arange(count)), plan.config)
         assert raw is not None
-        everyone = np.arange(count)
-        return measure(partial(raw.features, Split(0, everyone >= 0, everyone < 0, everyone, everyone)))
+        return measure(partial(raw.features, _training_on_all(count, sites=1)))
 
     trend = grow(trial, 8, len(scans))
     unmeasured_products = len(scans) * (len(scans) - max(trend.tried)) * math.prod(scans.shape)

@@ -6,13 +6,13 @@ from medkdu.evaluation.model_ids import INITIAL, PRIOR, RANDOM
 from medkdu.priors.pretrained import PretrainedPrior
 from medkdu.study.folder import RunFolder
 from medkdu.study.forecast.networks import Encoding, NetworkTrials
-from medkdu.study.forecast.trials import Cost
+from medkdu.study.forecast.trials import BYTES_A_FEATURE, Cost
 from medkdu.study.keys import stages_of
+from medkdu.study.lineup import single_models
 from medkdu.study.plan import Fit, Plan
 from medkdu.study.selection import folder_of
 from medkdu.study.store import EMBEDDING, ENCODER, PRIOR_OF_TRAINING_SCANS
 
-_BYTES_A_FEATURE = 4
 # Two checkpoints hold the weights and about two moments of each. The stored encoder holds the weights once more.
 _WITH_THE_ENCODER = 7 / 6
 
@@ -55,11 +55,9 @@ class TrainingCosts:
                 yield from self.of_fits(own_plan, folder, [own_plan.fit_of(fit.folds[0] if fit.folds else -1)])
 
     def of_baselines(self, plan: Plan, run: RunFolder) -> Iterator[Cost]:
-        models = [RANDOM] if plan.training.has_random_baseline else []
-        if plan.training.start and plan.model != INITIAL:
-            models.append(INITIAL)
-        for model in models:
-            if not plan.skips(model) and not (run.fit(model.base) / EMBEDDING).exists():
+        for model in single_models(plan):
+            is_an_encoder_baseline = model in (INITIAL, RANDOM) and model != plan.model
+            if is_an_encoder_baseline and not (run.fit(model.base) / EMBEDDING).exists():
                 yield _embedding(plan, self.trials(plan).untrained_embedding, is_new=True)
 
     def _is_new(self, key: str) -> bool:
@@ -79,10 +77,10 @@ class TrainingCosts:
         rows = len(fit.train) + len(plan.scans)
         encoded = rows
         if isinstance(source, PretrainedPrior):  # which encodes each cohort once, for all fits
-            uncached = [scans for scans in plan.all_scans if not source.is_cached(scans.cohort, plan.modality)]
-            encoded = sum(map(len, uncached)) if self._is_new(repr(source.identity())) else 0
+            cohorts = [scans.cohort for scans in plan.all_scans] if self._is_new(repr(source.identity())) else []
+            encoded = sum(len(cohort) for cohort in cohorts if not source.is_cached(cohort, plan.modality))
         usage = trials.prior_encoding.usage(encoded)
-        yield Cost("Prior", usage.seconds, usage.memory, rows * trials.prior_encoding.width * _BYTES_A_FEATURE)
+        yield Cost("Prior", usage.seconds, usage.memory, rows * trials.prior_encoding.width * BYTES_A_FEATURE)
 
     def _pretraining(self, plan: Plan, run: RunFolder, fit: Fit, is_new: bool) -> Cost:
         config, method = plan.config, plan.training.method
@@ -96,4 +94,4 @@ class TrainingCosts:
 def _embedding(plan: Plan, encoding: Encoding, is_new: bool) -> Cost:
     rows = len(plan.scans) * (1 + plan.config.eval.probe_views)
     usage = encoding.usage(rows)
-    return Cost("Embedding", usage.seconds if is_new else 0, usage.memory, rows * encoding.width * _BYTES_A_FEATURE)
+    return Cost("Embedding", usage.seconds if is_new else 0, usage.memory, rows * encoding.width * BYTES_A_FEATURE)

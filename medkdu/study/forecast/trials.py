@@ -10,6 +10,8 @@ from threading import Event
 
 import psutil
 
+BYTES_A_FEATURE = 4
+
 _ENOUGH_SECONDS = 0.6
 _GROWTH = 4
 _SECONDS_BETWEEN_READINGS = 0.005
