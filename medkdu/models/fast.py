@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, conv3d, pad
 
+from medkdu.models import winograd
 from medkdu.models.dense import dense_block
 from medkdu.models.layout import layout_of, own_layers, submodules
 
@@ -28,6 +29,8 @@ def _patch(layer: Any, precision: str) -> None:
         layer.forward = partial(_folded_stem, layer)
     elif isinstance(layer, nn.Conv3d) and precision == "bf16":
         layer.forward = partial(_guarded_convolution, layer)  # type: ignore[method-assign]
+    elif winograd.suits(layer) and precision == "fp32":
+        layer.forward = partial(winograd.convolve, layer)
     for transition in submodules(layer, layout_of(layer).transitions):
         transition.forward = partial(_pool_first, transition)
     for block in submodules(layer, layout_of(layer).dense_blocks):
