@@ -4,11 +4,13 @@ They are scikit-learn's models. Knowing the features' variances lets L-BFGS star
 curvature, so that it needs tens of steps where scikit-learn's needs hundreds.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.sparse.linalg import LinearOperator, cg
+from threadpoolctl import ThreadpoolController
 
 from medkdu.evaluation.bases import Rotated
 
@@ -68,4 +70,24 @@ def fit_logistic(features: Rotated, labels: np.ndarray, penalty: float, start: n
     first = np.zeros((len(steps), width)) if start is None else start / steps
     exact = features.read(slice(1)).dtype == np.float64
     options = {"maxiter": _MOST_STEPS, "ftol": 1e-12 if exact else 1e-7, "gtol": 1e-6 if exact else 1e-4}
-    return minimize(objective, first.ravel(), jac=True, method="L-BFGS-B", options=options).x.reshape(-1, width) * steps
+    return _lbfgs(objective, first.ravel(), options).reshape(-1, width) * steps
+
+
+def _lbfgs(
+    objective: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, options: dict[str, float]
+) -> np.ndarray:
+    """Only the objective gets several threads. SciPy's own would spin after each step, on the cores that it needs."""
+    blas = _blas_libraries()
+    threads = max((library["num_threads"] for library in blas.info()), default=1)
+
+    def on_all_threads(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        with blas.limit(limits=threads):
+            return objective(weights)
+
+    with blas.limit(limits=1):
+        return minimize(on_all_threads, start, jac=True, method="L-BFGS-B", options=options).x
+
+
+@cache
+def _blas_libraries() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")

@@ -7,7 +7,7 @@ Gram matrix gives coordinates, at most one per training scan, on which a probe e
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.linalg import cholesky, solve_triangular
+from scipy.linalg import cho_factor, solve_triangular
 
 from medkdu.evaluation import bases
 
@@ -29,28 +29,32 @@ def coordinates(gram: np.ndarray, train: np.ndarray) -> np.ndarray:
 
     The basis is that of their principal axes. For a large cohort it is Cholesky's, which is far quicker to find.
     """
-    products = _centred(gram, train)
     if train.sum() <= bases.WIDE:
+        products = _centred(gram, train, np.ones_like(train))
         return products @ _principal_axes(products[train])
-    upper = _factorised(products[train])
-    found = np.empty(products.shape, np.float32)
-    found[train] = upper.T
-    found[~train] = solve_triangular(upper, products[~train].T, trans="T", check_finite=False).T
+    upper = _factorised(_centred(gram, train, train))
+    found = np.zeros((len(train), len(upper)), np.float32)
+    for position, row in enumerate(np.flatnonzero(train)):
+        found[row, : position + 1] = upper[: position + 1, position]
+    found[~train] = solve_triangular(upper, _centred(gram, train, ~train).T, trans="T", check_finite=False).T
     return found
 
 
 def as_sums_of_scans(gram: np.ndarray, train: np.ndarray, directions: np.ndarray) -> np.ndarray:
     """Return `directions` (count, coordinates) as weights (training scans, count) of the centred training scans."""
-    products = _centred(gram, train)[train]
+    products = _centred(gram, train, train)
     if train.sum() <= bases.WIDE:
         return _principal_axes(products) @ directions.T
     return solve_triangular(_factorised(products), directions.T, check_finite=False)
 
 
-def _centred(gram: np.ndarray, train: np.ndarray) -> np.ndarray:
-    products = gram.compress(train, axis=1)
-    products -= train / train.sum() @ products
-    products -= products.mean(1, keepdims=True)
+def _centred(gram: np.ndarray, train: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return the inner products of `rows` with the training scans, once the mean of those is taken from all."""
+    with_the_mean = gram @ (train / train.sum())
+    offsets = with_the_mean[train] - with_the_mean[train].mean()
+    products = np.empty((rows.sum(), train.sum()))
+    for position, row in enumerate(np.flatnonzero(rows)):  # a row stays in the CPU's cache, and the matrix would not
+        products[position] = gram[row][train] - offsets - with_the_mean[row]
     return products
 
 
@@ -61,6 +65,6 @@ def _principal_axes(products: np.ndarray) -> np.ndarray:
 
 
 def _factorised(products: np.ndarray) -> np.ndarray:
-    """Return the upper triangle U of `products` = UᵀU, in their place."""
+    """Return the upper triangle U of `products` = UᵀU, in their place. What lies below it is left as it was."""
     products[np.diag_indices_from(products)] += _JITTER * np.diag(products).mean()
-    return cholesky(products.T, overwrite_a=True, check_finite=False)
+    return cho_factor(products.T, overwrite_a=True, check_finite=False)[0]
