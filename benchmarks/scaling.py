@@ -2,7 +2,7 @@
 
 The images are noise. The probes get simulated features of a ResNet18's width, which carry some of each finding.
 
-python benchmarks/scaling.py DIR
+python benchmarks/scaling.py DIR [IMAGES ...]
 """
 
 import io
@@ -108,7 +108,7 @@ def measure(home: Path, train: bool) -> str:
 
 
 if __name__ == "__main__":
-    for count in (22_400, 224_000):
+    for count in map(int, sys.argv[2:] or (22_400, 224_000)):
         write_tree((home := Path(sys.argv[1], str(count))) / "data", count)
         for work in (partial(measure, train=False), partial(measure, train=True), evaluate):
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:

@@ -35,7 +35,7 @@ class TrainingCosts:
         keys = {(stage.fit, stage.kind): stage.key for stage in stages_of(plan)}
         for fit in plan.with_inner_fits(fits):
             folder = run.fit(fit.name)
-            if plan.prior and (plan.training.uses_prior or not plan.skips(PRIOR)):
+            if _fits_prior(plan):
                 is_new = self._is_new(keys[fit.name, "prior"])
                 if is_new and not (folder / PRIOR_OF_TRAINING_SCANS).exists():
                     yield from self._prior(plan, run, fit)
@@ -85,10 +85,15 @@ class TrainingCosts:
     def _pretraining(self, plan: Plan, run: RunFolder, fit: Fit, is_new: bool) -> Cost:
         config, method = plan.config, plan.training.method
         pace = self.trials(plan).pretraining
-        is_the_prior = plan.prior is not None and plan.prior.source.folder_name == method.folder_name(config)
+        prior = plan.prior if _fits_prior(plan) else None
+        is_the_prior = prior is not None and prior.source.folder_name == method.folder_name(config)
         seconds = pace.seconds(len(fit.train), method.epochs(config)) if is_new and not is_the_prior else 0
         folder = run.fit(fit.name) / method.folder_name(config)
         return Cost("Pretraining", seconds, pace.memory, pace.disk * _WITH_THE_ENCODER, folder)
+
+
+def _fits_prior(plan: Plan) -> bool:
+    return plan.prior is not None and (plan.training.uses_prior or not plan.skips(PRIOR))
 
 
 def _embedding(plan: Plan, encoding: Encoding, is_new: bool) -> Cost:
