@@ -1,8 +1,11 @@
 """Messages and progress bars, all on standard error."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -29,6 +32,25 @@ def quiet(wanted: bool) -> Iterator[None]:
         yield
     finally:
         _console.quiet = before
+
+
+@cache
+def _spare_stream() -> TextIO:
+    """It is never closed, since another thread may be writing to it."""
+    return os.fdopen(os.dup(2), "w", encoding=getattr(sys.__stderr__, "encoding", None), errors="backslashreplace")
+
+
+@contextmanager
+def on_a_copy_of_stderr() -> Iterator[int]:
+    """Yield a copy of file descriptor 2. Messages and bars go there, so that the original can be silenced."""
+    copy = _spare_stream()
+    os.dup2(2, copy.fileno(), inheritable=False)
+    if _console.file is sys.__stderr__:
+        _console.file = copy
+    try:
+        yield copy.fileno()
+    finally:
+        _console.file = None  # type: ignore[assignment]  # which follows sys.stderr again
 
 
 def log(message: str) -> None:

@@ -29,6 +29,7 @@ _LONG_HEADER = "medkdu.header"
 # This encoding fits all bytes. Tried last, it marks a file that is no text, and keeps the decoder from guessing.
 _ANY_BYTES = "iso-8859-1"
 _DOS_END_OF_FILE = "\x1a"
+_LONGEST_POINTER = 1024
 
 
 def _scratch_beside(path: Path) -> Path:
@@ -102,14 +103,18 @@ def write_text(path: Path, text: str) -> None:
 
 def read_text(path: Path, most: int = limits.TABLE_BYTES) -> str:
     """Return a user's text file, which may be in UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    from bs4 import UnicodeDammit
-
     try:
         if path.stat().st_size > most or path.is_char_device():
             raise InputError(f"{path}: the file is past the limit of {most / 2**20:.0f} MiB. Check the path.")
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
+    return decode_text(path, raw)
+
+
+def decode_text(path: Path, raw: bytes) -> str:
+    from bs4 import UnicodeDammit
+
     if not raw:
         return ""  # for which UnicodeDammit would log a warning
 
@@ -121,8 +126,28 @@ def read_text(path: Path, most: int = limits.TABLE_BYTES) -> str:
     return text.rstrip(_DOS_END_OF_FILE)
 
 
+def require_fetched(path: Path) -> None:
+    """Refuse what stands in for a file until it is downloaded: a link that leads nowhere, or a pointer file."""
+    annex = "Run `datalad get` or `git annex get` on it."
+    try:
+        if path.is_symlink() and not path.exists():
+            target = path.readlink()
+            if "annex/objects" in target.as_posix():
+                raise InputError(f"{path}: this is a DataLad or git-annex link, and its file was not fetched. {annex}")
+            raise InputError(f"{path}: this is a link to {target}, which does not exist. Fetch or mount that file.")
+        is_small = path.is_file() and path.stat().st_size < _LONGEST_POINTER
+        start = path.read_bytes() if is_small else b""
+    except OSError:  # which its reader will meet too, and name
+        return
+    if start.startswith(b"/annex/objects/"):
+        raise InputError(f"{path}: this is a DataLad or git-annex pointer, and its file was not fetched. {annex}")
+    if start.startswith(b"version https://git-lfs."):
+        raise InputError(f"{path}: this is a Git LFS pointer, and its file was not fetched. Run `git lfs pull`.")
+
+
 def open_array(path: Path) -> np.ndarray:
     """Memory-map an .npy file. Nothing is unpickled."""
+    require_fetched(path)
     try:
         return np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, OverflowError) as error:

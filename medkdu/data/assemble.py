@@ -1,31 +1,41 @@
 """Builds a `Cohort` from tables: finds the columns, applies the site file, and checks the rows."""
 
-import re
-from collections.abc import Mapping
-from difflib import SequenceMatcher
-from itertools import combinations
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
 
+from medkdu.data import alike_sites
 from medkdu.data.cohort import Cohort
-from medkdu.data.sites import SiteFile, canonical_names, load_site_file, recognise
-from medkdu.data.spelling import header_key, is_missing, person_key, site_key, tidy, usual_spellings, value_key
-from medkdu.data.tables import ROLES, each, find_column, need_column
+from medkdu.data.completing import completed
+from medkdu.data.people import NAMES_PEOPLE, doubts_about_people, looks_like_an_id, with_rescans_as_one
+from medkdu.data.sessions import with_sessions
+from medkdu.data.sites import SiteFile, canonical_names, is_shipped, load_site_file, recognise
+from medkdu.data.spelling import header_key, is_missing, site_key, tidy, usual_spellings, value_key
+from medkdu.data.tables import ROLES, Table, each, find_column, need_column, read_with_notes
 from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
 from medkdu.recipe.schema import Columns, Data
 
-NAMES_PEOPLE = re.compile(r"(sub(j|ject)?|pat(ient)?|pt|participant|person)_?(id|no|nr|num|number|code|name|key)?|mrn")
+
+def read_whole_table(section: str, data: Data, path: Path) -> Table:
+    """Return a cohort's table with what BIDS's sessions files, `data.join` and `data.extract` add to it."""
+    table = read_with_notes(path)
+    if not data.stack:
+        columns = site_settings(data)[2]
+        stated = {role: [getattr(columns, role)] if getattr(columns, role) else names for role, names in ROLES.items()}
+        roles = {role: find_column(table.cells, *names) for role, names in stated.items()}
+        table = with_sessions(table, data.folder, roles)
+    return completed(section, data, table)
 
 
-def assemble(section: str, data: Data, tables: Mapping[Path, pd.DataFrame]) -> Cohort:
+def assemble(section: str, data: Data, tables: Sequence[Table]) -> Cohort:
     """`samples` also gets table and item, each row's file and its position there, for a layout to use."""
     label, site_file, columns = site_settings(data)
-    samples = pd.concat([identify(path, cells, columns, section) for path, cells in tables.items()], ignore_index=True)
+    samples = pd.concat([identify(table.path, table.cells, columns, section) for table in tables], ignore_index=True)
     if data.sites == "auto":
         return assemble(section, data.model_copy(update={"sites": recognise(samples["site"])}), tables)
-    source = listing(tables, 3)
-    cells = pd.concat(tables.values(), ignore_index=True).fillna("")
+    source = listing((table.path for table in tables), 3)
+    cells = pd.concat([table.cells for table in tables], ignore_index=True).fillna("")
     declared = set(map(value_key, data.missing))
 
     def blank(text: str) -> bool:
@@ -38,9 +48,16 @@ def assemble(section: str, data: Data, tables: Mapping[Path, pd.DataFrame]) -> C
             names = canonical_names(groups, value_key)
             cells[column] = [names.get(value_key(x), x) if isinstance(x, str) else x for x in cells[column]]
 
-    cohort = _exclude(Cohort(section, data, source, samples, cells, site_file), label)
+    notes = tuple(note for table in tables for note in table.notes)
+    cohort = _exclude(Cohort(section, data, source, samples, cells, site_file, notes), label)
+    cohort = cohort.without([fault for table in tables for fault in table.faults])
     cohort = cohort.sifted(_check_ids).sifted(lambda rest: name_sites(rest, label))
-    return cohort.take(cohort.ids.argsort()).warn(*_doubtful_subjects(cohort))
+    cohort = cohort.take(cohort.ids.argsort())
+    first = tables[0]
+    if not first.path.is_dir():  # in a listing of a folder, medkdu has named the subjects itself
+        cohort = with_rescans_as_one(cohort, is_stated=columns.subject is not None)
+    roles = {role: role_column(first.path, first.cells, columns, role, section) for role in ROLES}
+    return cohort.warn(*doubts_about_people(cohort, roles))
 
 
 def site_settings(data: Data) -> tuple[str, SiteFile, Columns]:
@@ -119,27 +136,29 @@ def name_sites(cohort: Cohort, label: str) -> Cohort:
         ),
     )
     samples["site"] = sites
-    alike = [] if declared else [pair for pair in combinations(sorted(set(sites)), 2) if _misspelt(*pair)]
-    return cohort.warn(
-        *(
+    return cohort.warn(*doubts_about_sites(sites, cohort.site_file, label))
+
+
+def doubts_about_sites(sites: Sequence[str], site_file: SiteFile, label: str) -> Iterator[str]:
+    """Yield a warning for sites that may be one hospital. A site file vouches for its spellings."""
+    for a, b in [] if site_file.sites else alike_sites.misspelt(sites):
+        yield (
             f'The sites "{a}" and "{b}" are spelled alike. If they are one hospital it leaks across folds: '
             "correct the table, or give an alias in a site file."
-            for a, b in alike
         )
-    )
-
-
-def _misspelt(a: str, b: str) -> bool:
-    a, b = site_key(a), site_key(b)
-    numbered = a[:-1] == b[:-1] or [*filter(str.isdigit, a)] != [*filter(str.isdigit, b)]
-    return not numbered and SequenceMatcher(None, a, b).ratio() > 0.82
+    for names in [] if is_shipped(label) else alike_sites.samples_of_one_place(sites):
+        if len({site_file.folds.get(name, name) for name in names}) > 1:
+            yield (
+                f"The sites {listing(names)} may be one hospital, which would leak across folds. If so, keep one in a "
+                f'site file and give the others as its spellings: "{names[0]}": ["{names[1]}"].'
+            )
 
 
 def _check_ids(cohort: Cohort) -> Cohort:
     samples = cohort.samples
     unnamed = samples[(samples["id"] == "") | (samples["participant"] == "")]
     refuse_rows("Ids", (([x], f"{x}: the id is missing. Fill it in, or remove the row.") for x in unnamed["where"]))
-    remedy = "Remove the repeat, or add a session column if the person was scanned more than once."
+    remedy = _remedy_for_repeated_ids(cohort) if samples["id"].duplicated().any() else ""
     refuse_rows(
         "Ids",
         (
@@ -150,13 +169,9 @@ def _check_ids(cohort: Cohort) -> Cohort:
     return cohort
 
 
-def _doubtful_subjects(cohort: Cohort) -> list[str]:
-    subjects = cohort.samples.drop_duplicates("subject")
-    alike = subjects[subjects["participant"].map(person_key).duplicated(keep=False)]
-    if alike.empty:
-        return []
-    names = sorted(alike["subject"], key=lambda name: (person_key(name.rpartition("/")[2]), name))
-    return [
-        f"{cohort.source}: these ids are alike, and count as different people: {listing(names)}. "
-        f"If the study column names visits and not cohorts, set {cohort.section}.columns.study=none."
-    ]
+def _remedy_for_repeated_ids(cohort: Cohort) -> str:
+    remedy = "Remove the repeat, or add a session column if the person was scanned more than once."
+    for name, column in cohort.cells.items():
+        if looks_like_an_id(name) and column.notna().all() and column.is_unique:
+            return f'{remedy} If "{name}" names the scans, set {cohort.section}.columns.id="{name}".'
+    return remedy

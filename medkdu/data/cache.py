@@ -38,6 +38,14 @@ from medkdu.recipe.schema import Config
 
 # Part of the folders' names. Raise it whenever a shard's JSON changes.
 _INDEX_VERSION = 2
+# Part of the key of all that is kept of images. Raise it whenever a correction changes what is read from some files.
+READERS_VERSION = 2
+_IN_SEVERAL_FILES = (
+    (".hdr", ".img", ".hdr.gz", ".img.gz", ".mat"),
+    (".par", ".rec"),
+    (".head", ".brik", ".brik.gz"),
+    (".mhd", ".nhdr", ".raw", ".zraw", ".raw.gz"),
+)
 _SHARD_BYTES = 2**26
 _SHARD_IMAGES = 2048
 # Held while a shard is written. So whoever holds it knows that any half-written shard is a killed run's.
@@ -97,18 +105,24 @@ def _as_bytes(piece: object) -> bytes:
 
 def stamp(path: Path) -> str:
     """Return text that changes whenever the file does."""
-    if path.is_dir():  # a DICOM series
-        parts = sorted(path.rglob("*"))
-    elif path.suffix in (".hdr", ".img"):  # one image in two files
-        parts = [path.with_suffix(".hdr"), path.with_suffix(".img")]
-    else:
-        parts = [path]
     words = [str(path)]
-    for part in parts:
+    for part in _files_of_one_image(path):
         with suppress(OSError):
             stat = part.stat()
             words.append(f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}")
     return " ".join(words)
+
+
+def _files_of_one_image(path: Path) -> list[Path]:
+    if path.is_dir():  # a DICOM series
+        return sorted(path.rglob("*"))
+    for suffixes in _IN_SEVERAL_FILES:
+        for suffix in suffixes:
+            if path.name.lower().endswith(suffix):
+                stem = path.name[: -len(suffix)]
+                spellings = [*suffixes, *(each.upper().replace(".GZ", ".gz") for each in suffixes)]
+                return [path, *(path.with_name(stem + spelling) for spelling in spellings)]
+    return [path]
 
 
 def source_keys(cohort: Cohort) -> list[str]:
@@ -166,7 +180,8 @@ def prepare(cohort: Cohort, modality: Modality, config: Config) -> Scans:
 
 def _image_folder(cohort: Cohort, modality: Modality, config: Config) -> Path:
     """Return the folder for the images of one cohort under one preprocessing."""
-    key = cache_key(_INDEX_VERSION, config.modality, modality.version, cohort.data.folder, settings_key(config, cohort))
+    versions = (_INDEX_VERSION, READERS_VERSION, modality.version)
+    key = cache_key(*versions, config.modality, cohort.data.folder, settings_key(config, cohort))
     return cache_folder(config) / "images" / key
 
 

@@ -17,7 +17,7 @@ Files = Path | tuple[Path, ...]
 # The files of one sample, by channel. A channel may have none, or too many.
 Group = dict[str, list[Path]]
 
-_EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,4}(\.gz)?$")
+_EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,4}(\.gz|\.bz2)?$")
 # CAT12 puts the tissue straight before the scan's name, as in mwp1sub-01_T1w.nii.
 CAT12_PREFIX = re.compile(r"^(s\d*)?m?0?wp[123]")
 # Two contrasts of one visit are often acquired differently.

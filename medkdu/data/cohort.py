@@ -1,7 +1,6 @@
 """A checked table of samples."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,14 +11,10 @@ import pandas as pd
 
 from medkdu.data.channels import Files
 from medkdu.data.sites import SiteFile
-from medkdu.data.spelling import as_number
-from medkdu.data.tables import each, find_column, need_column, unify
-from medkdu.errors import Problem, ProblemsError, refuse_rows
+from medkdu.data.tables import find_column, need_column, unify
+from medkdu.data.values import typed
+from medkdu.errors import Problem, ProblemsError
 from medkdu.recipe.schema import Data
-
-# Codes that stand for "not recorded" in many clinical tables.
-_CODES = (-1, -9, -99, -999, -9999, -99999, 999, 9999, 99999)
-_LIKE_A_NUMBER = re.compile(r"[-+−]?[\d.,' ]*\d.{0,8}")
 
 
 @dataclass(frozen=True)
@@ -145,33 +140,3 @@ class Cohort:
         """Several such columns, indexed by id."""
         table = pd.DataFrame({name: self.values(name, key) for name in names}, self.samples.index)
         return table.set_axis(self.samples["id"].tolist())  # an index of numpy's strings would be five times as large
-
-
-def typed(column: pd.Series, places: Mapping[int, str], remedy: str, other_table: str = "") -> pd.Series:
-    """Floats or text. A stray word among numbers is refused, since it would turn them into categories.
-
-    `other_table` names the file that holds the column, where that is not the one in `places`.
-    """
-    present = column.dropna().astype(str)
-    numbers = each(present, as_number).astype(float)
-    numeric = each(present, lambda text: bool(_LIKE_A_NUMBER.fullmatch(text))).astype(bool) | numbers.notna()
-    if numbers.isna().any() and numeric.mean() <= 0.5:
-        return column
-
-    named = f'column "{column.name}" of {other_table}' if other_table else f'column "{column.name}"'
-
-    def refuse(rows: pd.Index, cause: str, quote: str = "") -> None:
-        problems = [
-            ([places[row]], f"{places[row]}: {quote}{present[row]}{quote} in {named} {cause}. {remedy}") for row in rows
-        ]
-        refuse_rows("Bad values", problems)
-
-    refuse(present.index[~np.isfinite(numbers)], "is not a plain number such as 1234.5", '"')
-    usual = numbers[~numbers.isin(_CODES)]
-    if usual.nunique() > 1:
-        span = usual.max() - usual.min()
-        odd = (numbers < usual.min() - span) | (numbers > usual.max() + span)
-        if column.name == "age" and usual.median() > 5:
-            odd |= (numbers < 0) | ((numbers > 130) & (usual.quantile(0.9) < 110))
-        refuse(numbers.index[odd], "looks like a code, not a value")
-    return numbers.reindex(column.index)

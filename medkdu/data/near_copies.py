@@ -25,7 +25,7 @@ from medkdu.errors import InputError
 from medkdu.files import read_tensors, write_tensors
 
 # Part of the names of cached results. Raise it whenever `search` changes its output.
-_VERSION = 1
+_VERSION = 2
 _NEIGHBOURS = 32
 # The partial correlation from which two images are copies. Chance reaches less far where an image has
 # many points, as a volume does, and a full list of neighbours to be judged against.
@@ -38,6 +38,9 @@ _LEAST_COSINE = 0.6
 _CLOSER = 500
 # So are two whose squared distance is no more than rounding to 8 bits gives.
 _ROUNDING = 1e-3
+# Where a whole cohort lies that close together, as phantoms do, copies must be closer than its other pairs.
+_LEAST_ROUNDING = 1e-4
+_FEWEST_FOR_A_SPREAD = 8
 _RIDGE = 1e-5
 _MOST_ROUNDS = 3
 _NO_NUISANCE = np.empty((0, sketches.LENGTH))
@@ -161,6 +164,10 @@ def search(vectors: np.ndarray, shape: tuple[int, ...], nuisance: np.ndarray = _
 def _search_once(vectors: np.ndarray, count: int, threshold: float, nuisance: np.ndarray) -> Search:
     sample = vectors[:: math.ceil(len(vectors) / 1024)].astype(np.float32)
     typical = np.median(sample, axis=0)
+    rounding = _ROUNDING
+    if len(vectors) >= _FEWEST_FOR_A_SPREAD:
+        spread = np.median(np.square(sample - typical).sum(axis=1))
+        rounding = float(np.clip(spread / 4, _LEAST_ROUNDING, _ROUNDING))
     neighbours = nearest_neighbours(vectors, sample.mean(axis=0), count)
     # The mean of a few images is no place to look from: it lies between a copy and its original.
     least_cosine = _LEAST_COSINE if len(vectors) > 100 else -np.inf
@@ -168,7 +175,9 @@ def _search_once(vectors: np.ndarray, count: int, threshold: float, nuisance: np
     likeness = []
     for row in np.flatnonzero(neighbours.cosines[:, 0] >= least_cosine):
         others = neighbours.rows[row]
-        copies = _copies_among(vectors[row].astype(float), vectors[others].astype(float), typical, nuisance, threshold)
+        image = vectors[row].astype(float)
+        limit = np.square(image - typical).sum() / _CLOSER + rounding
+        copies = _copies_among(image, vectors[others].astype(float), limit, nuisance, threshold)
         for place, correlation in copies.items():
             pairs.append((row, others[place]))
             likeness.append(correlation)
@@ -176,11 +185,13 @@ def _search_once(vectors: np.ndarray, count: int, threshold: float, nuisance: np
 
 
 def _copies_among(
-    image: np.ndarray, others: np.ndarray, typical: np.ndarray, nuisance: np.ndarray, threshold: float
+    image: np.ndarray, others: np.ndarray, limit: float, nuisance: np.ndarray, threshold: float
 ) -> dict[int, float]:
-    """Return the likeness of each of an image's neighbours that is its copy, by its place in `others`."""
+    """Return the likeness of each of an image's neighbours that is its copy, by its place in `others`.
+
+    Within the squared distance `limit`, a neighbour is a copy whatever the others are.
+    """
     distances = np.square(others - image).sum(axis=1)
-    limit = np.square(image - typical).sum() / _CLOSER + _ROUNDING
     order = np.argsort(distances, kind="stable")
     # A few links hold a crowd of copies together, and keep the list of pairs short.
     certain = order[distances[order] <= limit][:4]

@@ -56,6 +56,10 @@ def load_site_file(name: str) -> tuple[str, SiteFile]:
     return label, validate(SiteFile, read_yaml(path), label)
 
 
+def is_shipped(label: str) -> bool:
+    return label in (f"sites/{path.name}" for path in shipped("sites").values())
+
+
 def recognise(sites: Iterable[str]) -> str | None:
     """The shipped site file that knows more than half of these sites, if there is one."""
     keys = set(map(site_key, sites))

@@ -9,10 +9,12 @@ _MISSING = {"", "n/a", "na", "nan", "#n/a", "null", "<na>", "-", "–", "—", "
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 # A typesetter's minus, and the full-width signs of East Asian keyboards. Python reads their digits by itself.
 _PLAIN_SIGNS = str.maketrans("−－＋．", "--+.")
+_SYNONYMS = {"female": "f", "woman": "f", "women": "f", "male": "m", "man": "m", "men": "m"}
+_SYNONYMS |= {"yes": "y", "true": "y", "no": "n", "false": "n"}
 
 TRAINING_SPLITS = ("train", "training", "unlabelled", "unlabeled")
 # The first of these groups that a table has is the one that is scored.
-TESTING_SPLITS = (("test", "testing"), ("valid", "val", "validation"))
+TESTING_SPLITS = (("test", "testing"), ("valid", "val", "validation", "validate"))
 
 
 def tidy(text: str) -> str:
@@ -35,6 +37,23 @@ def as_number(text: str) -> float | None:
 def value_key(text: str) -> str:
     """Equal for `F` and `f `, and for `1` and `1.0`."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", tidy(text).casefold())
+
+
+def meaning_key(text: str) -> str:
+    """As `value_key`, and equal for `F` and `female`, and for `y` and `Yes`."""
+    key = value_key(text)
+    return _SYNONYMS.get(key, key)
+
+
+def words_of(header: str) -> list[str]:
+    """Return the words of `PatientAge` or `Age at scan (y)`, in small letters."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", tidy(header))
+    return re.findall(r"[^\W\d_]+", spaced.casefold())
+
+
+def is_sex(header: str) -> bool:
+    words = words_of(header)
+    return bool({"sex", "gender", "ptgender"} & set(words)) or words in (["m", "f"], ["f", "m"])
 
 
 def header_key(text: str) -> str:

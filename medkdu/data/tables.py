@@ -1,25 +1,25 @@
-"""Reads CSV, TSV and xlsx tables as people save them."""
+"""Reads tables as people save them: finds the header, and gives every cell as text."""
 
-import csv
-import io
 import re
-import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import closing
-from itertools import islice
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import pandas as pd
 
-from medkdu import limits
+from medkdu.data import table_files
+from medkdu.data.ages import as_years, is_age, is_capped
 from medkdu.data.number_formats import plain_numbers
+from medkdu.data.odd_rows import Rows, without_odd_rows
 from medkdu.data.spelling import as_number, header_key, is_missing, tidy, usual_spellings, value_key
-from medkdu.errors import InputError, did_you_mean, listing
-from medkdu.files import read_text
+from medkdu.data.table_files import Sheet
+from medkdu.errors import InputError, Problem, did_you_mean, listing
 
-SUFFIXES = (".tsv", ".csv", ".xlsx")
+USUAL_SUFFIXES = (".tsv", ".csv", ".xlsx")
+SUFFIXES = (".tsv", ".csv", *table_files.WORKBOOKS, *table_files.COMPRESSED_TEXT, *table_files.FRAMES)
 
 # The headers that each role is found under when the recipe names none, best first.
 ROLES = {
@@ -34,38 +34,65 @@ ROLES = {
 _NAMING = {name for names in ROLES.values() for name in names}
 _STANDARD = (_NAMING | {"age", "sex", "diagnosis"}) - {"sitexacq"}
 
-_DELIMITERS = ",\t;|"
-_ROWS_FOR_DELIMITER = 200
 _ROWS_FOR_HEADER = 30
-_CELLS_A_SHEET_ROW_COSTS = 20  # even an empty one takes memory
 
-# Each row's number in the file, and its cells.
-Rows = list[tuple[int, list[str]]]
-Sheet = list[list[str]]
+
+@dataclass(frozen=True)
+class Table:
+    """
+    Attributes:
+        cells: Text, with numbers written plainly. The index names each row as a user finds it in the file.
+        notes: What a user should know of how it was read.
+        faults: What is wrong with single rows.
+    """
+
+    path: Path
+    cells: pd.DataFrame
+    notes: tuple[str, ...] = ()
+    faults: tuple[Problem, ...] = ()
+
+    def where(self, row: object) -> str:
+        return f"{self.path}, row {row}"
+
+    def fault(self, kind: str, row: object, text: str) -> Problem:
+        return Problem(kind, f"{self.where(row)}: {text}", (self.where(row),))
+
+    def changed(self, cells: pd.DataFrame, notes: Iterable[str] = (), faults: Iterable[Problem] = ()) -> Self:
+        return replace(self, cells=cells, notes=(*self.notes, *notes), faults=(*self.faults, *faults))
 
 
 def read_table(path: str | Path) -> pd.DataFrame:
-    """Read a CSV, TSV or xlsx table.
+    """Read a table: CSV or TSV, plain or compressed, a workbook, or a Stata, SPSS, SAS or Parquet file.
 
     Columns that name something (ids, sessions, sites, paths) stay text, other columns become numbers
     where all their values are, and `n/a`, `NA` and empty cells are missing. Standard headers such as
-    `Participant ID` and `Age` come back as `participant_id` and `age`.
+    `Participant ID` and `Age` come back as `participant_id` and `age`. A row of units or totals is left
+    out, and an age such as `89+` is read as 89, each with a warning.
     """
-    cells = read_cells(Path(path)).reset_index(drop=True)
-    return pd.DataFrame({name: _typed(cells[name], header_key(name)) for name in cells})
+    table = read_with_notes(Path(path))
+    cells = table.cells.reset_index(drop=True)
+    frame = pd.DataFrame({name: _typed(cells[name]) for name in cells})
+    notes = list(table.notes)
+    for name in filter(is_age, frame.select_dtypes("number")):
+        capped = sorted(filter(is_capped, cells[name].unique()))
+        notes += [f'{path}: "{text}" in column "{name}" is read as {as_years(text):g}.' for text in capped]
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return frame
 
 
-def _typed(cells: pd.Series, key: str) -> pd.Series:
-    """Return the column as text, whole numbers or floats. `key` is its header's."""
+def _typed(cells: pd.Series) -> pd.Series:
+    """Return the column as text, whole numbers or floats."""
+    key = header_key(cells.name)
     column = cells.mask(cells.map(is_missing))
     present = column.dropna()
     if key in (*ROLES["site"], "split"):
         return unify(column)
-    has_leading_zeros = key != "age" and any(re.fullmatch(r"0\d+", text) for text in present)
+    has_leading_zeros = not is_age(cells.name) and any(re.fullmatch(r"0\d+", text) for text in present)
     if key in _NAMING or key.endswith("_id") or has_leading_zeros:
         return column
 
-    numbers = present.map(as_number)
+    numbers = present.map(as_years if is_age(cells.name) else as_number)
     if numbers.isna().any():
         return unify(column)
     is_complete = len(present) == len(column)
@@ -84,20 +111,39 @@ def each(column: pd.Series, function: Callable[[str], object]) -> pd.Series:
     return column.map({text: function(text) for text in column.dropna().unique()})
 
 
+def is_table(path: Path) -> bool:
+    return path.name.lower().endswith(SUFFIXES)
+
+
 def read_cells(path: Path) -> pd.DataFrame:
     """Return every cell as text, with numbers written plainly, indexed by its row number in the file."""
-    if path.suffix.lower() == ".xlsx":
-        rows, delimiter = _sheet_rows(path), ""
+    return read_with_notes(path).cells
+
+
+def read_with_notes(path: Path, may_be_empty: bool = False) -> Table:
+    delimiter = ""
+    if path.suffix.lower() in table_files.FRAMES:
+        sheet = table_files.frame_rows(path)
+    elif path.suffix.lower() in table_files.WORKBOOKS:
+        sheet = _sheet_with_the_table(path)
     else:
-        rows, delimiter = _text_rows(path)
-    header, body = _header_and_body(path, rows)
-    _check_cells(path, len(header) * len(body))
+        sheet, delimiter = table_files.text_rows(path)
+    header_row, body = _header_and_body(list(enumerate(sheet, start=1)))
+    if not body and may_be_empty:
+        return Table(path, pd.DataFrame())
+    if not body:
+        raise InputError(f"{path}: the table has no rows. It needs a header, then one row per scan.")
+    body, odd = without_odd_rows(body)
+    header = _column_names(path, header_row)
+    _check_widths(path, max(header) + 1, body)
+    table_files.check_cells(path, len(header) * len(body))
 
     columns = {}
     for position, name in header.items():
         cells = [row[position] if position < len(row) else "" for _, row in body]
         columns[name] = cells if header_key(name) in _NAMING else plain_numbers(cells, delimiter)
-    return pd.DataFrame(columns, index=[number for number, _ in body], dtype=object)
+    notes = tuple(f"{path}, row {number}: it holds {what}, and is left out." for number, what in odd)
+    return Table(path, pd.DataFrame(columns, index=[number for number, _ in body], dtype=object), notes)
 
 
 def find_column(columns: Iterable[str], *names: str) -> str | None:
@@ -121,94 +167,15 @@ def need_column(columns: Iterable[str], name: str, source: object, key: str) -> 
     return found
 
 
-def _check_cells(path: Path, count: int) -> None:
-    if count > limits.TABLE_CELLS:
-        raise InputError(f"{path}: the table is past the limit of {limits.TABLE_CELLS:,} cells. Remove unused columns.")
-
-
-def _text_rows(path: Path) -> tuple[Rows, str]:
-    """Return the rows of a text file, and the delimiter between their cells."""
-    text = read_text(path)
-    _check_cells(path, text.count("\n") + max(map(text.count, _DELIMITERS)))
-    try:
-        delimiter = max(_DELIMITERS, key=lambda candidate: _fit_of_delimiter(text, candidate))
-        # Most cells repeat a few values, which interning keeps once.
-        cells = [list(map(sys.intern, row)) for row in _split(text, delimiter)]
-    except csv.Error as error:
-        raise InputError(f"{path}: not a readable table ({error}). Look for an unclosed quote.") from error
-
-    rows = list(enumerate(cells, start=1))
-    for number, row in rows:
-        if _has_unclosed_quote(row, delimiter):
-            raise InputError(f"{path}, row {number}: a quote opens and does not close. Close or remove it.")
-    return rows, delimiter
-
-
-def _split(text: str, delimiter: str) -> Iterable[list[str]]:
-    lines = io.StringIO(text, newline="")
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-
-
-def _fit_of_delimiter(text: str, delimiter: str) -> tuple[int, int]:
-    """Return how many of the first rows it splits, and then their usual number of cells. More is better."""
-    widths = Counter(len(row) for row in islice(_split(text, delimiter), _ROWS_FOR_DELIMITER))
-    split_rows = sum(count for width, count in widths.items() if width > 1)
-    usual_width = max(widths, key=lambda width: widths[width], default=0)
-    return split_rows, usual_width
-
-
-def _has_unclosed_quote(row: list[str], delimiter: str) -> bool:
-    """Such a quote swallows the rows after it into one cell."""
-    if len(row) < 2:
-        return False
-    return any("\n" in cell.strip() and cell.count(delimiter) >= len(row) - 1 for cell in row)
-
-
-def _sheet_rows(path: Path) -> Rows:
-    """Return the rows of the workbook's one sheet that holds a table. Other sheets may hold notes."""
-    try:
-        sheets = _visible_sheets(path)
-    except InputError:
-        raise
-    except Exception as error:  # openpyxl passes on whatever zipfile and the XML parser raise
-        raise InputError(f"{path}: not a readable workbook ({error}). Save it again as xlsx or CSV.") from error
-
+def _sheet_with_the_table(path: Path) -> Sheet:
+    """Other sheets may hold notes."""
+    sheets = table_files.visible_sheets(path)
     tables = [name for name, sheet in sheets.items() if _holds_a_table(sheet)]
     with_roles = [name for name in tables if any(map(_names_a_role, sheets[name][:_ROWS_FOR_HEADER]))]
     candidates = with_roles or tables or list(sheets)[:1]
     if len(candidates) > 1:
         raise InputError(f"{path}: the sheets {listing(candidates)} all hold a table. Save one of them alone.")
-    return list(enumerate(sheets[candidates[0]], start=1)) if candidates else []
-
-
-def _visible_sheets(path: Path) -> dict[str, Sheet]:
-    from openpyxl import load_workbook
-
-    limits.check_archive(path, limits.TABLE_BYTES)
-    sheets: dict[str, Sheet] = {}
-    cells = 0
-    with closing(load_workbook(path, read_only=True, data_only=True)) as book:
-        for sheet in book.worksheets:
-            if sheet.sheet_state != "visible":
-                continue
-            sheet.reset_dimensions()  # the stated ones may be wrong, or take in a million formatted, empty rows
-            rows = []
-            for row in sheet.iter_rows():
-                cells += len(row) + _CELLS_A_SHEET_ROW_COSTS
-                _check_cells(path, cells)
-                rows.append([_cell_text(cell) for cell in row])
-            sheets[sheet.title] = rows
-    return sheets
-
-
-def _cell_text(cell: Any) -> str:
-    """The number 7 in the format 000 is the id 007."""
-    if cell.value is None:
-        return ""
-    number_format = cell.number_format or ""
-    if isinstance(cell.value, int) and re.fullmatch("0+", number_format):
-        return str(cell.value).zfill(len(number_format))
-    return str(cell.value)
+    return sheets[candidates[0]] if candidates else []
 
 
 def _holds_a_table(sheet: Sheet) -> bool:
@@ -216,25 +183,22 @@ def _holds_a_table(sheet: Sheet) -> bool:
     return wide_rows > 1
 
 
-def _header_and_body(path: Path, rows: Rows) -> tuple[dict[int, str], Rows]:
+def _header_and_body(rows: Rows) -> tuple[list[str], Rows]:
     """Leave out titles, comments, empty rows, and the header where it is repeated."""
     rows = [(number, [cell.strip() for cell in row]) for number, row in rows]
     rows = [(number, row) for number, row in rows if any(row) and not _is_comment(row)]
     start = _header_position(rows) if rows else 0
     header_row = rows[start][1] if rows else []
-    body = [(number, row) for number, row in rows[start + 1 :] if row != header_row]
-    if not body:
-        raise InputError(f"{path}: the table has no rows. It needs a header, then one row per scan.")
+    return header_row, [(number, row) for number, row in rows[start + 1 :] if row != header_row]
 
-    header = _column_names(path, header_row)
-    width = max(header) + 1
+
+def _check_widths(path: Path, width: int, body: Rows) -> None:
     for number, row in body:
         if any(row[width:]):
             raise InputError(
                 f"{path}, row {number}: more cells than the header's {width}. "
-                "Put quotes around any value that holds the separator."
+                "Put quotes around any value that holds the separator, or give the column a header."
             )
-    return header, body
 
 
 def _count_filled(row: list[str]) -> int:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from medkdu.data import tables
 from medkdu.data.assemble import assemble
 from medkdu.data.channels import without_extension
 from medkdu.data.cohort import Cohort
-from medkdu.data.finding import visible
+from medkdu.data.finding import tables_in
 from medkdu.data.spelling import TESTING_SPLITS, TRAINING_SPLITS
+from medkdu.data.tables import Table
 from medkdu.errors import InputError
 from medkdu.recipe.schema import Columns, Config, Data
 
@@ -25,7 +25,7 @@ _SESSION = re.compile(r"(?<![A-Za-z0-9])(ses-[A-Za-z0-9]+)")
 
 def goes_without_table(data: Data, config: Config) -> bool:
     """Return whether the folder has no table, and the recipe asks for no target that one would hold."""
-    return not config.eval.targets and data.table is None and not visible(data.folder, tables.SUFFIXES)
+    return not config.eval.targets and data.table is None and not tables_in(data.folder)
 
 
 def cohort_of_files(section: str, data: Data, sources: Sequence[tuple[Path, int]]) -> Cohort:
@@ -63,7 +63,7 @@ def cohort_of_listing(section: str, data: Data, cells: pd.DataFrame, files: pd.D
     """Return the cohort of a table that medkdu made itself. `files` has the path and item of each of its rows."""
     # The recipe's column names are those of a user's table.
     roles = Columns(subject="participant_id") if "participant_id" in cells else Columns()
-    cohort = assemble(section, data.model_copy(update={"columns": roles}), {data.folder: cells})
+    cohort = assemble(section, data.model_copy(update={"columns": roles}), [Table(data.folder, cells)])
     rows = cohort.samples["order"].to_numpy()
     samples = cohort.samples.assign(
         path=files["path"].to_numpy()[rows],

@@ -1,5 +1,7 @@
 """Opens a DICOM file and decodes its pixels, for radiographs and MR series alike."""
 
+import os
+import re
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -11,19 +13,40 @@ import numpy as np
 
 from medkdu import limits
 from medkdu.errors import InputError
+from medkdu.files import require_fetched
+from medkdu.images.chatter import no_native_output, no_warnings
+
+# The index of an export, and the names that Philips gives its raw data and presentation states.
+_NO_IMAGE = re.compile(r"DICOMDIR|DIRFILE|(XX|PS)_\d{4,}", re.IGNORECASE)
+# These hold bare voxels, which may start as a DICOM file without its preamble does.
+_BARE_VOXELS = (".raw", ".zraw", ".rec", ".brik")
+_IMAGE_PIXEL_GROUP = 0x0028
 
 
 def is_dicom(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    if suffix in (".dcm", ".dicom"):
+        return os.path.lexists(path) and not path.is_dir()
     with suppress(OSError), path.open("rb") as file:
         start = file.read(132)
-        return start[128:] == b"DICM" or path.suffix.lower() in (".dcm", ".dicom") or start[:2] == b"\x08\x00"
+        if start[128:] == b"DICM":
+            return True
+        starts_with_meta = start[:2] == b"\x02\x00" and start[4:6] in (b"UL", b"OB", b"UI")
+        if not starts_with_meta and start[:2] != b"\x08\x00":
+            return False
+        return suffix not in _BARE_VOXELS and not any(path.with_suffix(end).exists() for end in (".hdr", ".HDR"))
     return False
+
+
+def may_be_an_image(name: str) -> bool:
+    return not _NO_IMAGE.fullmatch(name)
 
 
 @contextmanager
 def decoding(path: Path) -> Iterator[None]:
     try:
-        yield
+        with no_warnings:
+            yield
     except InputError:
         raise
     except Exception as error:  # pydicom and its decoders raise many kinds
@@ -35,8 +58,12 @@ def open_dicom(path: Path) -> Any:
     """Large values, such as the pixels, are read only when they are used."""
     import pydicom
 
+    require_fetched(path)
     _check_deflated(path)
     file = pydicom.dcmread(path, force=True, defer_size=2**16)
+    for element in file.group_dataset(_IMAGE_PIXEL_GROUP):
+        if element.is_empty:  # an empty tag is an absent one
+            del file[element.tag]
     sides = [int(file.get(keyword) or 1) for keyword in ("Columns", "Rows", "SamplesPerPixel", "NumberOfFrames")]
     limits.check_image(path, sides[:2], limits.PIXELS)
     limits.check_image(path, sides, limits.VOXELS)
@@ -79,7 +106,7 @@ def _decode_with_gdcm(file: Any) -> np.ndarray:
     import pydicom
     import SimpleITK as sitk
 
-    bare = pydicom.Dataset(file.group_dataset(0x0028).copy())
+    bare = pydicom.Dataset(file.group_dataset(_IMAGE_PIXEL_GROUP).copy())
     for keyword in ("RescaleSlope", "RescaleIntercept", "ModalityLUTSequence", "VOILUTSequence"):
         bare.pop(keyword, None)
     if file.SamplesPerPixel == 1:
@@ -92,5 +119,6 @@ def _decode_with_gdcm(file: Any) -> np.ndarray:
     bare.file_meta.TransferSyntaxUID = file.file_meta.TransferSyntaxUID
     with tempfile.TemporaryDirectory() as folder:
         bare.save_as(copy := Path(folder) / "image.dcm", enforce_file_format=True)
-        frames = sitk.GetArrayFromImage(sitk.ReadImage(copy, imageIO="GDCMImageIO"))
+        with no_native_output:
+            frames = sitk.GetArrayFromImage(sitk.ReadImage(copy, imageIO="GDCMImageIO"))
     return frames[0] if len(frames) == 1 else frames

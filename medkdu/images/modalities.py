@@ -9,9 +9,11 @@ import torch
 
 from medkdu.data.modality import Modality
 from medkdu.errors import InputError
+from medkdu.files import require_fetched
+from medkdu.images import itk_files
 from medkdu.images.dicom import decoding, is_dicom, open_dicom
 from medkdu.images.image2d.pictures import read_picture
-from medkdu.images.mri import volumes
+from medkdu.images.mri import formats, volumes
 from medkdu.images.xray.dicom import read_dicom
 
 
@@ -25,10 +27,14 @@ def demo_writer(name: str) -> Callable[[Path], None]:
 
 
 def is_volume(path: Path) -> bool:
-    if path.is_dir() or path.name.lower().endswith((*volumes.SUFFIXES, ".img")):
+    if path.is_dir():
         return True
+    if itk_files.is_itk_file(path):
+        return not itk_files.is_flat(path)
+    if not volumes.is_series(path):
+        return path.name.lower().endswith((*formats.SUFFIXES, *formats.SECOND_FILES))
     with decoding(path):
-        return is_dicom(path) and open_dicom(path).get("Modality") in ("MR", "CT", "PT")
+        return open_dicom(path).get("Modality") in ("MR", "CT", "PT")
 
 
 def modality_of_file(path: Path, of_patients: bool) -> str:
@@ -49,6 +55,7 @@ def read_image(path: str | Path) -> torch.Tensor:
     path = Path(path)
     if path.suffix.lower() == ".npy":
         raise InputError(f"{path}: an .npy file has no orientation. Read it in a recipe, with data.orientation.")
+    require_fetched(path)
     if not path.exists():
         raise InputError(f"{path}: no such file. Check the path.")
     if not is_volume(path):

@@ -1,7 +1,6 @@
 """Finds the scans that a command's FILE arguments stand for: files, DICOM series, and the rows of tables."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -10,12 +9,12 @@ import pandas as pd
 
 from medkdu.console import say
 from medkdu.data import channels, tables
-from medkdu.data.assemble import identify
-from medkdu.data.finding import listed_path
+from medkdu.data.assemble import identify, read_whole_table
+from medkdu.data.listed_files import FileFinder, is_there, listed_path
 from medkdu.errors import InputError, listing
 from medkdu.inference.kept_columns import kept_cells, present_columns
 from medkdu.inference.sources import Source
-from medkdu.recipe.schema import Config
+from medkdu.recipe.schema import Config, Data
 from medkdu.study.encoder import Encoder
 from medkdu.study.saved import TableModel
 
@@ -33,7 +32,7 @@ def find_sources(
     if not files:
         raise InputError("No scans were given. Give files, folders of a DICOM series, or tables of scans.")
     sources = []
-    for are_tables, group in groupby(map(str, files), key=_is_table):
+    for are_tables, group in groupby(map(str, files), key=lambda name: tables.is_table(Path(name))):
         names = list(group)
         if are_tables:
             for name in names:
@@ -48,10 +47,6 @@ def find_sources(
         else:
             sources += _sources_of_files(encoder.config, names)
     return [replace(each, kept=each.kept[: len(keep)], cells=each.kept[len(keep) :]) for each in sources]
-
-
-def _is_table(name: str) -> bool:
-    return Path(name).suffix.lower() in tables.SUFFIXES
 
 
 def _sources_of_files(config: Config, names: Sequence[str]) -> list[Source]:
@@ -73,6 +68,9 @@ def _sources_of_table(
 ) -> list[Source]:
     """Each source's `kept` ends in the cells of `columns`."""
     cells = tables.read_cells(table)
+    is_by_id = not isinstance(encoder, TableModel) and not _path_columns(encoder.config, table, cells)
+    if is_by_id:
+        cells = read_whole_table("data", _data_of(encoder.config, table, cells), table).cells
     kept = kept_cells(table, cells, keep, encoder.config)
     taken = cells[[tables.need_column(cells, name, table, "an input of the model") for name in columns]]
     kept = pd.concat([kept, taken.set_axis(range(len(columns)), axis=1)], axis=1)
@@ -80,10 +78,9 @@ def _sources_of_table(
         if cells.empty:
             raise InputError(f"{table}: it has no rows. Give one for each person.")
         return [Source(f"{table}, row {row}", table, kept=tuple(own)) for row, *own in kept.itertuples()]
-    path_columns = _path_columns(encoder.config, table, cells)
-    if not path_columns:
+    if is_by_id:
         return _found_by_id(encoder, table, cells, kept)
-    sources = _at_listed_paths(encoder, table, cells[path_columns])
+    sources = _at_listed_paths(encoder, table, cells[_path_columns(encoder.config, table, cells)])
     return [replace(source, kept=tuple(row)) for source, row in zip(sources, kept.to_numpy(), strict=True)]
 
 
@@ -107,9 +104,9 @@ def _path_columns(config: Config, table: Path, cells: pd.DataFrame) -> list[str]
 
 def _at_listed_paths(encoder: Encoder, table: Path, listed: pd.DataFrame) -> list[Source]:
     """Return a source for each row of the columns that list files. Paths count from the table's folder."""
-    find_moved = encoder.modality.finder(table.parent) if encoder.modality.finder else None
+    files = pd.DataFrame({name: _listed_files(encoder, table.parent, list(listed[name])) for name in listed})
     sources = []
-    for row, names in zip(listed.index, listed.to_numpy(), strict=True):
+    for row, names, paths in zip(listed.index, listed.to_numpy(), files.to_numpy(), strict=True):
         name = " + ".join(filter(None, names))
         empty = [column for column, text in zip(listed, names, strict=True) if not text]
         if empty:
@@ -117,22 +114,30 @@ def _at_listed_paths(encoder: Encoder, table: Path, listed: pd.DataFrame) -> lis
             fault = f"{table}, row {row}: {what} is empty. Fill it in, or remove the row."
             sources.append(Source(name, table, fault=fault))
         else:
-            paths = [_listed_file(table.parent, text, find_moved) for text in names]
-            sources.append(Source(name, channels.as_files(paths)))
+            sources.append(Source(name, channels.as_files(list(paths))))
     return sources
 
 
-def _listed_file(folder: Path, name: str, find_moved: Callable[[str], Path | None] | None) -> Path:
-    path = listed_path(folder, name)
-    if find_moved and not os.path.exists(path):  # noqa: PTH110, since Path's raises for a name that is too long
-        return find_moved(name) or path
-    return path
+def _listed_files(encoder: Encoder, folder: Path, names: list[str]) -> list[Path]:
+    """A name that fits no file, or several, stays as it is listed, and its reader then says that it is missing."""
+    paths = [listed_path(folder, name) for name in names]
+    if encoder.modality.finder:
+        find_moved = encoder.modality.finder(folder)
+        paths = [path if is_there(path) else find_moved(name) or path for name, path in zip(names, paths, strict=True)]
+    if sum(map(is_there, paths)) >= len(paths) / 2:
+        return paths
+    candidates = FileFinder(folder).candidates(names)
+    return [files[0] if len(files) == 1 else path for files, path in zip(candidates, paths, strict=True)]
+
+
+def _data_of(config: Config, table: Path, cells: pd.DataFrame) -> Data:
+    columns = present_columns(cells, config.data.columns)
+    return config.data.model_copy(update={"table": table.absolute(), "columns": columns})
 
 
 def _found_by_id(encoder: Encoder, table: Path, cells: pd.DataFrame, kept: pd.DataFrame) -> list[Source]:
     """Find the scans as in training. They come in the table's order, and then the rows that have none."""
-    columns = present_columns(cells, encoder.config.data.columns)
-    data = encoder.config.data.model_copy(update={"table": table.absolute(), "columns": columns})
+    data = _data_of(encoder.config, table, tables.read_cells(table))
     cohort = encoder.modality.load_cohort("data", encoder.config.model_copy(update={"data": data}))
     image_kind = encoder.about["image_kind"]
     if image_kind and image_kind != cohort.image_kind:
@@ -153,7 +158,7 @@ def _found_by_id(encoder: Encoder, table: Path, cells: pd.DataFrame, kept: pd.Da
 
     if kept.columns.empty:
         return sources + [Source("", table, fault=fault.text) for fault in cohort.faults]
-    places = identify(table.absolute(), cells, columns, "data")["where"]
+    places = identify(table.absolute(), cells, data.columns, "data")["where"]
     kept_by_place = dict(zip(places, kept.to_numpy(), strict=True))
     fault_by_place = {place: fault.text for fault in cohort.faults for place in fault.rows}
     for place, cause in fault_by_place.items():

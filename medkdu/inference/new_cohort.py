@@ -29,12 +29,14 @@ from medkdu.study.checks.ledger import Ledger, cohort_warnings, require_no_bad_r
 from medkdu.study.checks.scorable import check_target
 from medkdu.study.checks.seen import check_image_kind, check_unseen, seen_sites, unknown_sites
 from medkdu.study.columns import control_mask, rows_as_scans, with_features_table
+from medkdu.study.covariates import read_covariates
 from medkdu.study.head_size import with_head_size
+from medkdu.study.listed_targets import column_that_lists
 from medkdu.study.plan import LabelledScans
 from medkdu.study.predictor import COLUMNS
 from medkdu.study.saved import ATLAS, Model, SavedModel
 from medkdu.study.splits import Design, external_design
-from medkdu.study.targets import read_covariates, read_fitted_target
+from medkdu.study.targets import read_fitted_target
 
 # The other keys are the model's, and cannot be changed.
 _KEYS_OF_LABELS = (
@@ -116,7 +118,7 @@ def _attempt(model: Model, config: Config, cohort: Cohort, problems: Ledger) -> 
     with problems.noting("Targets"):
         targets = _scorable_targets(model, config, cohort, design, warnings)
     with problems.noting("Covariates"):
-        covariates = read_covariates(config, cohort)
+        covariates = read_covariates(config, cohort, warnings)
     scans = None
     with problems.noting("Unusable scans"):
         scans = _scans(model, config, cohort)
@@ -197,10 +199,13 @@ def _scorable_targets(
     for key, name in names.items():
         if key not in specs:
             continue
-        if not cohort.has(name):
+        listed_in = specs[key].listed_in
+        if not (listed_in and cohort.has(listed_in)):
+            listed_in = None if cohort.has(name) else column_that_lists(name, cohort)
+        if not cohort.has(listed_in or name):
             left_out.append(f'The table has no column "{name}".')
             continue
-        spec = specs[key].model_copy(update={"column": name})
+        spec = specs[key].model_copy(update={"column": name, "listed_in": listed_in})
         target = read_fitted_target(spec, model.classes(name), config, cohort, warnings)
         if key == "age" and model.about.get("age_controls"):
             target = _on_controls(target, model.about["age_controls"], cohort, warnings)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from medkdu.data.ages import as_years, is_age
 from medkdu.data.attributes import Encoding
 from medkdu.data.facts import TIV
-from medkdu.data.spelling import as_number, header_key, is_missing, value_key
+from medkdu.data.spelling import as_number, header_key, is_missing, meaning_key, value_key
 from medkdu.errors import listing
 from medkdu.study.saved import Model
 
@@ -49,10 +50,17 @@ def table_inputs(model: Model, cells: pd.DataFrame) -> TableInputs:
     values = {}
     for name, own in levels.items():
         if own is None:
-            values[name] = cells[name].map(as_number).astype(float).replace([np.inf, -np.inf], np.nan)
+            values[name] = (
+                cells[name]
+                .map(as_years if is_age(name) else as_number)
+                .astype(float)
+                .replace([np.inf, -np.inf], np.nan)
+            )
             remedy = "Give a number."
         else:
-            values[name] = cells[name].map(value_key).map({value_key(level): level for level in own}).astype(object)
+            by_spelling = cells[name].map(value_key).map({value_key(level): level for level in own}).astype(object)
+            by_meaning = cells[name].map(meaning_key).map({meaning_key(level): level for level in own})
+            values[name] = by_spelling.where(by_spelling.notna(), by_meaning)
             remedy = f"The model knows {listing(own, 10)}."
         values[name] = values[name].mask(missing[name])
         for row in np.flatnonzero(values[name].isna() & ~missing[name]):

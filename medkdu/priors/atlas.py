@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from medkdu.console import progress
-from medkdu.data.cache import cache_folder, digest, if_writable, settings_key, source_keys
+from medkdu.data.cache import READERS_VERSION, cache_folder, digest, if_writable, settings_key, source_keys
 from medkdu.data.cohort import Cohort
 from medkdu.data.modality import Modality
 from medkdu.data.reading import read_each
@@ -28,7 +28,7 @@ def measure_regions(config: Config, cohort: Cohort, path: Path | None) -> np.nda
     if not config.traits.is_volume:
         raise InputError("An atlas is for brain MRI. Choose another prior.kind.")
     atlas = Atlas(path)
-    key = digest(atlas.labels, atlas.affine, source_keys(cohort), settings_key(config, cohort))
+    key = digest(atlas.labels, atlas.affine, READERS_VERSION, source_keys(cohort), settings_key(config, cohort))
     file = cache_folder(config) / "region-measures" / f"{key[:32]}.safetensors"
     if file.exists():
         return read_tensors(file)[0]["values"]

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from medkdu import limits
-from medkdu.data.cohort import Cohort, typed
+from medkdu.data.cohort import Cohort
 from medkdu.data.features import Features, Seen
 from medkdu.data.joining import join_rows, keys_and_cells
 from medkdu.data.modality import Modality
 from medkdu.data.scans import Scans
 from medkdu.data.tables import need_column
+from medkdu.data.values import typed
 from medkdu.errors import InputError, listing
 from medkdu.priors.base import Prior, Transform
 from medkdu.priors.ordered import ids_by_order

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from medkdu.data.cohort import Cohort
+from medkdu.data.findings import has_finding
 from medkdu.errors import InputError, listing
 from medkdu.recipe.schema import Config
 
@@ -22,7 +23,9 @@ def ids_by_order(path: Path, labels: np.ndarray, cohort: Cohort, config: Config)
         raise InputError(f"{path}: it has {len(labels)} rows and no ids, and {cohort.source} has {sizes}. {remedy}")
     cohort, theirs = cohort.take(rows.to_numpy()), labels.reshape(len(labels), -1).T
     for target in config.eval.targets:
-        ours = cohort.text(target.column, "eval.targets")
+        ours = cohort.text(target.listed_in or target.column, "eval.targets")
+        if target.listed_in:
+            ours = has_finding(ours, target.column)
         # Uncertain labels are left out, since the file may hold them under another policy.
         ours = ours.mask(ours.isin(["-1", "-1.0"]))
         if not any(_same_groups(ours, pd.Series(column)[ours.notna()]) for column in theirs):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from medkdu.console import progress
-from medkdu.data.cache import cache_folder, cache_key, if_writable, source_keys
+from medkdu.data.cache import READERS_VERSION, cache_folder, cache_key, if_writable, source_keys
 from medkdu.data.channels import Files
 from medkdu.data.cohort import Cohort
 from medkdu.data.features import Features
@@ -54,6 +54,7 @@ class PretrainedPrior(Prior):
             self.identity(),
             self.config.modality,
             modality.version,
+            READERS_VERSION,
             cohort.ids.tolist(),
             source_keys(cohort),
         )

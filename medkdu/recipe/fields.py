@@ -30,6 +30,11 @@ def as_groups(value: Any) -> Any:
     return {str(name): None for name in as_list(value)}
 
 
+def as_pairs(value: Any) -> Any:
+    """A plain list of names pairs each with itself."""
+    return value if isinstance(value, dict) else {str(name): name for name in as_list(value)}
+
+
 def guess_types(value: Any) -> Any:
     """Numbers and booleans out of text, for arguments that no schema describes."""
     if isinstance(value, dict):

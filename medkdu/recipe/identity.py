@@ -10,7 +10,7 @@ from medkdu.recipe.schema import Config
 FREE_TRAIN = {"device", "workers", "save_minutes", "tensorboard", "cpu_patches"}
 # So may the checks that the data must pass, and where things are. The data's fingerprint guards what files hold.
 _CHECKS = {"allow_near_copies", "allow_shared_ids"}
-_FREE_DATA = {"root", "table", "stack", "sites", *_CHECKS}
+_FREE_DATA = {"root", "table", "join", "stack", "sites", *_CHECKS}
 FREE_BESIDE_PATHS = {
     "cache",
     *(f"train.{key}" for key in FREE_TRAIN),

@@ -234,6 +234,12 @@ def _anchor(content: dict[str, Any], base: Path) -> dict[str, Any]:
     places = [(content, "cache"), (content.get("prior"), "path"), (content.get("eval"), "atlas")]
     places.append((content.get("eval"), "features_table"))
     places += [(content.get(name), key) for name in _COHORTS for key in ("root", "sites", "table", "stack")]
+    for cohort in filter(None, map(content.get, _COHORTS)):
+        if isinstance(cohort, dict) and cohort.get("join"):
+            cohort["join"] = [
+                dict(join) if isinstance(join, dict) else {"table": join} for join in as_list(cohort["join"])
+            ]
+            places += [(join, "table") for join in cohort["join"]]
     for section, key in places:
         if not isinstance(section, dict) or not isinstance(section.get(key), str | Path):
             continue
@@ -297,13 +303,18 @@ def _as_text(value: Any) -> str:
 
 
 def _find_in_root(section: dict[str, Any]) -> None:
-    for key in ("table", "stack"):
-        value = section.get(key)
+    roots = [Path(section["root"])] if isinstance(section.get("root"), str) else []
+
+    def located(key: str, value: Any) -> Any:
         if not isinstance(value, _Relative):
-            continue
-        bases = [Path(section["root"])] if isinstance(section.get("root"), str) else []
-        options = [(base / value).absolute() for base in (*bases, value.base)]
+            return value
+        options = [(base / value).absolute() for base in (*roots, value.base)]
         found = [path for path in options if path.exists()]
         if len(found) == 2 and not found[0].samefile(found[1]):
             raise InputError(f"{key} {value} could be {found[0]} or {found[1]}. Give the full path.")
-        section[key] = (found or options)[0]
+        return (found or options)[0]
+
+    for key in {"table", "stack"} & section.keys():
+        section[key] = located(key, section[key])
+    if section.get("join"):
+        section["join"] = [{key: located("join", value) for key, value in join.items()} for join in section["join"]]

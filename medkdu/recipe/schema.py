@@ -22,7 +22,7 @@ from medkdu import limits
 from medkdu.files import FORMAT
 from medkdu.plugins import is_own, name_of
 from medkdu.recipe.documents import Section
-from medkdu.recipe.fields import Groups, Names, as_list, as_triple, expecting, guess_types
+from medkdu.recipe.fields import Groups, Names, as_list, as_pairs, as_triple, expecting, guess_types
 from medkdu.recipe.traits import TRAITS, Traits
 
 AtLeastTwo = Annotated[int, Field(ge=2)]
@@ -75,9 +75,35 @@ class Columns(Section):
     path: str | None = None
 
 
+class Join(Section):
+    table: Path
+    by: Annotated[dict[str, str], BeforeValidator(as_pairs)] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _table_alone(cls, value: Any) -> Any:
+        return {"table": value} if isinstance(value, str | Path) else value
+
+
+class Extract(Section):
+    column: str
+    pattern: str
+
+    @field_validator("pattern")
+    @classmethod
+    def _is_a_regular_expression(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f'"{pattern}" is no regular expression ({error}). Correct it.') from error
+        return pattern
+
+
 class Data(Section):
     root: Path | None = None
     table: Path | None = None
+    join: Annotated[tuple[Join, ...], BeforeValidator(as_list)] = ()
+    extract: Annotated[dict[str, Extract], BeforeValidator(lambda value: value or {})] = Field(default_factory=dict)
     layout: Layout = "auto"
     download: bool = False
     classes: Names = ()
@@ -272,6 +298,7 @@ class Target(Section):
     kind: Literal["auto", "binary", "multiclass", "continuous"] = "auto"
     classes: Groups = Field(default_factory=dict)
     ignore: Names = ()
+    listed_in: str | None = None
 
     @model_validator(mode="before")
     @classmethod

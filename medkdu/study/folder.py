@@ -106,8 +106,11 @@ class RunFolder:
     def store(self, name: str) -> Store:
         return Store(self.fit(name))
 
-    def check(self, config: Config) -> None:
-        """Refuse a folder that holds anything but a run of this recipe. Writes nothing."""
+    def check(self, config: Config, is_planned: bool = False) -> None:
+        """Refuse a folder that holds anything but a run of this recipe. Writes nothing.
+
+        Until the recipe `is_planned`, its targets may stand for findings that only the table can name.
+        """
         require_outside_data(self.path, config, "the run", "Choose an --out outside it.")
         if not self.path.exists():
             return
@@ -120,9 +123,10 @@ class RunFolder:
                 raise InputError(f"{self.path}: the folder holds other files ({listing(others, 4)}). {_ELSEWHERE}")
             return
         stored = self.stored_config()
-        changes = [
-            f"{key} is {there} there and {here} here" for key, (there, here) in differences(stored, config).items()
-        ]
+        different = differences(stored, config)
+        if not is_planned and any(target.listed_in for target in stored.eval.targets):
+            different.pop("eval.targets", None)
+        changes = [f"{key} is {there} there and {here} here" for key, (there, here) in different.items()]
         if changes:
             raise InputError(f"{self.path} holds a different run: {listing(changes, 4)}. {self._remedy(stored)}")
         if not self.results.exists() and self.revision > _revision(config.method):
@@ -213,7 +217,7 @@ class RunFolder:
         with ExitStack() as held, ExitStack() as briefly:
             # Jobs for other folds may be setting up at this moment, which takes a second.
             (held if whole else briefly).enter_context(self._lock(".lock", 0 if whole else _SECONDS_TO_SET_UP))
-            self.check(config)
+            self.check(config, is_planned=True)
             if self.record.exists() and read_json(self.record)["data"] != about["data"]:
                 raise InputError(
                     f"{self.path} holds a different run: the recipe is the same, but the scans, table, folds or "

@@ -18,6 +18,7 @@ import torch
 
 from medkdu import plugins
 from medkdu.data import tables
+from medkdu.data.assemble import read_whole_table
 from medkdu.data.spelling import header_key
 from medkdu.errors import InputError
 from medkdu.files import write_bytes
@@ -176,7 +177,8 @@ def _write_prior(path: Path, array: np.ndarray, config: Config) -> None:
     section = "pretrain_data" if config.pretrain_data.given else "data"
     cohort = modality_named(config.modality).load_cohort(section, config)
     rows = cohort.samples["order"].to_numpy()
-    count = len(tables.read_cells(cohort.data.table)) if cohort.data.table else rows.max() + 1
+    table = cohort.data.table
+    count = len(read_whole_table(section, cohort.data, table).cells) if table else rows.max() + 1
     if len(array) != count:
         raise InputError(
             f"The prior's array has {len(array)} rows, and {cohort.source} has {count}. Give one for each, in the "

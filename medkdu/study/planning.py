@@ -39,14 +39,16 @@ from medkdu.study.columns import (
     rows_as_scans,
     with_features_table,
 )
+from medkdu.study.covariates import read_covariates
 from medkdu.study.fits import check_sizes, make_fits, make_inner_fits
 from medkdu.study.folder import check_cache
 from medkdu.study.head_size import needs_head_size, with_head_size, with_stand_in_head_size
 from medkdu.study.lineup import lineup_of
+from medkdu.study.listed_targets import with_listed_findings
 from medkdu.study.plan import Candidate, Fit, LabelledScans, Plan, PriorPlan, TrainingPlan
 from medkdu.study.splits import Design, make_design, pretraining_design
 from medkdu.study.start import Start, load_start
-from medkdu.study.targets import check_together, read_covariates, read_target
+from medkdu.study.targets import check_together, read_target
 
 _QUICKLY_READ = 1000
 
@@ -163,6 +165,7 @@ def _plan_of_one(config: Config, needs_targets: bool) -> Plan:
             cohorts.append(setup.modality.load_cohort(section, config))
     if len(cohorts) < len(sections):
         raise refusal(cohorts, setup.problems)
+    config = setup.config = with_listed_findings(config, cohorts[0], setup.warnings)
 
     if needs_head_size(cohorts[0], config):
         early = _Draft([with_stand_in_head_size(cohort, config) for cohort in cohorts], Ledger())
@@ -212,7 +215,7 @@ def _read_labels(config: Config, draft: _Draft, is_scored: bool) -> None:
     with noting("Targets"):
         check_together(config, cohort, draft.targets)
     with noting("Covariates"):
-        draft.covariates = read_covariates(config, cohort)
+        draft.covariates = read_covariates(config, cohort, draft.warnings)
         draft.warnings += _constant_demographics(config, draft.covariates, draft.targets)
     with noting("Features"):
         draft.columns = read_columns(config, cohort, draft.targets, draft.covariates)

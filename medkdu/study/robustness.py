@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from medkdu.data.spelling import header_key
+from medkdu.data.ages import is_age
+from medkdu.data.spelling import header_key, is_sex
 from medkdu.evaluation import details
 from medkdu.evaluation.harmonise import Harmoniser
 from medkdu.evaluation.model_ids import ModelId, Variant
@@ -103,10 +104,10 @@ def target_details(
 
 def _groups(covariates: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
     for name, column in covariates.items():
-        if header_key(name) in ("sex", "gender"):
+        if is_sex(name):
             for value in sorted(column.dropna().unique()):
                 label = f"{value:g}" if column.dtype == float else value
                 yield f"{name} {label}", (column == value).to_numpy()
-        elif header_key(name) == "age" and column.dtype == float:
+        elif is_age(name) and column.dtype == float:
             for band, (low, high) in details.AGE_BANDS.items():
                 yield f"age {band}", column.between(low, high, inclusive="left").to_numpy()

@@ -1,15 +1,18 @@
 """Turns the recipe's targets into numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from medkdu.data.cohort import Cohort, typed
+from medkdu.data.ages import is_age
+from medkdu.data.cohort import Cohort
+from medkdu.data.findings import has_finding
 from medkdu.data.sites import canonical_names
-from medkdu.data.spelling import as_number, header_key, value_key
+from medkdu.data.spelling import as_number, header_key, is_sex, meaning_key, value_key
 from medkdu.data.tables import each
+from medkdu.data.values import doubts, means_control, means_missing, one_word_a_meaning, typed
 from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
 from medkdu.evaluation.scores import MEAN
 from medkdu.evaluation.targets import Target
@@ -17,7 +20,7 @@ from medkdu.recipe import schema
 
 # Where the recipe gives no order, these are class 0.
 _NEGATIVE = {"control", "controls", "ctrl", "ctl", "hc", "cn", "nc", "healthy", "healthy control", "normal"}
-_NEGATIVE |= {"no", "n", "false", "negative", "none"}
+_NEGATIVE |= {"no", "n", "false", "negative", "none", "no finding"}
 
 
 def read_target(spec: schema.Target, config: schema.Config, cohort: Cohort, warnings: list[str]) -> Target:
@@ -26,7 +29,29 @@ def read_target(spec: schema.Target, config: schema.Config, cohort: Cohort, warn
     if by_accuracy and spec.kind == "auto" and header_key(spec.column) == "label":
         spec = spec.model_copy(update={"kind": "multiclass"})  # also where the class folders are numbered
     text, guessed = _labels(spec, config, cohort, warnings)
-    return replace(_read(spec, text, cohort), guessed=guessed, by_accuracy=by_accuracy)
+    if not spec.classes:
+        warnings += doubts(text)
+        text = one_word_a_meaning(text)
+    target = _read(spec, text, cohort)
+    if not spec.classes and not by_accuracy:
+        warnings += _doubts_about_classes(target)
+    return replace(target, guessed=guessed, by_accuracy=by_accuracy)
+
+
+def _doubts_about_classes(target: Target) -> Iterator[str]:
+    name, classes = target.name, target.classes
+    unrecorded = list(filter(means_missing, classes)) if len(classes) > 2 else []
+    if unrecorded:
+        yield (
+            f'"{name}" has the class(es) {listing(unrecorded)}, which may stand for a missing value. If so, list them '
+            "under data.missing."
+        )
+    controls = list(filter(means_control, classes))
+    if len(controls) > 1 or (is_sex(name) and len(classes) - len(unrecorded) > 2):
+        yield (
+            f'"{name}" has the classes {listing(classes)}. If some are spellings of one, group them, as in '
+            f"eval.targets='[{{column: {name}, classes: {{first: [A, B], second: [C]}}}}]'."
+        )
 
 
 def read_fitted_target(
@@ -43,6 +68,7 @@ def read_fitted_target(
         numbers = typed(text, cohort.samples["where"], cohort.missing_remedy)
         if numbers.dtype != float:
             raise InputError(f'{cohort.source}: the model predicts "{spec.column}" as a number. Give numbers.')
+        warnings += doubts(text)
         values = numbers.to_numpy(float)
     return Target(spec.column, values, tuple(classes), guessed, config.traits.benchmark)
 
@@ -51,21 +77,16 @@ def _labels(
     spec: schema.Target, config: schema.Config, cohort: Cohort, warnings: list[str]
 ) -> tuple[pd.Series, np.ndarray | None]:
     """Return the column without its ignored rows, and for a finding a mask of the uncertain labels."""
-    text = cohort.text(spec.column, "eval.targets")
+    text = cohort.text(spec.listed_in or spec.column, "eval.targets")
     keys = each(text, value_key)
     ignored = keys.isin([value_key(value) for value in spec.ignore]) | cohort.unlabelled
+    if spec.listed_in:
+        text = keys = has_finding(text, spec.column)
     is_finding = not spec.classes and spec.kind in ("auto", "binary") and set(keys.dropna()) <= {"1", "0", "-1"}
     if is_finding and (config.traits.findings or config.eval.uncertain or config.eval.unmentioned):
         text = _apply_policies(keys[~ignored], config.eval, cohort, warnings).reindex(keys.index)
         return text, (keys == "-1").to_numpy()
     return text.mask(ignored), None
-
-
-def read_covariates(config: schema.Config, cohort: Cohort) -> pd.DataFrame:
-    names = config.eval.covariates
-    if names is None:
-        names = tuple(filter(cohort.has, ("age", "sex" if cohort.has("sex") else "gender")))
-    return cohort.attributes(names, "eval.covariates")
 
 
 def check_together(config: schema.Config, cohort: Cohort, targets: list[Target]) -> None:
@@ -108,7 +129,7 @@ def _read(spec: schema.Target, text: pd.Series, cohort: Cohort) -> Target:
         numbers = typed(text, cohort.samples["where"], cohort.missing_remedy)
         if numbers.dtype == float:
             few = numbers.nunique() <= 10 and numbers.count() >= 3 * numbers.nunique()
-            if spec.kind == "auto" and numbers.nunique() > 2 and few and header_key(spec.column) != "age":
+            if spec.kind == "auto" and numbers.nunique() > 2 and few and not is_age(spec.column):
                 raise InputError(
                     f"{where} holds {listing(sorted(text.dropna().unique()), 10)}, which could be classes or "
                     f"amounts. Say which: {example}kind: multiclass}}]', or kind: continuous."
@@ -157,7 +178,9 @@ def _class_numbers(text: pd.Series, groups: dict[str, tuple[str, ...]], cohort: 
         names = canonical_names(groups, value_key)
     except ValueError as error:
         raise InputError(f"eval.targets: {error}") from error
-    numbers = each(text, value_key).map({key: [*groups].index(c) for key, c in names.items()})
+    by_spelling = {key: [*groups].index(name) for key, name in names.items()}
+    by_meaning = {meaning_key(key): number for key, number in by_spelling.items()}
+    numbers = each(text, lambda cell: by_spelling.get(value_key(cell), by_meaning.get(meaning_key(cell)))).astype(float)
     refuse_rows(
         "Bad values",
         (

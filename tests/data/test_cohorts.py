@@ -135,7 +135,7 @@ def test_a_site_file_declares_names_spellings_and_folds(root, tmp_path):
         ("age", "-9999", 'row 5: -9999 in column "age" looks like a code'),
         ("age", "888", "looks like a code"),
         ("age", "-1", "looks like a code"),
-        ("age", "89+", 'row 5: "89+" in column "age" is not a plain number'),
+        ("age", "5O", 'row 5: "5O" in column "age" is not a plain number'),
         ("diagnosis", "patinet", 'only this row has "patinet" for "diagnosis". Did you mean "patient"?'),
     ],
 )

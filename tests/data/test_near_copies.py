@@ -269,3 +269,11 @@ def test_a_large_cohort_compares_a_bounded_number_of_pairs_and_finds_its_copies(
 def test_real_cohorts_raise_no_alarm(real_data, folder, recipe):
     plan = make_plan(load_recipe(recipe, {"data.root": real_data / folder}))
     assert not any("copies" in warning for warning in plan.warnings)
+
+
+def test_phantoms_that_differ_only_by_noise_are_no_copies_and_a_rounded_one_is():
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=256) + 0.022 * random.normal(size=(18, 256))
+    vectors[17] = vectors[3] + 0.002 * random.normal(size=256)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    assert set(search(vectors, (1, 12, 12, 8)).pairs.ravel()) == {3, 17}

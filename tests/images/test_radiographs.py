@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pydicom
 import pytest
@@ -116,3 +119,70 @@ def test_real_radiographs_have_bright_bone(real_data, name, bone, air):
     image = read_image(real_data / f"dicom/radiographs/{name}.dcm")[0]
     bright, dark = (image[int(y * len(image)) :, int(x * image.shape[1]) :][:30, :30].mean() for y, x in (bone, air))
     assert bright > dark + 0.15
+
+
+def framed(pixels, value):
+    return np.pad(pixels, 6, constant_values=value)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "tags"),
+    [
+        (framed(RAMP, -32768), {"PixelPaddingValue": -32768}),
+        (framed(RAMP, -2000), {"PixelPaddingValue": -2000}),
+        (framed(RAMP, -32768), {}),
+        (framed(RAMP, 65535), {}),
+        (framed(RAMP, 5000), {"PixelPaddingValue": 4500, "PixelPaddingRangeLimit": 6000}),
+        (framed(65535 - RAMP, 0), {"photometric": "MONOCHROME1"}),
+        (framed(RAMP, 30000), {"RescaleSlope": 2, "RescaleIntercept": -9}),
+    ],
+)
+def test_padding_does_not_set_the_range(tmp_path, pixels, tags):
+    image = read_image(dicom(tmp_path / "a.dcm", pixels, bits=16, **tags))
+    np.testing.assert_allclose(image[0, 6:-6, 6:-6], UNIT, atol=1e-3)
+
+
+@pytest.mark.parametrize("marker", [[65535], [16383] * 40, [65535] * 6 + [20000, 40000, 9000]])
+def test_a_burnt_in_marker_does_not_set_the_range(tmp_path, marker):
+    pixels = RAMP.astype("u2")
+    pixels[0, : len(marker)] = marker
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    np.testing.assert_allclose(read_image(tmp_path / "a.png")[0, 1:], UNIT[1:], atol=1e-3)
+
+
+def test_a_bright_tail_is_no_marker(tmp_path):
+    pixels = RAMP.astype("u2")
+    pixels[0, :10] = np.linspace(20000, 65535, 10)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    assert_reads(tmp_path / "a.png", pixels / 65535)
+
+
+@pytest.mark.parametrize("tag", ["RescaleSlope", "RescaleIntercept", "NumberOfFrames", "WindowWidth"])
+def test_an_empty_tag_is_an_absent_one(tmp_path, tag):
+    tags = {"RescaleSlope": 1, "RescaleIntercept": 0, "WindowCenter": 2048, "WindowWidth": 4096, tag: None}
+    assert_reads(dicom(tmp_path / "a.dcm", RAMP, **tags), UNIT)
+
+
+def test_a_radiograph_may_be_called_img(tmp_path):
+    assert_reads(dicom(tmp_path / "chest.img", RAMP), UNIT)
+
+
+def test_a_decoder_says_nothing_of_a_file_that_it_read(tmp_path, recwarn):
+    path = dicom(tmp_path / "a.dcm", RAMP)
+    file = pydicom.dcmread(path)
+    file.PixelData += bytes(8)
+    file.save_as(path)
+    with pytest.warns(UserWarning, match="padding"):
+        assert pydicom.dcmread(path).pixel_array.shape == RAMP.shape
+    recwarn.clear()
+    assert_reads(path, UNIT)
+    assert not recwarn.list
+
+
+def test_native_output_is_dropped_and_ours_is_not():
+    program = (
+        "import os; from medkdu.console import say; from medkdu.images.chatter import no_native_output\n"
+        "with no_native_output, no_native_output: os.write(2, b'chatter'); say('ours')\n"
+        "os.write(2, b'later')"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr == "ours\nlater"

@@ -85,3 +85,49 @@ def test_real_series_equal_dcm2niix(real_data, name):
 def test_a_real_mosaic_is_refused(real_data):
     with pytest.raises(InputError, match="mosaic of a time series"):
         read_image(real_data / "dicom/fmri-mosaic")
+
+
+def without_pixels(path, kind, **tags):
+    file = pydicom.Dataset()
+    file.update(tags)
+    file.ensure_file_meta()
+    file.file_meta.MediaStorageSOPClassUID = kind
+    file.file_meta.MediaStorageSOPInstanceUID = pydicom.uid.generate_uid()
+    file.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
+    file.save_as(path, enforce_file_format=True)
+
+
+@pytest.mark.parametrize("extra", ["index", "raw data", "private", "overview", "no preamble", "empty tags"])
+def test_what_else_an_export_holds_changes_nothing(tmp_path, extra):
+    folder = write_series(tmp_path / "series", VOXELS, TILTED)
+    expected = read_image(folder)
+    if extra == "index":
+        without_pixels(folder / "INDEX", pydicom.uid.MediaStorageDirectoryStorage, FileSetID="SET")
+    elif extra in ("raw data", "private"):
+        kind = pydicom.uid.RawDataStorage if extra == "raw data" else "1.3.46.670589.11.0.0.12.2"
+        without_pixels(folder / "extra", kind, SOPClassUID=kind, Rows=0)
+    elif extra == "overview":
+        file = pydicom.dcmread(folder / "IM0")
+        file.ImageType = ["DERIVED", "SECONDARY", "PROJECTION IMAGE"]
+        file.ImageOrientationPatient = [1, 0, 0, 0, 1, 0]
+        file.SOPInstanceUID = pydicom.uid.generate_uid()
+        file.save_as(folder / "IM99")
+    for path in folder.iterdir():
+        if extra == "no preamble":
+            path.write_bytes(path.read_bytes()[132:])
+        elif extra == "empty tags":
+            file = pydicom.dcmread(path)
+            file.update({"ImageType": None, "NumberOfFrames": None})
+            file.save_as(path)
+    assert torch.equal(read_image(folder), expected)
+
+
+def test_a_folder_that_is_no_series_says_what_it_is(tmp_path):
+    folder = write_series(tmp_path / "series", VOXELS, TILTED)
+    (folder / "IM9").symlink_to("../.git/annex/objects/ab/cd/MD5E")
+    with pytest.raises(InputError, match=r"IM9.*datalad get"):
+        read_image(folder)
+    (tmp_path / "volumes").mkdir()
+    save(tmp_path / "volumes/a.nii.gz", VOXELS)
+    with pytest.raises(InputError, match="this one holds volumes"):
+        read_image(tmp_path / "volumes")

@@ -4,6 +4,13 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 
 
+def background(voxels: np.ndarray) -> float:
+    """Return what to pad a volume with: 0, unless its faces are mostly negative, or mostly its one lowest value."""
+    faces = np.concatenate([voxels.take([0, -1], axis).ravel() for axis in range(3)])
+    level = float(np.median(faces))
+    return level if level < 0 or (level > 0 and level == voxels.min()) else 0.0
+
+
 def _tissue(voxels: np.ndarray) -> np.ndarray:
     return voxels > 0.2 * voxels[voxels > voxels.mean(dtype=float)].mean(dtype=float)
 

@@ -7,15 +7,23 @@ from pathlib import Path
 
 import pandas as pd
 
-from medkdu.data import tables
-from medkdu.data.assemble import assemble
+from medkdu.data.assemble import assemble, read_whole_table
 from medkdu.data.channels import Files, each_file, groups_of, one_file_each, path_columns
 from medkdu.data.cohort import Cohort
-from medkdu.data.finding import at_channel_paths, at_listed_paths, find_table, require_folder, visible
+from medkdu.data.finding import (
+    at_channel_paths,
+    at_listed_paths,
+    find_table,
+    lists_participants,
+    require_folder,
+    tables_in,
+    visible,
+)
 from medkdu.data.untabled import cohort_of_files, goes_without_table
 from medkdu.errors import InputError, listing, refuse_rows
 from medkdu.files import open_array
 from medkdu.images.mri.dicom_sites import with_sites_from_tags
+from medkdu.images.mri.formats import preferring_usual
 from medkdu.images.mri.matching import find_scans, matched_by_id
 from medkdu.recipe.schema import Config, Data
 
@@ -43,8 +51,8 @@ def load_cohort(section: str, config: Config) -> Cohort:
 
 
 def _with_tables(section: str, data: Data, stacks: list[Path], channels: Sequence[str]) -> Cohort:
-    cells = {path: tables.read_cells(path) for path in _find_tables(section, data, stacks)}
-    cohort = assemble(section, data, cells)
+    tables = [read_whole_table(section, data, path) for path in _find_tables(section, data, stacks)]
+    cohort = assemble(section, data, tables)
     columns = [] if data.stack else path_columns(cohort.cells, channels, cohort.source)
     if columns:
         return cohort.sifted(lambda rest: at_channel_paths(rest, dict(zip(channels, columns, strict=True))))
@@ -53,7 +61,7 @@ def _with_tables(section: str, data: Data, stacks: list[Path], channels: Sequenc
         return cohort.sifted(at_listed_paths)
     if stacks:
         _refuse_several_channels(section, stacks[0], channels)
-        paired = _pair(section, cells, stacks)
+        paired = _pair(section, {table.path: table.cells for table in tables}, stacks)
         return replace(cohort, samples=cohort.samples.assign(path=cohort.samples["table"].map(paired)))
     return matched_by_id(cohort, channels)
 
@@ -66,7 +74,12 @@ def _without_table(section: str, data: Data, stacks: list[Path], channels: Seque
     found = find_scans(section, data, channels)
     if channels:
         return _from_channel_files(section, data, found.files)
-    cohort = cohort_of_files(section, data, [(path, -1) for path in found.files[""]])
+    files = preferring_usual(found.files[""])
+    cohort = cohort_of_files(section, data, [(path, -1) for path in files])
+    others = sorted(set(found.files[""]) - set(files))
+    if others:
+        names = listing((path.name for path in others), 3)
+        cohort = cohort.warn(f"{len(others)} file(s) of other formats are not used ({names}). List all in a table.")
     return replace(cohort, image_kind=found.kind).warn(*found.warnings)
 
 
@@ -119,9 +132,9 @@ def _find_stacks(data: Data) -> list[Path]:
 
 
 def _find_tables(section: str, data: Data, stacks: list[Path]) -> list[Path]:
-    found = visible(data.folder, tables.SUFFIXES)
+    found = tables_in(data.folder)
     if len(stacks) > 1 and found and not data.table:
-        return [path for path in found if "participants" in path.stem.lower()] or found
+        return list(filter(lists_participants, found)) or found
     return [find_table(section, data, found)]
 
 

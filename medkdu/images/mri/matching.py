@@ -1,21 +1,22 @@
 """Finds scans in a folder, and each row's scan by the ids in its path, for a table that has no path column."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from medkdu.data.channels import CAT12_PREFIX, as_files, each_file, is_named_for
+from medkdu.data.channels import CAT12_PREFIX, as_files, each_file, is_named_for, without_extension
 from medkdu.data.cohort import Cohort
-from medkdu.data.finding import walk
+from medkdu.data.listed_files import require_all_fetched, walk
 from medkdu.data.spelling import person_key
 from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
-from medkdu.images.dicom import is_dicom
-from medkdu.images.mri import volumes
+from medkdu.images.dicom import is_dicom, may_be_an_image
+from medkdu.images.mri import formats
+from medkdu.images.mri.id_index import VISIT, IdIndex, Sample
 from medkdu.recipe.schema import Data
 
 _RAW_BIDS = r"sub-[^/]+/(ses-[^/]+/)?anat/sub-[^/]*"
@@ -28,11 +29,7 @@ _KINDS = {
 }
 # Likewise, where the files of a channel are taken from.
 _PLACES = (_RAW_BIDS, r"(?!derivatives/).*", r".*")
-_VISIT = re.compile(r"(?:ses|run)-([A-Za-z0-9]+)")
 _MOST_HINTS = 100
-
-# A row of `Cohort.samples`, from `itertuples`.
-Sample = Any
 
 
 class Found(NamedTuple):
@@ -53,8 +50,8 @@ def scans_under(root: Path) -> list[Path]:
     found = []
     for folder, inner, names in walk(root):
         inner[:] = [name for name in inner if not name.startswith("_")]
-        paths = [Path(folder, name) for name in names if name.upper() != "DICOMDIR"]
-        files = [path for path in paths if path.name.lower().endswith(volumes.SUFFIXES)]
+        paths = [Path(folder, name) for name in names if may_be_an_image(name)]
+        files = [path for path in paths if path.name.lower().endswith(formats.SUFFIXES)]
         others = sorted(set(paths) - set(files))
         found += files
         if Path(folder) == root:  # where each can only be a multi-frame file
@@ -104,7 +101,7 @@ def _check_pattern(section: str, pattern: str, channels: Sequence[str]) -> None:
 def _by_pattern(root: Path, pattern: str, channel: str) -> list[Path]:
     paths = sorted(root.glob(pattern.replace("{channel}", channel)))
     paths = [path for path in paths if not path.name.startswith(".")]
-    return [path for path in paths if path.name.lower().endswith(volumes.SUFFIXES) or path.is_dir() or is_dicom(path)]
+    return [path for path in paths if path.name.lower().endswith(formats.SUFFIXES) or path.is_dir() or is_dicom(path)]
 
 
 def _by_name(root: Path, scans: list[Path], channel: str, channels: Sequence[str]) -> list[Path]:
@@ -114,43 +111,6 @@ def _by_name(root: Path, scans: list[Path], channel: str, channels: Sequence[str
     return next(filter(None, (_fitting(place, root, named) for place in _PLACES)), [])
 
 
-class _Index:
-    """The files of one channel, by what their paths could be naming."""
-
-    def __init__(self, root: Path, files: Iterable[Path], sessions: Iterable[str]) -> None:
-        self.words = {file: _words(file.relative_to(root)) for file in files}
-        self._files = defaultdict(list)
-        for file, words in self.words.items():
-            for word in words:
-                self._files[word].append(file)
-        # A number in a file's name is too often something else to be taken for another session's.
-        self._sessions = {key for key in map(person_key, sessions) if key and not key.isdigit()}
-
-    def matches(self, sample: Sample) -> list[Path]:
-        """Return the files with a row's participant in their paths, and with no other session or run than its own."""
-        person = person_key(sample.participant)
-        files = list(self._files[f"sub:{person}"] or self._files[person])
-        files = self.agreeing(files, "ses", sample.session)
-        files = self.agreeing(files, "run", sample.run.removeprefix("run-"))
-        if not sample.session:
-            return files
-        # Outside BIDS, a session is a plain word such as V1.
-        named = [file for file in files if person_key(sample.session) in self.words[file]]
-        other_sessions = self._sessions - {person}
-        return named or [file for file in files if other_sessions.isdisjoint(self.words[file])]
-
-    def agreeing(self, files: list[Path], entity: str, label: str) -> list[Path]:
-        """Keep the files whose BIDS `entity`, ses or run, is `label` or is not given."""
-        if not label:
-            return files
-        wanted = f"{entity}:{person_key(label)}"
-        return [
-            file
-            for file in files
-            if wanted in self.words[file] or not any(word.startswith(f"{entity}:") for word in self.words[file])
-        ]
-
-
 def matched_by_id(cohort: Cohort, channels: Sequence[str] = ()) -> Cohort:
     """Give each row its file, or one for each of `channels`. A row with several sessions or runs becomes several."""
     root = cohort.data.folder
@@ -158,6 +118,7 @@ def matched_by_id(cohort: Cohort, channels: Sequence[str] = ()) -> Cohort:
     found = find_scans(section, cohort.data, channels)
     for channel, files in found.files.items():
         if not files:
+            require_all_fetched(root)
             column = f"path_{channel}" if channel else "path"
             what = f"scans of the channel {channel}" if channel else "scans"
             raise InputError(
@@ -166,8 +127,13 @@ def matched_by_id(cohort: Cohort, channels: Sequence[str] = ()) -> Cohort:
                 + (f" If the channels lie in 4D files, name their volumes with {section}.volumes." if channel else "")
             )
     cohort = replace(cohort, image_kind=found.kind).warn(*found.warnings)
-    sessions = set(cohort.samples["session"])
-    indexes = {channel: _Index(root, files, sessions) for channel, files in found.files.items()}
+    samples = list(cohort.samples.itertuples())
+    indexes = {channel: IdIndex(root, files, samples) for channel, files in found.files.items()}
+    if not all(index.by_participant for index in indexes.values()):
+        cohort = cohort.warn(
+            f"The paths under {root} do not name the subjects, so each row's scan was found by its id alone. Check "
+            "that the files are numbered as the table is."
+        )
     cohort = cohort.sifted(lambda rest: _at_each_visit(rest, indexes))
     if len(indexes) > 1:
         cohort = cohort.sifted(lambda rest: _at_each_channel(rest, indexes))
@@ -178,7 +144,7 @@ def matched_by_id(cohort: Cohort, channels: Sequence[str] = ()) -> Cohort:
     return cohort.warn(f"{len(spare)} scan(s) under {root} are not used: {listing(spare, 5)}.") if spare else cohort
 
 
-def _at_each_visit(cohort: Cohort, indexes: dict[str, _Index]) -> Cohort:
+def _at_each_visit(cohort: Cohort, indexes: dict[str, IdIndex]) -> Cohort:
     """Give a row the first channel's one file, or make a row for each of its sessions and runs."""
     root = cohort.data.folder
     (channel, index), *others = indexes.items()
@@ -187,14 +153,15 @@ def _at_each_visit(cohort: Cohort, indexes: dict[str, _Index]) -> Cohort:
     faults = [
         (sample, files)
         for sample, files in zip(samples, matches, strict=True)
-        if len({_VISIT.sub("", str(file)) for file in files}) != 1
+        if len({VISIT.sub("", str(file)) for file in files}) != 1
     ]
     if faults:
         spare = sorted(set(index.words).difference(*matches)) if len(faults) <= _MOST_HINTS else []
         names = [re.split(r"[/_.]", str(file.relative_to(root)))[0] for file in spare]
         names += [file.name.partition(".")[0] for file in spare]
         refuse_rows("Missing files", (_not_one_file(cohort, sample, channel, files, names) for sample, files in faults))
-    _refuse_odd_names(cohort, [files[0] for files in matches])
+    if not index.by_scan_id:
+        _refuse_odd_names(cohort, [files[0] for files in matches])
 
     # A session that lacks the first channel gets a row too, so that it is reported as one that lacks another is.
     for sample, files in zip(samples, matches, strict=True):
@@ -207,7 +174,7 @@ def _at_each_visit(cohort: Cohort, indexes: dict[str, _Index]) -> Cohort:
     return _one_row_a_file(cohort, matches)
 
 
-def _at_each_channel(cohort: Cohort, indexes: dict[str, _Index]) -> Cohort:
+def _at_each_channel(cohort: Cohort, indexes: dict[str, IdIndex]) -> Cohort:
     """Give each row the file of every channel that is of the same session and run as the file that it has."""
     root = cohort.data.folder
     paths: dict[str, list[Path]] = {channel: [] for channel in indexes}
@@ -223,8 +190,9 @@ def _at_each_channel(cohort: Cohort, indexes: dict[str, _Index]) -> Cohort:
                 problems.append(_not_one_file(cohort, sample, channel, files))
             paths[channel] += files
     refuse_rows("Missing files", problems)
-    for files in paths.values():
-        _refuse_odd_names(cohort, files)
+    for channel, files in paths.items():
+        if not indexes[channel].by_scan_id:
+            _refuse_odd_names(cohort, files)
     return cohort.at([as_files(files) for files in zip(*paths.values(), strict=True)])
 
 
@@ -242,7 +210,9 @@ def _not_one_file(
         names = listing((file.relative_to(root) for file in files), 3)
         cause = f"several files{of_channel} ({names}) under {root}."
     else:
-        cause = f"no file{of_channel} under {root}.{did_you_mean(sample.id, spare_names)}"
+        # A name that equals the id, and yet did not match, is a piece of another person's.
+        others = [name for name in spare_names if person_key(name) != person_key(sample.id)]
+        cause = f"no file{of_channel} under {root}.{did_you_mean(sample.id, others)}"
     column = "a path column for each channel" if channel else "a path column"
     remedy = f"Add {column}, choose files with {cohort.section}.pattern=GLOB, or remove the row."
     return [sample.where], f'{sample.where}: "{sample.id}" matches {cause} {remedy}'
@@ -269,7 +239,8 @@ def _refuse_odd_names(cohort: Cohort, files: list[Path]) -> None:
 
 def _naming_scheme(file: Path, sample: Sample) -> tuple[str, ...]:
     """Return the words of a file's name, without what differs from row to row: ids, visits, sites and numbers."""
-    name = CAT12_PREFIX.sub("", _VISIT.sub("", file.name.casefold())).removesuffix(".gz")
+    name = CAT12_PREFIX.sub("", VISIT.sub("", without_extension(file.name).casefold()))
+    name = re.sub(r"_mpr_n\d_", "_", name)  # OASIS says there how many scans it averaged
     name = re.sub(rf"(?<![0-9])0*{re.escape(person_key(sample.participant))}(?![0-9])", "ID", name, count=1)
     if sample.session:
         name = name.replace(sample.session.casefold(), "")
@@ -289,7 +260,7 @@ def _one_row_a_file(cohort: Cohort, matches: list[list[Path]]) -> Cohort:
     ids = []
     places = []
     for sample, several in zip(cohort.samples.itertuples(), is_one_of_several, strict=True):
-        labels = [match[0] for match in _VISIT.finditer(str(sample.path.relative_to(cohort.data.folder)))]
+        labels = [match[0] for match in VISIT.finditer(str(sample.path.relative_to(cohort.data.folder)))]
         visit = "/".join(dict.fromkeys(labels))
         ids.append(f"{sample.id}/{visit}" if several else sample.id)
         places.append(f"{sample.where} ({visit})" if several else sample.where)
@@ -299,16 +270,3 @@ def _one_row_a_file(cohort: Cohort, matches: list[list[Path]]) -> Cohort:
     )
     cohort = replace(cohort, samples=cohort.samples.assign(id=ids, where=places))
     return cohort.take(cohort.ids.argsort()).warn(note)
-
-
-def _words(path: Path) -> set[str]:
-    """Return what a path could be naming. BIDS labels are marked, so that session 1 is never taken for subject 1."""
-    text = path.as_posix()
-    words = {f"{entity}:{person_key(label)}" for entity, label in re.findall(r"(sub|ses|run)-([A-Za-z0-9]+)", text)}
-    for part in _VISIT.sub("", text).split("/"):
-        # An id may hold separators itself, so every run of neighbouring pieces counts.
-        pieces = re.split(r"([_.-])", CAT12_PREFIX.sub("", part))
-        for start in range(0, len(pieces), 2):
-            for end in range(start + 1, len(pieces) + 1, 2):
-                words.add(person_key("".join(pieces[start:end])))
-    return words

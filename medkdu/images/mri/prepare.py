@@ -17,6 +17,8 @@ from medkdu.images.mri.steps import steps
 from medkdu.images.mri.volumes import Selection, Volume, is_our_map, read_array, read_channels, read_volume
 from medkdu.recipe.schema import Data, Image
 
+_LEAST_SHARE_OF_THE_GRID = 1 / 50
+
 
 def prepare(path: Files, item: int, data: Data, image: Image) -> Prepared:
     return run_steps(steps(image), load(path, item, data, image), image)
@@ -35,6 +37,8 @@ def load(path: Files, item: int, data: Data, image: Image) -> Scan:
     selection = Selection(data.volumes, image.channels) if data.volumes else None
     volumes = [volume for file in files for volume in _read(file, item, data, selection)]
 
+    for volume in volumes:
+        _refuse_a_speck(volume, image)
     channels = tuple(
         Channel(volume.source, volume.voxels, volume.affine, name) for volume, name in zip(volumes, names, strict=True)
     )
@@ -82,6 +86,17 @@ def _check_files(files: tuple[Path, ...], data: Data, image: Image) -> None:
     if len(set(map(_is_array, files))) > 1:
         raise InputError(
             f"{shown(files)}: an .npy file has no position, so it cannot be laid over the others. Use one format."
+        )
+
+
+def _refuse_a_speck(volume: Volume, image: Image) -> None:
+    """A header whose unit is wrong makes a head a thousandth of its size."""
+    width = (voxel_sizes(volume.affine) * volume.voxels.shape).max()
+    grid_width = np.multiply(image.spacing, image.shape).max()
+    if width < max(min(image.spacing), _LEAST_SHARE_OF_THE_GRID * grid_width):
+        raise InputError(
+            f"{volume.source}: by its header the scan is {width:.2g} mm wide, and the recipe's grid is "
+            f"{grid_width:.3g} mm. Correct the header's unit or voxel size, or else image.spacing."
         )
 
 

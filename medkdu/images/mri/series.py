@@ -9,9 +9,13 @@ import numpy as np
 
 from medkdu import limits
 from medkdu.errors import InputError, listing
-from medkdu.images.dicom import decoding, is_dicom, open_dicom, stored_values
+from medkdu.files import require_fetched
+from medkdu.images.dicom import decoding, is_dicom, may_be_an_image, open_dicom, stored_values
+from medkdu.images.itk_files import LPS_TO_RAS
+from medkdu.images.mri import formats
 
-_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_OVERVIEW = {"LOCALIZER", "PROJECTION IMAGE"}
+_NOTES = (".txt", ".json", ".xml", ".csv", ".tsv", ".pdf")
 _CONVERT = "Export one anatomical series again, or convert it with dcm2niix."
 
 
@@ -26,8 +30,11 @@ class _Slice:
 
 
 def dicom_files(folder: Path) -> list[Path]:
-    paths = (x for x in sorted(folder.rglob("*")) if not x.name.startswith(".") and x.name.upper() != "DICOMDIR")
-    return list(filter(is_dicom, paths))
+    return [path for path in _visible_files(folder) if may_be_an_image(path.name) and is_dicom(path)]
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.rglob("*")) if not path.name.startswith(".")]
 
 
 def read_series(path: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -48,32 +55,55 @@ def read_series(path: Path) -> tuple[np.ndarray, np.ndarray]:
                 voxels[:, :, place] = pixels.T * frame.slope + frame.intercept
     affine = np.eye(4)
     affine[:3] = np.column_stack([*slices[0].steps, step, slices[order[0]].position])
-    return voxels, _LPS_TO_RAS @ affine
+    return voxels, LPS_TO_RAS @ affine
 
 
 def _open(path: Path) -> list[Any]:
     """Reports and other objects without pixels are passed over, and so is a second copy of a file."""
+    for name in _visible_files(path):
+        if name.suffix.lower() not in _NOTES:  # a slice that was not fetched cannot be told by its content
+            require_fetched(name)
     files = {}
     for name in dicom_files(path) if path.is_dir() else [path]:
         with decoding(name):
             file = open_dicom(name)
             if "PixelData" in file:
-                files[file.get("SOPInstanceUID", name), str(file.get("ImagePositionPatient"))] = file
-            elif "Rows" in file or "SOPClassUID" not in file or "Image" in file.SOPClassUID.name:
+                files[file.get("SOPInstanceUID") or name, str(file.get("ImagePositionPatient"))] = file
+            elif _should_have_pixels(file):
                 raise ValueError("it has no pixels")
-    series = {x.get("SeriesInstanceUID"): x.get("SeriesDescription") or "unnamed" for x in files.values()}
     if not files:
-        raise InputError(f"{path}: there is no DICOM image here. Give a series' folder, or a NIfTI file.")
+        raise InputError(f"{path}: {_why_no_image(path)}")
+    # Some scanners put one picture of where the slices were planned into the series itself.
+    overviews = [key for key, file in files.items() if _OVERVIEW.intersection(file.get("ImageType") or ())]
+    if len(overviews) == 1 and len(files) > 2:
+        del files[overviews[0]]
+    series = {x.get("SeriesInstanceUID"): x.get("SeriesDescription") or "unnamed" for x in files.values()}
     if len(series) > 1:
         raise InputError(
             f"{path}: it holds {len(series)} series ({listing(series.values())}). Give the folder of one series."
         )
     for file in files.values():
-        if "MOSAIC" in file.get("ImageType", ""):
+        if "MOSAIC" in (file.get("ImageType") or ""):
             raise InputError(f"{path}: this is a mosaic of a time series, not an anatomical scan. {_CONVERT}")
         if file.get("SamplesPerPixel", 1) != 1:
             raise InputError(f"{path}: this is a colour picture, not a scan. {_CONVERT}")
     return list(files.values())
+
+
+def _should_have_pixels(file: Any) -> bool:
+    kind = file.get("SOPClassUID") or file.file_meta.get("MediaStorageSOPClassUID")
+    return not kind or "Image" in kind.name
+
+
+def _why_no_image(path: Path) -> str:
+    names = [file.name.lower() for file in _visible_files(path)]
+    if any(name.endswith(formats.SUFFIXES) for name in names):
+        return (
+            f"a folder is read as one DICOM series, and this one holds volumes. Give the files, as in {path}/*.nii.gz."
+        )
+    if any(name.endswith((".gz", ".zip", ".bz2", ".tar", ".tgz")) for name in names):
+        return "its files are packed. Unpack them first."
+    return "there is no DICOM image here. Give a series' folder, or a NIfTI file."
 
 
 def _slices(path: Path, file: Any) -> Iterator[_Slice]:

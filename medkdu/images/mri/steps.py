@@ -79,7 +79,8 @@ def resample(scan: Scan, image: Image) -> Scan:
 
     channels = []
     for channel in scan.channels:
-        lost = _share_outside(channel, grid_in_the_scan, image.shape)
+        background = intensity.background(channel.values)
+        lost = _share_outside(channel, background, grid_in_the_scan, image.shape)
         if lost > _MOST_LOST:
             remedy = _remedy_for_lost_signal(centre is not None and not scan.warp, channel is scan.channels[0])
             raise InputError(f"{channel.source}: {lost:.0%} of the signal lies outside the recipe's grid. {remedy}")
@@ -87,6 +88,9 @@ def resample(scan: Scan, image: Image) -> Scan:
             note = "part of the signal lies outside the grid and was cut. Check the image keys."
             scan = scan.with_note(note, f"{lost:.0%}", channel)
         voxels = on_the_grid(channel)
+        if background:
+            uncovered = 1 - on_the_grid(replace(channel, values=np.ones_like(channel.values)))
+            voxels = np.where(uncovered > 1e-3, voxels + np.float32(background) * uncovered, voxels)
         if voxels.min() == voxels.max():
             raise InputError(
                 f"{channel.source}: nothing of the scan is left on the recipe's grid. Check the image keys."
@@ -153,9 +157,9 @@ def _grid_affine(channel: Channel, image: Image, centre: tuple[float, ...] | Non
     return from_matvec(np.diag(spacing), np.array(centre) - spacing * (np.array(image.shape) // 2))
 
 
-def _share_outside(channel: Channel, grid: np.ndarray, shape: tuple[int, ...]) -> float:
+def _share_outside(channel: Channel, background: float, grid: np.ndarray, shape: tuple[int, ...]) -> float:
     stride = max(1, max(channel.values.shape) // 64)
-    weights = np.abs(channel.values[::stride, ::stride, ::stride])
+    weights = np.abs(channel.values[::stride, ::stride, ::stride] - background)
     points = apply_affine(np.linalg.solve(grid, channel.affine), np.argwhere(weights) * stride)
     outside = ((points < -0.5) | (points > np.array(shape) - 0.5)).any(1)
     return float(weights[weights != 0][outside].sum() / (weights.sum() or 1))

@@ -1,10 +1,9 @@
-"""Reads volumes from a NIfTI, Analyze, MGH or .npy file or a DICOM series, turned to RAS."""
+"""Reads volumes from a file, an array or a DICOM series, turned to RAS."""
 
-import math
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import nibabel as nib
 import numpy as np
@@ -15,12 +14,12 @@ from medkdu import limits
 from medkdu.errors import InputError, listing
 from medkdu.files import open_array
 from medkdu.images.dicom import is_dicom
+from medkdu.images.mri import formats
+from medkdu.images.mri.headers import is_a_grid
 from medkdu.images.mri.series import read_series
 
-SUFFIXES = (".nii", ".nii.gz", ".hdr", ".mgz", ".mgh", ".npy")
 # How the description in a NIfTI header starts, in the tissue maps that `medkdu prepare` writes.
 OUR_MAPS = "medkdu tissue maps"
-_MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
 
 
 @dataclass(frozen=True)
@@ -99,26 +98,11 @@ def is_our_map(path: Path) -> bool:
 
 
 def is_series(path: Path) -> bool:
-    return path.is_dir() or (path.exists() and not path.name.lower().endswith((*SUFFIXES, ".img")) and is_dicom(path))
+    return path.is_dir() or (not path.name.lower().endswith(formats.SUFFIXES) and is_dicom(path))
 
 
 def _read_file(path: Path, selection: Selection | None) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
-    """Return the (X, Y, Z, volumes) voxels, the affine and the notes of a file that nibabel reads."""
-    if not path.exists():
-        raise InputError(f"{path}: no such file. Check the path.")
-    try:
-        _check_header(path)
-        image: Any = nib.load(path, mmap=False)
-        dtype = image.get_data_dtype()
-        shape = _spatial_shape(str(path), image.shape, dtype, selection)
-        _check_length(Path(image.file_map["image"].filename), math.prod(map(int, image.shape)) * dtype.itemsize)
-        voxels = image.get_fdata(dtype=np.float32).reshape(*shape, -1)
-        return voxels, *_affine(image)
-    except InputError:
-        raise
-    except Exception as error:  # nibabel passes on whatever gzip, zlib and numpy raise
-        cause = " ".join(str(error).split())
-        raise InputError(f"{path}: not a whole NIfTI or MGH volume ({cause}). Export or copy it again.") from error
+    return formats.read_file(path, lambda shape, dtype: _spatial_shape(str(path), shape, dtype, selection))
 
 
 def _selected(
@@ -129,30 +113,6 @@ def _selected(
         _oriented(f"{source}, channel {name}", voxels[selection.stored.index(name)], affine, notes)
         for name in selection.wanted
     ]
-
-
-def _check_header(path: Path) -> None:
-    """What nibabel would act on while it is still opening the file."""
-    with ImageOpener(str(path)) as file:
-        start = file.read(540)
-    if path.suffix.lower() in (".mgz", ".mgh"):
-        limits.check_image(path, np.frombuffer(start[4:20], ">i4").tolist(), limits.VOXELS)
-    for kind in (nib.Nifti1Header, nib.Nifti2Header):
-        if not kind.may_contain_header(start):
-            continue
-        header = kind(start[: kind.sizeof_hdr], check=False)
-        if header["vox_offset"] > limits.HEADER_BYTES:
-            raise ValueError(f"its header is past the limit of {limits.HEADER_BYTES >> 20} MiB")
-
-
-def _check_length(path: Path, needed: int) -> None:
-    """nibabel makes room for what a header claims before it reads. A large claim is first counted in blocks."""
-    if needed > limits.INFLATED_BYTES:
-        with ImageOpener(str(path)) as file:
-            while needed > 0 and (block := file.read(2**22)):
-                needed -= len(block)
-        if needed > 0:
-            raise ValueError("it is shorter than its header claims")
 
 
 def _spatial_shape(name: str, shape: tuple[int, ...], dtype: np.dtype, selection: Selection | None) -> tuple[int, ...]:
@@ -177,25 +137,8 @@ def _spatial_shape(name: str, shape: tuple[int, ...], dtype: np.dtype, selection
     return shape[:3]
 
 
-def _affine(image: Any) -> tuple[np.ndarray, dict[str, str]]:
-    """The sform if its code is set, then the qform, then the voxel sizes as LAS. That is nibabel's rule."""
-    affine = np.array(image.affine)
-    header = image.header
-    notes = {}
-    guessed = "the header gives no orientation, so LAS was assumed. Check left and right."
-    if isinstance(header, nib.Nifti1Header):
-        if not header["sform_code"] and not header["qform_code"]:
-            notes[guessed] = ""
-        elif header["sform_code"] and header["qform_code"] and not np.allclose(header.get_qform(), affine, atol=0.01):
-            notes["the qform and the sform disagree, so the sform was used."] = ""
-        affine[:3] *= _MILLIMETRES.get(header.get_xyzt_units()[0], 1.0)
-    elif isinstance(header, nib.AnalyzeHeader):
-        notes[guessed] = ""
-    return affine, notes
-
-
 def _oriented(name: str, voxels: np.ndarray, affine: np.ndarray, notes: dict[str, str]) -> Volume:
-    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
+    if not is_a_grid(affine):
         raise InputError(f"{name}: its affine does not describe a 3D grid. Repair the header.")
     if np.isinf(voxels).any():
         raise InputError(f"{name}: {np.isinf(voxels).sum()} voxels are infinite. Repair or remove the scan.")

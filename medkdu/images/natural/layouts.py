@@ -8,7 +8,7 @@ from medkdu.console import say
 from medkdu.data import tables
 from medkdu.data.cache import cache_folder
 from medkdu.data.cohort import Cohort
-from medkdu.data.finding import find_table, require_folder, table_of_pictures, visible
+from medkdu.data.finding import find_table, require_folder, table_of_pictures, tables_in, visible
 from medkdu.data.untabled import cohort_of_listing
 from medkdu.errors import InputError, listing
 from medkdu.files import atomic_folder
@@ -55,7 +55,7 @@ def load_cohort(section: str, config: Config) -> Cohort:
     if data.classes and layout != "folders":
         raise InputError(f"{section}.classes chooses among class folders, and {root} holds {layout}. Unset it.")
     if layout == "table":
-        return table_of_pictures(section, data, find_table(section, data, visible(root, tables.SUFFIXES)))[0]
+        return table_of_pictures(section, data, find_table(section, data, tables_in(root)))[0]
     if layout == "folders":
         found = folders(root, data.classes, needs_labels=bool(config.eval.targets))
     elif layout == "npz":
@@ -92,7 +92,7 @@ def _layout(section: str, data: Data) -> str:
     if visible(root, (".npz",)):
         return "npz"
     is_imagenet = (root / "LOC_val_solution.csv").exists()
-    return "table" if visible(root, tables.SUFFIXES) and not is_imagenet else "folders"
+    return "table" if visible(root, tables.USUAL_SUFFIXES) and not is_imagenet else "folders"
 
 
 def _only_npz(section: str, data: Data) -> Path:

@@ -3,11 +3,10 @@
 from dataclasses import replace
 from typing import NoReturn
 
-from medkdu.data import tables
-from medkdu.data.assemble import assemble
+from medkdu.data.assemble import assemble, read_whole_table
 from medkdu.data.augmentation import Augmentation
 from medkdu.data.cohort import Cohort
-from medkdu.data.finding import find_table, require_folder, visible
+from medkdu.data.finding import find_table, require_folder, tables_in
 from medkdu.data.modality import Modality
 from medkdu.errors import InputError
 from medkdu.recipe.schema import Config, Data
@@ -16,8 +15,8 @@ from medkdu.recipe.schema import Config, Data
 def load_cohort(section: str, config: Config) -> Cohort:
     data: Data = getattr(config, section)
     require_folder(section, data)
-    path = find_table(section, data, visible(data.folder, tables.SUFFIXES))
-    cohort = assemble(section, data, {path: tables.read_cells(path)})
+    path = find_table(section, data, tables_in(data.folder))
+    cohort = assemble(section, data, [read_whole_table(section, data, path)])
     return replace(cohort, samples=cohort.samples.assign(path=path))
 
 

@@ -11,10 +11,12 @@ from pathlib import Path
 
 from medkdu.data.assemble import assemble
 from medkdu.data.cohort import Cohort
-from medkdu.data.finding import visible, walk
-from medkdu.data.tables import find_column, need_column, read_cells
+from medkdu.data.completing import completed
+from medkdu.data.finding import visible
+from medkdu.data.listed_files import walk
+from medkdu.data.table_files import FRAMES, WORKBOOKS, table_text
+from medkdu.data.tables import find_column, need_column, read_with_notes
 from medkdu.errors import InputError, listing, refuse, refuse_rows
-from medkdu.files import read_text
 from medkdu.recipe.schema import Data
 
 # Best first. Stanford's download adds training labels by two other labellers.
@@ -66,15 +68,16 @@ def _csv_files(data: Data) -> set[Path]:
 
 
 def _lists_chexpert(path: Path) -> bool:
-    start = read_text(path)[:4000] if path.suffix.lower() != ".xlsx" else ""
+    start = "" if path.suffix.lower() in (*WORKBOOKS, *FRAMES) else table_text(path)[:4000]
     return "frontal/lateral" in start.casefold() and bool(_PATIENT.search(start))
 
 
 def read(section: str, data: Data, found: dict[str, Path]) -> Cohort:
     """The patient is named only in the path, and an image's id is that path's patient/study/view."""
-    tables = {}
+    tables = []
     for split, table in found.items():
-        cells = read_cells(table)
+        listed = read_with_notes(table)
+        cells = listed.cells
         paths = cells[need_column(cells, "path", table, "CheXpert's first column")]
         tails = [_TAIL.search(path) for path in paths]
         refuse(
@@ -87,9 +90,10 @@ def read(section: str, data: Data, found: dict[str, Path]) -> Cohort:
         )
         ids = ["/".join(tail.groups()) for tail in tails if tail]
         patients = [sys.intern(tail[1]) for tail in tails if tail]
-        tables[table] = cells.assign(id=ids, patient_id=patients)
+        cells = cells.assign(id=ids, patient_id=patients)
         if not find_column(cells, "split"):
-            tables[table]["split"] = split
+            cells["split"] = split
+        tables.append(completed(section, data, listed.changed(cells)))
     columns = data.columns.model_copy(update={"id": "id", "subject": "patient_id", "study": "none"})
     cohort = assemble(section, data.model_copy(update={"columns": columns}), tables)
     if not data.table and found["train"].name.lower() != "train.csv":

@@ -7,7 +7,8 @@ import numpy as np
 
 from medkdu.errors import InputError
 from medkdu.images.dicom import decoding, open_dicom, stored_values
-from medkdu.images.image2d.pictures import LUMA, fill_depth, stretch
+from medkdu.images.image2d.pictures import LUMA
+from medkdu.images.image2d.ranges import fill_depth, own_range, stretch
 
 
 def read_dicom(path: Path) -> np.ndarray:
@@ -31,6 +32,8 @@ def _brightness(file: Any, stored: np.ndarray) -> np.ndarray:
         stored = apply_color_lut(stored, file)
     if stored.ndim == 3:
         return stored[..., :3] @ LUMA / np.iinfo(stored.dtype).max
+    if _first(file, "RescaleSlope") == 0:  # as some programs write for "none"
+        del file.RescaleSlope
     values = apply_modality_lut(stored, file).astype(np.float64)
     # The two say the same thing, so a file that has both is inverted once.
     inverted = file.PhotometricInterpretation == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE"
@@ -38,13 +41,33 @@ def _brightness(file: Any, stored: np.ndarray) -> np.ndarray:
         unit = _through_table(values, file.VOILUTSequence[0], file.original_encoding[1] is not False)
     elif _first(file, "WindowCenter") is not None and (_first(file, "WindowWidth") or 0) > 0:
         unit = _through_window(values, file)
-    elif file.PixelRepresentation or not np.array_equal(values, stored):
-        unit = stretch(values)
     else:
-        unit = values / (2**file.BitsStored - 1)
-        if file.BitsStored == 16:  # often the container's depth, and the picture may lie at either end of it
-            unit = 1 - fill_depth(1 - unit) if inverted and unit.min() > 0.5 else fill_depth(unit)
+        unit = _without_a_window(values, stored, file, inverted)
     return (1 - unit if inverted else unit).clip(0, 1)
+
+
+def _without_a_window(values: np.ndarray, stored: np.ndarray, file: Any, inverted: bool) -> np.ndarray:
+    """Use the range of the stored bits, or where the values are signed or rescaled, that of the picture itself."""
+    is_own = ~_padding(stored, file)
+    is_signed_for_padding = not is_own.all() and stored[is_own].min() >= 0 > stored.min()
+    if (file.PixelRepresentation and not is_signed_for_padding) or not np.array_equal(values, stored):
+        return stretch(values, values[is_own])
+    unit = values / (2**file.BitsStored - 1)
+    if file.BitsStored != 16:
+        return unit
+    # 16 bits are often the container's depth, and the picture may lie at either end of it.
+    if inverted and own_range(unit[is_own])[0] > 0.5:
+        return 1 - fill_depth(1 - unit, 1 - unit[is_own])
+    return fill_depth(unit, unit[is_own])
+
+
+def _padding(stored: np.ndarray, file: Any) -> np.ndarray:
+    """Return a mask of the pixels that the header declares as padding, unless those are all."""
+    ends = [_first(file, keyword) for keyword in ("PixelPaddingValue", "PixelPaddingRangeLimit")]
+    # A signed number may stand in an unsigned field.
+    given = [end - 2**16 if file.PixelRepresentation and end >= 2**15 else end for end in ends if end is not None]
+    padding = (stored >= min(given, default=np.inf)) & (stored <= max(given, default=-np.inf))
+    return padding & ~padding.all()
 
 
 def _first(file: Any, keyword: str) -> float | None:

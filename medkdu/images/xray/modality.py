@@ -4,16 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
-from medkdu.data import tables
 from medkdu.data.channels import Files, each_file
 from medkdu.data.cohort import Cohort
-from medkdu.data.finding import find_table, require_folder, table_of_pictures, visible, walk
+from medkdu.data.finding import find_table, require_folder, table_of_pictures, tables_in
+from medkdu.data.listed_files import walk
 from medkdu.data.modality import Modality
 from medkdu.data.preprocessing import Scan, Step
 from medkdu.data.spelling import value_key
 from medkdu.data.untabled import cohort_of_files, goes_without_table
 from medkdu.errors import InputError, listing
-from medkdu.images.dicom import is_dicom
+from medkdu.images.dicom import is_dicom, may_be_an_image
 from medkdu.images.image2d import pictures
 from medkdu.images.image2d.augment import augmentation
 from medkdu.images.image2d.steps import as_scan, refuse_blank, squeeze_to_shape
@@ -34,9 +34,7 @@ def load_cohort(section: str, config: Config) -> Cohort:
         return _choose_views(chexpert.read(section, data, found)).sifted(chexpert.at_their_files)
     if goes_without_table(data, config):
         return _choose_views(cohort_of_files(section, data, [(path, -1) for path in _radiographs(data.folder)]))
-    cohort, names_subjects = table_of_pictures(
-        section, data, find_table(section, data, visible(data.folder, tables.SUFFIXES))
-    )
+    cohort, names_subjects = table_of_pictures(section, data, find_table(section, data, tables_in(data.folder)))
     if not names_subjects:
         raise InputError(
             f"{cohort.source}: no column names the patient, so one could be in training and test at once. Call one "
@@ -46,7 +44,7 @@ def load_cohort(section: str, config: Config) -> Cohort:
 
 
 def _radiographs(root: Path) -> list[Path]:
-    paths = [Path(folder, name) for folder, _, names in walk(root) for name in names if name.upper() != "DICOMDIR"]
+    paths = [Path(folder, name) for folder, _, names in walk(root) for name in names if may_be_an_image(name)]
     return [path for path in paths if path.suffix.lower() in pictures.SUFFIXES or is_dicom(path)]
 
 

@@ -1,7 +1,6 @@
 """Chooses a first grid for volumes."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,13 +19,17 @@ def small_grid(scans: Sequence[Path]) -> tuple[list[int], float]:
     """Return a shape and spacing that take in the typical scan, at a size that two CPU cores can train on."""
     extents_mm = []
     voxels_mm = []
+    faults = []
     for path in scans:
-        with suppress(InputError):
+        try:
             shape, voxel_mm = _shape_and_voxel_size(path)
-            extents_mm.append(voxel_mm * shape)
-            voxels_mm.append(voxel_mm)
+        except InputError as error:
+            faults.append(error)
+            continue
+        extents_mm.append(voxel_mm * shape)
+        voxels_mm.append(voxel_mm)
     if not extents_mm:
-        raise InputError(f"{scans[0]}: neither it nor the other scans tried can be read. Check the files.")
+        raise InputError(f"None of the {len(scans)} scans that were tried can be read. {faults[0]}")
 
     extent_mm = np.median(extents_mm, axis=0)
     finest_mm = np.median(voxels_mm, axis=0).min()

@@ -1,41 +1,34 @@
 """Guesses what a data folder holds. Each guess is written down for the user to confirm."""
 
-import os
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from medkdu.data import tables
-from medkdu.data.assemble import NAMES_PEOPLE
-from medkdu.data.finding import find_table, listed_path, require_folder, visible
-from medkdu.data.spelling import as_number, header_key, is_missing
-from medkdu.errors import InputError
+from medkdu.data.assemble import read_whole_table
+from medkdu.data.channels import without_extension
+from medkdu.data.finding import find_table, lists_participants, require_folder, tables_in, visible
+from medkdu.data.listed_files import FileFinder, require_all_fetched
+from medkdu.errors import InputError, listing
 from medkdu.images.modalities import modality_of_file
 from medkdu.images.mri.anatomy.steps import inspect
 from medkdu.images.mri.dicom_sites import sites_in_tags
-from medkdu.images.mri.matching import scans_under, usual_kind
+from medkdu.images.mri.matching import find_scans, scans_under
 from medkdu.images.mri.prepare import load
 from medkdu.images.xray import chexpert
 from medkdu.recipe.schema import Data, Image
 from medkdu.recipe.traits import TRAITS, Traits
+from medkdu.tools.init.archives import Archive, archive_of
+from medkdu.tools.init.columns import guess_columns, present_values
+from medkdu.tools.init.outcomes import TargetGuess, guess_covariates, guess_targets
 from medkdu.tools.prepare.recipe import RECIPE, RECORD
 
-_PLACE = r"(site|hospital|cent(re|er)|institution|clinic)"
-# Best first. A header counts if it matches, and its column could hold that role. A wrong subject would leak
-# people across folds, so that is guessed only from names that leave no doubt.
-_HEADERS = {
-    "subject": (NAMES_PEOPLE.pattern,),
-    "site": (rf"((study|scan|imaging)_?)?{_PLACE}_?(name|id|code|no)?", r".*scanner.*", rf".*{_PLACE}.*"),
-    "path": (r".*(path|file|image).*",),
-}
-_OUTCOMES = r"diagnosis|dx(_group)?|group|label|class|status|outcome"
-_MOST_FINDINGS = 5
-_PATHS_TRIED = 20
 _SCANS_SAMPLED = 12
 _LEAST_SHARE_OF_HEADS = 0.15
+_MOST_TABLES_TRIED = 10
 
 
 @dataclass
@@ -45,32 +38,34 @@ class Guess:
     Attributes:
         table: The table, unless there is none or there are several.
         cells: The rows of all the tables, as text.
+        keys: Those of `data` that a public archive needs, apart from its columns.
         columns: For each role whose header medkdu would not find by itself, the columns that may hold it, best first.
+        covariates: None where medkdu finds them by itself.
         scans: A sample of the scans.
         has_heads: Whether the scans are heads with their skulls.
         site_tags: The DICOM tags that the sites come from, where the table has none.
+        doubts: What could not be told.
     """
 
     root: Path
     modality: str = "natural"
     table: Path | None = None
     cells: pd.DataFrame = field(default_factory=pd.DataFrame)
+    archive: Archive | None = None
+    keys: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, list[str]] = field(default_factory=dict)
     sites: list[str] = field(default_factory=list)
-    targets: list[str] = field(default_factory=lambda: ["label"])
+    targets: list[TargetGuess] = field(default_factory=lambda: [TargetGuess("label")])
+    covariates: list[str] | None = None
     scans: list[Path] = field(default_factory=list)
     is_chexpert: bool = False
     has_heads: bool = False
     site_tags: tuple[str, ...] = ()
+    doubts: list[str] = field(default_factory=list)
 
     @property
     def traits(self) -> Traits:
         return TRAITS[self.modality]
-
-    def values(self, column: str) -> pd.Series:
-        """Return the cells of a column that are not missing, in one spelling a value."""
-        cells = self.cells[column]
-        return tables.unify(cells[~cells.map(is_missing)])
 
     def column(self, role: str) -> str | None:
         """Return the column that is taken for a role, such as `site`."""
@@ -92,24 +87,16 @@ def guess_folder(root: Path, table: Path | None) -> Guess:
         _require_natural_images(root)
         return Guess(root)
 
-    cells = pd.concat([tables.read_cells(path) for path in table_paths], ignore_index=True).fillna("")
-    guess = Guess(root, cells=cells)
-    if len(table_paths) == 1:
-        guess.table = table_paths[0]
-    guess.columns = _unusual_columns(guess)
+    guess = _with_cells(root, table_paths)
     site_column = guess.column("site")
     if site_column:
-        guess.sites = sorted(guess.values(site_column).unique())
+        guess.sites = sorted(present_values(guess.cells[site_column]).unique())
     paths = _all_scans(guess)
-    guess.scans = _sample_scans(guess, paths)
+    guess.scans = paths[:: max(1, len(paths) // _SCANS_SAMPLED)]
     guess.modality = _modality(guess)
     if guess.traits.is_volume:
-        guess.has_heads = _are_heads(guess.scans)
-        if not guess.sites:
-            sites, tags = sites_in_tags([path for path in paths if _exists(path)])
-            guess.sites = sorted(set(sites) - {""})
-            guess.site_tags = tags if guess.sites else ()
-    guess.targets = _targets(guess)
+        _guess_about_volumes(guess, paths)
+    _guess_outcomes(guess)
     return guess
 
 
@@ -117,17 +104,47 @@ def _find_tables(data: Data) -> list[Path]:
     """Return the cohort's table, or one for each of several stacks, or none."""
     if data.table:
         return [data.table]
-    candidates = visible(data.folder, tables.SUFFIXES)
+    candidates = tables_in(data.folder)
     if not candidates:
         return []
-    participants = [path for path in candidates if "participants" in path.stem.lower()]
+    participants = list(filter(lists_participants, candidates))
     stacks = visible(data.folder, (".npy",))
     if len(participants) > 1 and len(stacks) > 1:
         return participants
     try:
         return [find_table("data", data, candidates)]
     except InputError as error:
+        # Of an archive's two versions of one table, the later sorts last.
+        for path in reversed(candidates[:_MOST_TABLES_TRIED]):
+            with suppress(InputError):
+                if archive_of(tables.read_cells(path)):
+                    return [path]
         raise InputError(str(error).replace("data.table=", "--table ")) from error
+
+
+def _with_cells(root: Path, paths: list[Path]) -> Guess:
+    guess = Guess(root, table=paths[0] if len(paths) == 1 else None)
+    guess.archive = archive_of(tables.read_cells(paths[0]))
+    if guess.archive:
+        guess.keys = _keys_of(guess.archive, paths[0])
+    data = Data(root=root, **guess.keys)
+    whole = [read_whole_table("data", data, path).cells for path in paths]
+    guess.cells = pd.concat(whole, ignore_index=True).fillna("")
+    guess.columns = guess_columns(root, guess.cells, guess.keys.pop("columns", {}))
+    return guess
+
+
+def _keys_of(archive: Archive, table: Path) -> dict[str, Any]:
+    """Leave out what does not fit, as where the user has added a site column or chosen other files."""
+    keys = dict(archive.data)
+    beside = visible(table.parent, tables.SUFFIXES)
+    stems = {without_extension(path.name): str(path) for path in beside}
+    joins = [path for ending in archive.joins for stem, path in stems.items() if stem.endswith(ending)]
+    if joins:
+        keys["join"] = joins
+    if tables.find_column(tables.read_cells(table), *tables.ROLES["site"]):
+        keys.pop("extract", None)
+    return keys
 
 
 def _require_natural_images(root: Path) -> None:
@@ -138,51 +155,22 @@ def _require_natural_images(root: Path) -> None:
         raise InputError(f"{root}: no table, class folders or data set found. Check the path, or add --table.")
 
 
-def _unusual_columns(guess: Guess) -> dict[str, list[str]]:
-    """Return the columns that may hold each role for which the table has no usual header."""
-    id_column = tables.find_column(guess.cells, "id")
-    columns = {}
-    for role, patterns in _HEADERS.items():
-        if guess.column(role) not in (None, id_column):
-            continue
-        matching = []
-        for pattern in patterns:
-            matching += [column for column in guess.cells if re.fullmatch(pattern, header_key(column))]
-        plausible = [column for column in dict.fromkeys(matching) if _could_hold(guess, column, role)]
-        if plausible:
-            columns[role] = plausible
-    return columns
-
-
-def _could_hold(guess: Guess, column: str, role: str) -> bool:
-    values = guess.values(column)
-    if role == "path":
-        return any(_exists(listed_path(guess.root, value)) for value in values[:_PATHS_TRIED])
-    if role == "site":
-        return 2 <= values.nunique() <= len(values) / 3
-    return values.nunique() > len(values) / 20 + 1  # a subject has fewer than 20 scans, on average
-
-
-def _exists(path: Path) -> bool:
-    return os.path.exists(path)  # noqa: PTH110, since Path's raises for a name that is too long
-
-
 def _all_scans(guess: Guess) -> list[Path]:
     path_column = guess.column("path")
     if path_column:
-        return [listed_path(guess.root, value) for value in guess.values(path_column)]
-    return usual_kind(guess.root, scans_under(guess.root))[1]
-
-
-def _sample_scans(guess: Guess, paths: list[Path]) -> list[Path]:
-    """Return some of the scans, spread evenly over the table or the folder."""
-    step = max(1, len(paths) // _SCANS_SAMPLED)
-    sample = [path for path in paths[::step] if _exists(path)]
-    if not sample:
+        candidates = FileFinder(guess.root).candidates(list(present_values(guess.cells[path_column])))
+        paths = [files[0] for files in candidates if files]
+    else:
+        paths = find_scans("data", Data(root=guess.root, pattern=guess.keys.get("pattern"))).files[""]
+        if not paths and guess.keys.pop("pattern", None):
+            return _all_scans(guess)
+    paths = [path for path in paths if path.exists()]
+    if not paths:
+        require_all_fetched(guess.root)
         raise InputError(
             f"{guess.root}: no scans found. Give the table a path column, with paths that count from there."
         )
-    return sample
+    return paths
 
 
 def _modality(guess: Guess) -> str:
@@ -196,6 +184,18 @@ def _modality(guess: Guess) -> str:
     return max(sorted(set(votes)), key=votes.count, default="mri")
 
 
+def _guess_about_volumes(guess: Guess, paths: list[Path]) -> None:
+    guess.has_heads = _are_heads(guess.scans)
+    if not guess.sites:
+        sites, tags = sites_in_tags(paths)
+        guess.sites = sorted(set(sites) - {""})
+        guess.site_tags = tags if guess.sites else ()
+    subject, path = guess.column("subject"), guess.column("path")
+    has_visits = guess.column("session") or guess.column("study") or tables.find_column(guess.cells, "run")
+    if subject and path and not (guess.column("id") or has_visits or guess.cells[subject].is_unique):
+        guess.columns["id"] = [path]
+
+
 def _are_heads(scans: list[Path]) -> bool:
     """One site of heads among stripped ones is enough to need a brain mask."""
     heads = 0
@@ -205,25 +205,18 @@ def _are_heads(scans: list[Path]) -> bool:
     return heads >= _LEAST_SHARE_OF_HEADS * len(scans)
 
 
-def _targets(guess: Guess) -> list[str]:
-    """Return the first column that is named like an outcome, or else the findings, or else age and sex."""
+def _guess_outcomes(guess: Guess) -> None:
     role_columns = {guess.column(role) for role in tables.ROLES}
-    candidates = [column for column in guess.cells if column not in role_columns and guess.values(column).nunique() > 1]
-    for column in candidates:
-        if re.fullmatch(_OUTCOMES, header_key(column)):
-            return [column]
-    if guess.traits.findings:
-        findings = _commonest_findings(guess, candidates)
-        if findings:
-            return findings
-    return [column for column in candidates if header_key(column) in ("age", "sex", "gender")]
-
-
-def _commonest_findings(guess: Guess, columns: list[str]) -> list[str]:
-    """A finding's column holds only 1 (present), 0 (absent) and -1 (uncertain)."""
-    positives = {}
-    for column in columns:
-        numbers = guess.values(column).map(as_number)
-        if set(numbers) <= {-1, 0, 1}:
-            positives[column] = (numbers == 1).sum()
-    return sorted(positives, key=lambda column: -positives[column])[:_MOST_FINDINGS]
+    cells = guess.cells.drop(columns=[name for name in guess.cells if name in role_columns])
+    guess.covariates = guess_covariates(cells, guess.doubts)
+    if guess.archive and guess.archive.target:
+        guess.targets = [TargetGuess(**guess.archive.target)]
+    else:
+        guess.targets = guess_targets(cells, guess.traits.findings)
+    if not guess.targets:
+        guess.doubts.append(f"No column looks like an outcome. Name one in eval.targets, from: {listing(cells, 20)}.")
+    if "id" in guess.columns and not guess.column("subject"):
+        guess.doubts.append(
+            f'No column is headed as the subjects\' is, so each "{guess.column("id")}" counts as another person. If '
+            "anyone was scanned twice, set data.columns.subject."
+        )

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from medkdu.data.spelling import as_number, site_key, usual_spellings
+from medkdu.data.spelling import site_key, usual_spellings
 from medkdu.errors import InputError, listing
 from medkdu.files import require_new, write_text
 from medkdu.tools.init.grid import small_grid
-from medkdu.tools.init.guess import Guess, guess_folder
+from medkdu.tools.init.guess import guess_folder
+from medkdu.tools.init.trial import try_on_the_table
 
 _RECIPE = "recipe.yaml"
 _SITES = "sites.yaml"
-_MOST_NUMERIC_CLASSES = 10
 
 
 def init(folder: Path, table: Path | None, out: Path) -> str:
@@ -32,7 +32,6 @@ def init(folder: Path, table: Path | None, out: Path) -> str:
         "sites": sites,
         "grid": small_grid(guess.scans) if guess.traits.is_volume and not guess.has_heads else None,
         "arrays": any(path.suffix.lower() == ".npy" for path in guess.scans),
-        "targets": {name: _class_counts(guess, name) for name in guess.targets},
     }
     names = [_SITES, _RECIPE] if sites else [_RECIPE]
     texts = {out / name: _render(name, context) for name in names}
@@ -40,23 +39,23 @@ def init(folder: Path, table: Path | None, out: Path) -> str:
         write_text(path, text)
 
     summary = f"Found {guess.modality} data"
+    if guess.archive:
+        summary += f" from {guess.archive.name}"
     if guess.has_heads:
         summary += " (heads with a skull, so the recipe extends t1-raw)"
     if sites:
         summary += f" at {len(sites)} site(s) ({listing(sites)})"
-    return f"{summary}. Read {listing(texts)}, then run: medkdu check {out / _RECIPE}"
-
-
-def _class_counts(guess: Guess, target: str) -> dict[str, int]:
-    """Return how often each value occurs, or nothing for a target that looks continuous."""
-    if target not in guess.cells:
-        return {}
-    counts = guess.values(target).value_counts().sort_index()
-    numbers = [value for value in counts.index if as_number(value) is not None]
-    is_numeric = len(numbers) > len(counts) / 2
-    if is_numeric and (len(counts) > _MOST_NUMERIC_CLASSES or target == "age"):
-        return {}
-    return counts.to_dict()
+    lines = [f"{summary}."]
+    if guess.columns:
+        guessed = (f'"{names[0]}" as the {role}' for role, names in guess.columns.items())
+        lines.append(f"Took {listing(guessed)}.")
+    doubts = [guess.archive.caveat] if guess.archive and guess.archive.caveat else []
+    doubts += guess.doubts
+    if not guess.cells.empty:
+        doubts += try_on_the_table(out / _RECIPE)
+    if doubts:
+        lines += ["To look into:", *(f"  - {doubt}" for doubt in doubts)]
+    return "\n".join([*lines, f"Read {listing(texts)}, then run: medkdu check {out / _RECIPE}"])
 
 
 def _render(name: str, context: dict[str, object]) -> str:
@@ -64,8 +63,18 @@ def _render(name: str, context: dict[str, object]) -> str:
         undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
     environment.filters["quoted"] = _quoted
+    environment.filters["flow"] = _flow
     template = (files("medkdu.tools.init") / f"{name}.j2").read_text("utf-8")
     return environment.from_string(template).render(context)
+
+
+def _flow(value: object) -> str:
+    """Return text, or lists and mappings of it, as YAML on one line."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_quoted(key)}: {_flow(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_flow, value)) + "]"
+    return _quoted(value)
 
 
 def _quoted(value: object) -> str:

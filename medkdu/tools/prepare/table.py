@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from medkdu.data.assemble import read_whole_table
 from medkdu.data.channels import path_columns
 from medkdu.data.cohort import Cohort
 from medkdu.data.facts import TIV
 from medkdu.data.spelling import header_key
-from medkdu.data.tables import read_cells
 from medkdu.tools.prepare.scans import Job, Outcome
 
 _MISSING = "n/a"
@@ -49,7 +49,7 @@ def _rows_left_out(cohort: Cohort) -> pd.DataFrame:
     causes = {place: f"not prepared: {fault.text}" for fault in cohort.faults for place in fault.rows}
     tables = [pd.DataFrame(columns=[*cohort.cells, _CAUSE])]
     for path in filter(Path.is_file, dict.fromkeys(cohort.samples["table"]) if causes else ()):
-        cells = read_cells(path)
+        cells = read_whole_table(cohort.section, cohort.data, path).cells
         cells[_CAUSE] = [causes.get(f"{path}, row {row}") for row in cells.index]
         tables.append(cells.dropna(subset=_CAUSE))
     return pd.concat(tables)

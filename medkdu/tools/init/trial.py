@@ -1,0 +1,33 @@
+"""Tries a written recipe on the table, without reading the scans, to say at once what `check` will."""
+
+from pathlib import Path
+
+from medkdu.errors import InputError, ProblemsError
+from medkdu.images.modalities import modality_named
+from medkdu.recipe.loading import load_recipe
+from medkdu.study.targets import read_target
+
+_MOST_PROBLEMS = 3
+
+
+def try_on_the_table(recipe: Path) -> list[str]:
+    """Return the warnings and problems that the table gives under this recipe."""
+    messages: list[str] = []
+    try:
+        config = load_recipe(recipe, {})
+        cohort = modality_named(config.modality).load_cohort("data", config)
+        messages += cohort.warnings
+        problems = list(cohort.faults)
+        for target in config.eval.targets:
+            try:
+                read_target(target, config, cohort, messages)
+            except ProblemsError as error:
+                problems += error.problems
+    except ProblemsError as error:
+        problems = error.problems
+    except InputError as error:
+        return [*messages, str(error)]
+    messages += [problem.text for problem in problems[:_MOST_PROBLEMS]]
+    if len(problems) > _MOST_PROBLEMS:
+        messages.append(f"medkdu check lists {len(problems) - _MOST_PROBLEMS} more problem(s).")
+    return messages

@@ -1,0 +1,89 @@
+"""One person or hospital under two names, and one number in two people's paths."""
+
+import pytest
+from support import editing, plan_tiny, write_cohort
+
+from medkdu import InputError
+
+
+def warned(plan, *words):
+    return any(all(word in warning for word in words) for warning in plan.warnings)
+
+
+def move_scans(root, name_of, ids):
+    with editing(root) as table:
+        table["participant_id"] = ids
+        for name, path in zip(ids, table.pop("path"), strict=True):
+            (root / name_of(name)).parent.mkdir(parents=True, exist_ok=True)
+            (root / path).rename(root / name_of(name))
+
+
+@pytest.mark.parametrize(
+    ("layout", "stranger"),
+    [
+        ("020_S_{:04d}/T1.nii.gz", "011_S_0777/T1.nii.gz"),
+        ("site_3/{:03d}.nii.gz", "site_11/777.nii.gz"),
+        ("{}/scan_1.nii.gz", "777/scan_11.nii.gz"),
+        ("sub-{}/anat/T1w_echo-1.nii.gz", "sub-777/anat/T1w_echo-11.nii.gz"),
+    ],
+)
+def test_a_row_never_gets_a_scan_for_a_number_elsewhere_in_its_path(root, layout, stranger):
+    ids = [*map(str, range(101, 136)), "11"]
+    move_scans(root, lambda name: stranger if name == "11" else layout.format(int(name)), ids)
+    with pytest.raises(InputError, match='row 37: "11" matches no file'):
+        plan_tiny(root)
+
+
+def test_a_person_whose_number_is_a_site_prefix_gets_their_own_scan(root, clean_root):
+    move_scans(root, lambda name: f"020_S_{int(name):04d}/T1.nii.gz", [str(number) for number in range(10, 46)])
+    assert plan_tiny(root).scans.digests.tolist() == plan_tiny(clean_root).scans.digests.tolist()
+
+
+def test_sites_whose_names_have_more_pieces_are_still_matched(root, clean_root):
+    ids = [str(number) for number in range(10, 46)]
+    move_scans(root, lambda name: f"{'UM_99' if name < '14' else 'Pitt'}_{name}/T1.nii.gz", ids)
+    assert plan_tiny(root).scans.digests.tolist() == plan_tiny(clean_root).scans.digests.tolist()
+
+
+@pytest.mark.parametrize(("first", "second"), [("_MR1", "_MR2"), ("_ses-1", "_ses-2"), ("", "_retest")])
+def test_rescans_are_one_subject(root, first, second):
+    with editing(root) as table:
+        table["participant_id"] += first
+        table.loc[1, "participant_id"] = f"p000{second}"
+    plan = plan_tiny(root)
+    assert len(set(plan.cohort.subjects)) == 35
+    assert warned(plan, "count", f"p000{second}")
+
+    stated = plan_tiny(root, data__columns__subject="participant_id")
+    assert len(set(stated.cohort.subjects)) == 36
+    assert warned(stated, "may be scans of one person")
+
+
+@pytest.mark.parametrize("header", ["Hospital No", "record"])
+def test_a_column_that_repeats_as_a_person_would_is_named_with_a_remedy_that_works(root, header):
+    with editing(root) as table:
+        table[header] = [f"H{number // 2:04d}" if number < 4 else f"H{number:04d}" for number in range(36)]
+        table["sex"] = ["F"] * 4 + list(table["sex"][4:])
+    assert warned(plan_tiny(root), f'"{header}" repeats', "p000 = p001")
+    mended = plan_tiny(root, data__columns__subject=header, data__columns__id="participant_id")
+    assert len(set(mended.cohort.subjects)) == 34
+    assert not warned(mended, "repeats")
+
+
+@pytest.mark.parametrize(
+    ("names", "is_doubtful"),
+    [
+        (("LAKE_1", "LAKE_2", "HILL"), True),
+        (("CMU_a", "CMU_b", "NYU"), True),
+        (("Oslo", "Oslo 3T", "Bergen"), True),
+        (("site1", "site2", "site3"), False),
+        (("Centre A", "Centre B", "Centre C"), False),
+    ],
+)
+def test_two_samples_of_one_hospital_are_named(tmp_path, names, is_doubtful):
+    plan = plan_tiny(write_cohort(tmp_path / "data", dict.fromkeys(names, (6, 6))))
+    assert warned(plan, "may be one hospital", *names[:2]) == is_doubtful
+
+
+def test_a_clean_table_gets_no_such_warning(clean_root):
+    assert not any(warned(plan_tiny(clean_root), words) for words in ("leak", "may be", "repeats"))
