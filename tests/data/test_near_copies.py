@@ -276,4 +276,4 @@ def test_phantoms_that_differ_only_by_noise_are_no_copies_and_a_rounded_one_is()
     vectors = random.normal(size=256) + 0.022 * random.normal(size=(18, 256))
     vectors[17] = vectors[3] + 0.002 * random.normal(size=256)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    assert set(search(vectors, (1, 12, 12, 8)).pairs.ravel()) == {3, 17}
+    assert set(near_copies.search(vectors, (1, 12, 12, 8)).pairs.ravel()) == {3, 17}
