@@ -5,9 +5,11 @@ import re
 from medkdu.data.spelling import as_number, words_of
 
 _AGE = {"age", "alter", "âge", "edad", "età", "leeftijd", "idade", "ålder", "alder"}
+_AGE |= {"ptage", "agey", "ageyr", "ageyrs", "ageyears", "ageatscan"}
 # With one of these, a header names something other than an age in years.
 _OTHER = {"gap", "diff", "delta", "z", "centred", "centered", "group", "band", "range", "category", "unit", "units"}
 _OTHER |= {"m", "mo", "month", "months", "w", "wk", "wks", "week", "weeks", "d", "day", "days"}
+_OTHER |= {"gestational", "postmenstrual", "adj", "adjusted", "corrected", "score"}
 
 _NUMBER = r"(\d+(?:\.\d+)?)"
 _CAPPED = re.compile(
@@ -29,6 +31,11 @@ def is_age(header: object) -> bool:
 
 def is_capped(text: str) -> bool:
     return bool(_CAPPED.fullmatch(text))
+
+
+def is_in_another_unit(text: str) -> bool:
+    match = _WITH_A_UNIT.fullmatch(text)
+    return bool(match and match["unit"][0].lower() != "y")
 
 
 def as_years(text: str) -> float | None:

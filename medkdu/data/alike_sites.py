@@ -10,8 +10,8 @@ from medkdu.data.spelling import site_key, value_key
 
 # What tells a hospital's samples or scanners apart, as in LAKE_2, CMU_b, Oslo 3T and Oslo Prisma.
 _SAMPLE = re.compile(
-    r"[\W_]*(?:(?<![a-z])(?:sample|scanner|wave|cohort|batch|phase)[\W_]*)?\d+(?:[.,]\d+)?(?: ?t)?\)?$"
-    r"|[\W_]+(?:[a-h]|i{1,3}|old|new|siemens|philips|ge|prisma|skyra|trio|verio|avanto|achieva|ingenia|signa)\)?$"
+    r"[\W_]*(?:(?<![a-z])(?:sample|scanner|wave|cohort|batch|phase)[\W_]*)?\d+(?:[.,]\d+)?(?: ?t|ch)?\)?$|\s*\(.*\)$"
+    r"|[\W_]+(?:[a-h]|i{1,3}|old|new|long|siemens|philips|ge|prisma|skyra|trio|verio|avanto|achieva|ingenia|signa)\)?$"
 )
 # Numbered, these are different places.
 _NO_PLACE = re.compile(

@@ -1,6 +1,7 @@
 """Makes one table of an archive's several: the joins of `data.join`, and the columns of `data.extract`."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +13,7 @@ from medkdu.errors import InputError, listing
 from medkdu.recipe.schema import Data, Join
 
 _KEY_ROLES = ("id", "subject", "session", "study", "path")
+_VISITS = (*ROLES["session"], "visit", "viscode", "viscode2", "wave", "timepoint")
 
 
 def completed(section: str, data: Data, table: Table) -> Table:
@@ -66,11 +68,13 @@ def _joined(section: str, data: Data, table: Table, join: Join) -> Table:
 
     added = partners.reindex(wanted).set_axis(table.cells.index).fillna("")
     cells = table.cells.copy()
-    notes = list(other.notes)
+    notes = [*other.notes, *_doubts_about_keys(section, table, other, by, is_stated=bool(join.by))]
     for name in added:
         own = find_column(table.cells, name)
         if own is None:
-            cells[name] = added[name]
+            # The other table's own row numbers must not become the scans' ids.
+            is_an_id = header_key(name) in ROLES["id"] and name not in data.columns.model_dump().values()
+            cells[f"{other.path.name.partition('.')[0]}.{name}" if is_an_id else name] = added[name]
         elif ((each(added[name], value_key) != each(cells[own], value_key)) & (added[name] != "")).any():
             renamed = f"{other.path.name.partition('.')[0]}.{name}"
             while find_column(cells, renamed):
@@ -78,6 +82,21 @@ def _joined(section: str, data: Data, table: Table, join: Join) -> Table:
             cells[renamed] = added[name]
             notes.append(f'"{name}" differs between {table.path} and {other.path}. The second is called "{renamed}".')
     return table.changed(cells, notes, faults)
+
+
+def _doubts_about_keys(section: str, table: Table, other: Table, by: dict[str, str], is_stated: bool) -> Iterator[str]:
+    if is_stated:
+        return
+    remedy = f"say which columns match with `by` in {section}.join."
+    if all(header_key(name) == "id" for name in by):
+        yield f'{other.path} is joined by "id" alone. If that only numbers each table\'s rows, {remedy}'
+    our_visits = [name for name in table.cells if header_key(name) in _VISITS and name not in by]
+    their_visits = [name for name in other.cells if header_key(name) in _VISITS and name not in by.values()]
+    if our_visits and their_visits:
+        yield (
+            f'{other.path} is joined by {listing(by)}, so every "{our_visits[0]}" gets the same row, whatever its '
+            f'"{their_visits[0]}" is. To match the visits too, {remedy}'
+        )
 
 
 def _key_columns(section: str, data: Data, table: Table, other: Table, join: Join) -> dict[str, str]:
@@ -89,7 +108,7 @@ def _key_columns(section: str, data: Data, table: Table, other: Table, join: Joi
             for own, theirs in join.by.items()
         }
     roles = [name for role in _KEY_ROLES for name in (*ROLES[role], getattr(data.columns, role) or "")]
-    naming = {*map(header_key, roles), "visit", "viscode"}
+    naming = {*map(header_key, roles), *_VISITS}
     shared = {name: find_column(other.cells, name) for name in table.cells}
     by = {
         own: theirs for own, theirs in shared.items() if theirs and (header_key(own) in naming or looks_like_an_id(own))

@@ -166,7 +166,7 @@ def _search_once(vectors: np.ndarray, count: int, threshold: float, nuisance: np
     typical = np.median(sample, axis=0)
     rounding = _ROUNDING
     if len(vectors) >= _FEWEST_FOR_A_SPREAD:
-        spread = np.median(np.square(sample - typical).sum(axis=1))
+        spread = np.quantile(np.square(sample - typical).sum(axis=1), 0.9)  # most of them may be copies
         rounding = float(np.clip(spread / 4, _LEAST_ROUNDING, _ROUNDING))
     neighbours = nearest_neighbours(vectors, sample.mean(axis=0), count)
     # The mean of a few images is no place to look from: it lies between a copy and its original.

@@ -18,6 +18,8 @@ _SUMMARY = re.compile(
     r"|min(imum)?|max(imum)?|count|n|overall)\s*([:(=±].*)?",
     re.IGNORECASE,
 )
+# These are nobody's id, wherever they stand.
+_TOTAL = re.compile(r"((grand|sub|group|site)[ -]?)?(totals?|mean|average|median):?", re.IGNORECASE)
 _ROWS_LOOKED_AT = 200
 
 
@@ -30,7 +32,9 @@ def without_odd_rows(body: Rows) -> tuple[Rows, list[tuple[int, str]]]:
     while len(body) > 1 and (_is_summary(body[-1][1]) or _is_unnamed_sum(body)):
         odd.append((body[-1][0], "a total or other summary"))
         body = body[:-1]
-    return body, sorted(odd)
+    totals = {number for number, row in body if _is_summary(row, _TOTAL)}
+    odd += [(number, "a total or other summary") for number in totals]
+    return [(number, row) for number, row in body if number not in totals], sorted(odd)
 
 
 def _number(cell: str) -> float | None:
@@ -39,6 +43,8 @@ def _number(cell: str) -> float | None:
 
 def _holds_units(row: list[str], others: list[list[str]]) -> bool:
     """It has no digit where a value would, and each of its words above a column of numbers is a unit."""
+    if set(row) <= {"", "-", "–", "—"}:  # a dash for "no unit"
+        return True
     above_numbers = []
     for position, cell in enumerate(row):
         if is_missing(cell):
@@ -51,10 +57,12 @@ def _holds_units(row: list[str], others: list[list[str]]) -> bool:
     return bool(above_numbers) and all(map(_UNIT.fullmatch, above_numbers))
 
 
-def _is_summary(row: list[str]) -> bool:
+def _is_summary(row: list[str], words: re.Pattern[str] = _SUMMARY) -> bool:
     """Its only word is one such as Total, and it comes first. A person with the initials SD has a site or a sex."""
-    first, *others = [cell for cell in row if not is_missing(cell)] or [""]
-    return bool(_SUMMARY.fullmatch(first)) and not any(re.search(r"[^\W\d_]", cell) for cell in others)
+    filled = (cell for cell in row if not is_missing(cell))
+    if not words.fullmatch(next(filled, "")):
+        return False
+    return not any(re.search(r"[^\W\d_]", re.sub(r"^[nN] ?=", "", cell)) for cell in filled)
 
 
 def _is_unnamed_sum(body: Rows) -> bool:

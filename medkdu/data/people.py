@@ -13,7 +13,23 @@ from medkdu.data.tables import each
 from medkdu.errors import listing
 
 NAMES_PEOPLE = re.compile(r"(sub(j|ject)?|pat(ient)?|pt|participant|person)_?(id|no|nr|num|number|code|name|key)?|mrn")
-_ID_WORDS = {"no", "nr", "num", "number", "code", "name", "key", "mrn", "pseudonym", "identifier"}
+_ID_WORDS = {
+    "no",
+    "nr",
+    "num",
+    "number",
+    "code",
+    "name",
+    "key",
+    "mrn",
+    "pseudonym",
+    "identifier",
+    "individual",
+    "proband",
+}
+# MRID and PTID end as these do.
+_PLAIN_WORD = re.compile(r".*(oid|lipid|fluid|acid|covid|valid|otid|rapid|morbid)")
+_NO_PEOPLE = {"icd", "dx", "diagnosis", "drug", "zip", "postal", "site", "scanner"}
 
 # Endings that say which visit of a person it is: OAS1_0001_MR2, sub-01_ses-2, OAS30001_MR_d0129, P01_retest.
 _VISIT = re.compile(
@@ -22,15 +38,24 @@ _VISIT = re.compile(
     re.IGNORECASE,
 )
 # These may as well number the members of a family.
-_POSSIBLE_VISIT = re.compile(r"(.*?\d)(?:[_. -]\d{1,2}|[_. -]?[a-z]|[_. -](?:19|20)\d\d-?\d\d-?\d\d)", re.IGNORECASE)
+_POSSIBLE_VISIT = re.compile(
+    r"(.*?\d)(?:[_. -]\d{1,2}|[_. -]?[a-z]|[_. -](?:19|20)\d\d-?\d\d-?\d\d|v\d{1,2}| ?\(\d\)"
+    r"|[_. -](?:\d{1,2}(?:m|mo|y|yr|t|st|nd|rd|th)|(?:y|yr|year|month|follow[_-]?up|rescan)[_-]?\d{1,2}))",
+    re.IGNORECASE,
+)
+_VISIT_IN_FRONT = re.compile(r"(?:ses|visit|wave|tp|v)[_-]?\d{1,2}[_. -](.*\d.*)", re.IGNORECASE)
 _CODE = re.compile(r"(?=.*[a-z])(?=.*\d\d)[a-z\d_-]+|\d{6,}", re.IGNORECASE)
 _DATE = re.compile(r"(19|20)\d\d-?[01]\d-?[0-3]\d.*|\d\d?-?[a-z]{3}-?\d{2,4}", re.IGNORECASE)
 _FEWEST_PEOPLE = 5
+_FEWEST_NUMBERED = 20
+_MOST_VISITS_JOINED = 6
 
 
 def looks_like_an_id(header: str) -> bool:
     words = words_of(header)
-    return bool(words) and (words[-1].endswith("id") or words[-1] in _ID_WORDS or bool(_names_people(header)))
+    if not words or _PLAIN_WORD.fullmatch(words[-1]):
+        return False
+    return words[-1].endswith("id") or words[-1] in _ID_WORDS or _names_people(header)
 
 
 def _names_people(header: str) -> bool:
@@ -42,14 +67,15 @@ def with_rescans_as_one(cohort: Cohort, is_stated: bool) -> Cohort:
     subjects = cohort.samples["subject"]
     section = cohort.section
     people = _without_ending(subjects, _VISIT, most_visits=10)
-    if people is not None and not is_stated:
+    if people is not None and not is_stated and _could_be_one_each(cohort, people):
         note = (
             f"{cohort.source}: these ids differ only by a visit, so each set counts as one subject: "
             f"{_sets(subjects, people)}. If they are different people, name their column as {section}.columns.subject."
         )
         return replace(cohort, samples=cohort.samples.assign(subject=people)).warn(note)
-    if people is None:
-        people = _without_ending(subjects, _POSSIBLE_VISIT, most_visits=4)
+    for pattern in (_POSSIBLE_VISIT, _VISIT_IN_FRONT):
+        if people is None:
+            people = _without_ending(subjects, pattern, most_visits=4)
     if people is None:
         return cohort
     return cohort.warn(
@@ -57,6 +83,12 @@ def with_rescans_as_one(cohort: Cohort, is_stated: bool) -> Cohort:
         f"{_sets(subjects, people)}. That would leak across folds. If so, add a column that names the person, or cut "
         f"one from the id with {section}.extract, and set {section}.columns.subject to it."
     )
+
+
+def _could_be_one_each(cohort: Cohort, people: pd.Series) -> bool:
+    """S1_M01 to S1_M12 are a site's men, and no one's visits."""
+    most_ids = cohort.samples["subject"].groupby(people).nunique().max()
+    return most_ids <= _MOST_VISITS_JOINED and _agree_in_sex(cohort, people)
 
 
 def _without_ending(subjects: pd.Series, ending: re.Pattern[str], most_visits: int) -> pd.Series | None:
@@ -97,7 +129,7 @@ def _subjects_who_share(cohort: Cohort, name: str, count: int) -> str:
     """Return the subjects who share a value, if the column could name people."""
     column = cohort.cells[name].dropna()
     distinct = column.unique()
-    if not max(_FEWEST_PEOPLE, count / 5) <= len(distinct) < count:
+    if not max(_FEWEST_PEOPLE, count / 5) <= len(distinct) < count or _NO_PEOPLE.intersection(words_of(name)):
         return ""
     is_named_so = looks_like_an_id(name)
     if not is_named_so and not (_are_codes(name, distinct) and _agree_in_sex(cohort, column)):
@@ -117,7 +149,7 @@ def _are_codes(name: str, values: list[str]) -> bool:
         return all(map(_CODE.fullmatch, values))
     numbers = sorted(map(int, values))
     is_a_count = numbers[0] % 100 == 1 and numbers[-1] - numbers[0] == len(numbers) - 1
-    return is_a_count and len(numbers) >= 2 * _FEWEST_PEOPLE
+    return is_a_count and len(numbers) >= _FEWEST_NUMBERED
 
 
 def _agree_in_sex(cohort: Cohort, column: pd.Series) -> bool:

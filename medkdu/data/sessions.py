@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from medkdu.data.spelling import header_key, is_missing, person_key
+from medkdu.data.spelling import header_key, is_missing, meaning_key, person_key
 from medkdu.data.tables import ROLES, Table, find_column, need_column, read_with_notes
 from medkdu.errors import InputError, listing
 
@@ -101,9 +101,19 @@ def _with_columns(
         labels = list(table.cells[roles["session"]])
     else:
         labels = ["".join(re.findall(r"ses-[A-Za-z0-9]+", path)[:1]) for path in table.cells[roles["path"]]]
+    shared = {key: name for key in headers if (name := find_column(table.cells, key))}
     rows = []
-    for person, label in zip(table.cells[roles["subject"]], labels, strict=True):
+    differing = set()
+    for (_, own), person, label in zip(table.cells.iterrows(), table.cells[roles["subject"]], labels, strict=True):
         listed = {person_key(session): cells for session, cells in visits.get(person_key(person), {}).items()}
-        rows.append([listed.get(person_key(label), {}).get(key, "") for key in new])
+        visit = listed.get(person_key(label), {})
+        rows.append([visit.get(key, "") for key in new])
+        given = {key: text for key, text in visit.items() if key in shared and not is_missing(text)}
+        differing |= {shared[key] for key, text in given.items() if meaning_key(text) != meaning_key(own[shared[key]])}
     added = pd.DataFrame(rows, table.cells.index, list(new.values()), dtype=object)
-    return table.changed(pd.concat([table.cells, added], axis=1))
+    notes = [
+        f'At some visits, "{name}" differs between {table.path} and the sessions.tsv files. The table\'s is used. For '
+        "each visit's own, remove that column from the table."
+        for name in sorted(differing)
+    ]
+    return table.changed(pd.concat([table.cells, added], axis=1), notes)

@@ -11,6 +11,7 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _PLAIN_SIGNS = str.maketrans("−－＋．", "--+.")
 _SYNONYMS = {"female": "f", "woman": "f", "women": "f", "male": "m", "man": "m", "men": "m"}
 _SYNONYMS |= {"yes": "y", "true": "y", "no": "n", "false": "n"}
+_SYNONYMS |= {"patients": "patient", "pat": "patient", "controls": "control", "cases": "case"}
 
 TRAINING_SPLITS = ("train", "training", "unlabelled", "unlabeled")
 # The first of these groups that a table has is the one that is scored.

@@ -134,13 +134,16 @@ def _has_unclosed_quote(row: list[str], delimiter: str) -> bool:
 def _has_row_names(text: str, rows: Sheet, delimiter: str) -> bool:
     """R's write.table starts each row with its name, and gives that column no header.
 
-    A decimal comma or a name of two words also makes each row a cell longer. So with those, R's quotes must be there.
+    A decimal comma, or a last column without a header, also makes each row a cell longer. So R's quotes must be there,
+    or else its numbers from 1, before a column that could be the ids.
     """
     body = [row for row in rows[1:] if row]
-    if not body or len(rows[0]) < 2 or any(len(row) != len(rows[0]) + 1 for row in body):
+    if not body or len(rows[0]) < 2 or any(len(row) != len(rows[0]) + 1 or not row[-1] for row in body):
         return False
-    is_certain = delimiter not in ", " or text.startswith('"')
-    return is_certain and all(row[-1] for row in body) and len({row[0] for row in body}) == len(body)
+    if text.startswith('"'):
+        return len({row[0] for row in body}) == len(body)
+    is_numbered = [row[0] for row in body] == [str(number + 1) for number in range(len(body))]
+    return delimiter != "," and is_numbered and len({row[1] for row in body}) == len(body)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Self
 import pandas as pd
 
 from medkdu.data import table_files
-from medkdu.data.ages import as_years, is_age, is_capped
+from medkdu.data.ages import as_years, is_age, is_capped, is_in_another_unit
 from medkdu.data.number_formats import plain_numbers
 from medkdu.data.odd_rows import Rows, without_odd_rows
 from medkdu.data.spelling import as_number, header_key, is_missing, tidy, usual_spellings, value_key
@@ -74,8 +74,8 @@ def read_table(path: str | Path) -> pd.DataFrame:
     frame = pd.DataFrame({name: _typed(cells[name]) for name in cells})
     notes = list(table.notes)
     for name in filter(is_age, frame.select_dtypes("number")):
-        capped = sorted(filter(is_capped, cells[name].unique()))
-        notes += [f'{path}: "{text}" in column "{name}" is read as {as_years(text):g}.' for text in capped]
+        changed = sorted(text for text in cells[name].unique() if is_capped(text) or is_in_another_unit(text))
+        notes += [f'{path}: "{text}" in column "{name}" is read as {as_years(text):.3g}.' for text in changed[:5]]
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return frame
@@ -197,7 +197,8 @@ def _check_widths(path: Path, width: int, body: Rows) -> None:
         if any(row[width:]):
             raise InputError(
                 f"{path}, row {number}: more cells than the header's {width}. "
-                "Put quotes around any value that holds the separator, or give the column a header."
+                "Put quotes around any value that holds the separator, or give the column a header. R's row names "
+                "have none: write with row.names = FALSE."
             )
 
 
@@ -206,7 +207,7 @@ def _count_filled(row: list[str]) -> int:
 
 
 def _is_comment(row: list[str]) -> bool:
-    return row[0].startswith("#") and _count_filled(row) == 1
+    return row[0].startswith(("#", "```")) and _count_filled(row) == 1
 
 
 def _names_a_role(row: list[str]) -> bool:

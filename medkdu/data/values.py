@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from medkdu.data.ages import as_years, is_age, is_capped
-from medkdu.data.spelling import as_number, meaning_key, usual_spellings
+from medkdu.data.ages import as_years, is_age, is_capped, is_in_another_unit
+from medkdu.data.spelling import as_number, meaning_key, usual_spellings, words_of
 from medkdu.data.tables import each
 from medkdu.errors import listing, refuse_rows
 
@@ -19,6 +19,8 @@ _MOST_NEGATIVE_CODES = 4
 _LIKE_A_NUMBER = re.compile(r"[-+−]?[\d.,' ]*\d.{0,8}")
 _BAND = re.compile(r"[(\[]?\d+(\.\d+)? ?([-–]|to) ?\d+(\.\d+)?\D{0,8}|[(\[]\d+(\.\d+)?, ?\d+(\.\d+)?[)\]]|\d0'?s")
 _OLDEST = 130
+_FEWEST_LEVELS = 8
+_SIGNED = {"change", "diff", "difference", "delta", "gap", "z"}
 _CONTROL = re.compile(r"controls?|ctr?l|hc|healthy( controls?)?", re.IGNORECASE)
 _NOT_RECORDED = re.compile(
     r"unknown|unk|missing|not (known|recorded|available|assessed|done|reported)"
@@ -84,6 +86,13 @@ def doubts(column: pd.Series) -> list[str]:
         warnings.append(
             f'In "{column.name}", {len(capped)} age(s) are capped, and may be higher. Read: {listing(readings)}.'
         )
+    converted = present[each(present, is_in_another_unit).astype(bool)]
+    if len(converted):
+        example = min(converted)
+        warnings.append(
+            f'In "{column.name}", {len(converted)} age(s) were turned into years, as "{example}" into '
+            f"{as_years(example):.2g}. A number without a unit counts as years."
+        )
     possible = present[_may_be_codes(numbers.dropna()).reindex(present.index, fill_value=False)]
     if len(possible):
         warnings.append(
@@ -115,11 +124,14 @@ def _are_codes(numbers: pd.Series) -> pd.Series:
     span = usual.max() - usual.min()
     odd = (numbers < usual.min() - span) | (numbers > usual.max() + span)
     if is_age(numbers.name) and usual.median() > 5:
-        odd |= (numbers < 0) | ((numbers > _OLDEST) & (usual.quantile(0.9) < 110))
+        odd |= numbers < 0
+    if is_age(numbers.name) and usual.median() < 110:  # or else they are months
+        odd |= numbers > max(_OLDEST, 1.4 * numbers[numbers <= _OLDEST].max())
 
     # As -1 and -4 are among scores from 15 to 30.
     levels = np.unique(numbers[numbers >= 0])
-    if _has_negative_codes(numbers) and levels[0] > max(4, 2 * np.diff(levels).max()):
+    is_signed = not _SIGNED.isdisjoint(words_of(str(numbers.name)))
+    if not is_signed and _has_negative_codes(numbers) and levels[0] > max(4, 2 * np.diff(levels).max()):
         odd |= numbers < 0
     return odd
 
@@ -135,4 +147,16 @@ def _may_be_codes(numbers: pd.Series) -> pd.Series:
     is_listed = numbers.isin(_CODES + _POSSIBLE_CODES)
     usual = numbers[~is_listed]
     is_far_above = is_listed & (numbers > usual.max() + (usual.max() - usual.min()) / 2) & (usual.nunique() > 2)
-    return is_far_above | ((numbers < 0) & _has_negative_codes(numbers))
+    is_too_old = (numbers > _OLDEST) & is_age(numbers.name) & (numbers.median() < 110)
+    return is_far_above | is_too_old | _stand_apart(numbers) | ((numbers < 0) & _has_negative_codes(numbers))
+
+
+def _stand_apart(numbers: pd.Series) -> pd.Series:
+    """Return a mask of the few values that lie further from all the others than those reach, as a volume of 0 does."""
+    levels = np.unique(numbers)
+    if len(levels) < _FEWEST_LEVELS:
+        return pd.Series(False, numbers.index)
+    gaps = np.diff(levels)
+    is_above = numbers > levels[gaps.argmax()]
+    is_apart = is_above if is_above.mean() < 0.5 else ~is_above
+    return is_apart & (is_apart.mean() <= 0.1 and gaps.max() > np.ptp(numbers[~is_apart].to_numpy()))

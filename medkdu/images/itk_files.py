@@ -1,7 +1,12 @@
 """Reads the formats that SimpleITK knows and nibabel does not: NRRD, MetaImage, GIPL and VTK."""
 
+import gzip
+import locale
+import re
+import threading
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +26,10 @@ _READERS = {
     ".gipl.gz": "GiplImageIO",
     ".vtk": "VTKImageIO",
 }
+_LOCALE_LOCK = threading.Lock()
+_HEADER_BYTES = 4096
+_GIPL_HEADER_BYTES = 256
+_MILLIMETRES = {b"m": 1000.0, b"cm": 10.0, b"um": 0.001, b"microns": 0.001}
 SUFFIXES = tuple(_READERS)
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
@@ -41,9 +50,13 @@ def read_itk_file(path: Path) -> tuple[np.ndarray, np.ndarray, bool]:
 
     with _opened(path) as reader:
         image = reader.Execute()
-        is_oriented = reader.GetImageIO() == "MetaImageIO" or reader.HasMetaDataKey("NRRD_space")
     axes = image.GetDimension()
     values = sitk.GetArrayFromImage(image)
+    _require_all_values(path, values)
+    with path.open("rb") as file:
+        header = file.read(_HEADER_BYTES)
+    is_oriented = bool(re.search(rb"(?m)^(space:|TransformMatrix|Orientation|Rotation)", header))
+    unit = re.search(rb'(?m)^space units: *"(\w+)"', header)
     values = values.transpose(*reversed(range(axes)), *range(axes, values.ndim))
 
     spatial = min(3, axes)
@@ -51,7 +64,36 @@ def read_itk_file(path: Path) -> tuple[np.ndarray, np.ndarray, bool]:
     affine = np.eye(4)
     affine[:spatial, :spatial] = steps[:spatial, :spatial]
     affine[:spatial, 3] = image.GetOrigin()[:spatial]
+    affine[:3] *= _MILLIMETRES.get(unit[1], 1.0) if unit else 1.0
     return values if axes > 2 else values[:, :, None], LPS_TO_RAS @ affine, is_oriented
+
+
+def _require_all_values(path: Path, values: np.ndarray) -> None:
+    """Where a GIPL or VTK file is cut short, SimpleITK says nothing, and leaves in the array what memory held."""
+    name = path.name.lower()
+    if name.endswith((".gipl", ".gipl.gz")):
+        with (gzip.open if name.endswith(".gz") else open)(path, "rb") as file, suppress(EOFError, OSError, zlib.error):
+            if len(file.read(_GIPL_HEADER_BYTES + values.nbytes)) == _GIPL_HEADER_BYTES + values.nbytes:
+                return
+    elif name.endswith(".vtk"):
+        header, *body = re.split(rb"(?m)^(?:LOOKUP_TABLE|VECTORS|COLOR_SCALARS).*\n", path.read_bytes(), maxsplit=1)
+        stored = b"".join(body)
+        if (len(stored.split()) >= values.size) if b"\nASCII" in header else (len(stored) >= values.nbytes):
+            return
+    else:
+        return
+    raise InputError(f"{path}: it is shorter than its header claims. Export or copy it again.")
+
+
+@contextmanager
+def _locale_kept() -> Iterator[None]:
+    """ITK's VTK reader leaves the whole process in the C locale, where Python would read text files as ASCII."""
+    with _LOCALE_LOCK:
+        before = locale.setlocale(locale.LC_ALL)
+        try:
+            yield
+        finally:
+            locale.setlocale(locale.LC_ALL, before)
 
 
 @contextmanager
@@ -63,12 +105,12 @@ def _opened(path: Path) -> Iterator[Any]:
     reader.SetImageIO(next(name for suffix, name in _READERS.items() if path.name.lower().endswith(suffix)))
     reader.SetFileName(str(path))
     try:
-        with no_native_output:
+        with no_native_output, _locale_kept() if path.suffix.lower() == ".vtk" else nullcontext():
             reader.ReadImageInformation()
             limits.check_image(path, (*reader.GetSize(), reader.GetNumberOfComponents()), limits.VOXELS)
             yield reader
     except RuntimeError as error:
-        cause = str(error).strip().splitlines()[-1].strip()
+        cause = str(error).strip().splitlines()[-1].strip().replace("Reason: Success", "it is cut short")
         raise InputError(
             f"{path}: not a whole {path.suffix} image ({cause}). Export or copy it again, with any data file that "
             "belongs to it."

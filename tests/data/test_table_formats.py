@@ -95,7 +95,9 @@ def test_row_names_as_r_writes_them(tmp_path, separator):
     ("text", "note"),
     [
         (TEXT.replace("volume\n", "volume\n,,years,ml\n"), "row 2: it holds units"),
+        (TEXT.replace("volume\n", "volume\n,,-,-\n"), "row 2: it holds units"),
         (TEXT + "Total,,189.3,4989.65\n", "row 6: it holds a total"),
+        (TEXT.replace("009,", "Subtotal,n=2,,2740.9\n009,"), "row 4: it holds a total"),
         (TEXT + "Mean,,47.3,1247.4\n", "row 6: it holds a total"),
         (TEXT + ",,,4989.65\n", "row 6: it holds a total"),
     ],
@@ -106,9 +108,20 @@ def test_a_row_of_units_or_totals_is_named_and_left_out(tmp_path, text, note):
         assert_clean(tmp_path / "t.csv")
 
 
+def test_a_last_column_without_a_header_shifts_nothing(tmp_path):
+    (tmp_path / "t.tsv").write_text("id\tage\n54\t24\t1\n55\t31\t0\n")
+    with pytest.raises(InputError, match="more cells than the header"):
+        read_table(tmp_path / "t.tsv")
+
+
 def test_a_person_called_sd_is_no_summary(tmp_path):
     (tmp_path / "t.csv").write_text(TEXT + "SD,north,30,1200\n")
     assert len(read_table(tmp_path / "t.csv")) == 5
+
+
+def test_a_table_that_was_pasted_with_its_code_fence(tmp_path):
+    (tmp_path / "t.csv").write_text(f"```csv\n{TEXT}```\n")
+    assert_clean(tmp_path / "t.csv")
 
 
 def test_thousands_separators(tmp_path):
@@ -119,5 +132,5 @@ def test_thousands_separators(tmp_path):
 @pytest.mark.parametrize("header", ["age", "Age at scan (y)", "PatientAge"])
 def test_ages_as_people_write_them(tmp_path, header):
     (tmp_path / "t.csv").write_text(f"id,{header}\na,89+\nb,>89\nc,058Y\nd,018M\ne,40 years\nf,33.5\n")
-    with pytest.warns(UserWarning, match="is read as 89"):
+    with pytest.warns(UserWarning, match="is read as"):
         assert read_table(tmp_path / "t.csv")[header].tolist() == [89, 89, 58, 1.5, 40, 33.5]

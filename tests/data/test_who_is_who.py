@@ -23,6 +23,7 @@ def move_scans(root, name_of, ids):
     [
         ("020_S_{:04d}/T1.nii.gz", "011_S_0777/T1.nii.gz"),
         ("site_3/{:03d}.nii.gz", "site_11/777.nii.gz"),
+        ("20/{}/t1.nii.gz", "11/1777/t1.nii.gz"),
         ("{}/scan_1.nii.gz", "777/scan_11.nii.gz"),
         ("sub-{}/anat/T1w_echo-1.nii.gz", "sub-777/anat/T1w_echo-11.nii.gz"),
     ],
@@ -32,6 +33,34 @@ def test_a_row_never_gets_a_scan_for_a_number_elsewhere_in_its_path(root, layout
     move_scans(root, lambda name: stranger if name == "11" else layout.format(int(name)), ids)
     with pytest.raises(InputError, match='row 37: "11" matches no file'):
         plan_tiny(root)
+
+
+@pytest.mark.parametrize("stranger", ["CON_11/t1.nii.gz", "PAT_11-2/t1.nii.gz"])
+def test_a_folder_that_is_named_unlike_the_others_is_refused(root, stranger):
+    ids = [*map(str, range(101, 136)), "11"]
+    move_scans(root, lambda name: stranger if name == "11" else f"PAT_{name}/t1.nii.gz", ids)
+    with pytest.raises(InputError, match=r"row 37: only .* is not named as PAT_1\d\d/t1"):
+        plan_tiny(root)
+
+
+def test_person_1_is_not_the_1_in_t1(root):
+    move_scans(root, lambda name: f"{name}/t1.nii.gz", [str(number) for number in range(1, 37)])
+    assert len(plan_tiny(root).cohort) == 36
+
+
+@pytest.mark.parametrize(
+    "pair", [("p000", "p000V2"), ("p000", "p000_12m"), ("p000", "p000 (2)"), ("V1_p000", "V2_p000")]
+)
+def test_ids_that_may_be_rescans_are_named(root, pair):
+    with editing(root) as table:
+        table.loc[:1, "participant_id"] = pair
+    assert warned(plan_tiny(root), "may be scans of one person", *pair)
+
+
+def test_a_sites_numbered_men_are_not_one_person(root):
+    with editing(root) as table:
+        table.loc[:11, "participant_id"] = [f"S1_M{number:02d}" for number in range(12)]
+    assert len(set(plan_tiny(root).cohort.subjects)) == 36
 
 
 def test_a_person_whose_number_is_a_site_prefix_gets_their_own_scan(root, clean_root):
@@ -49,7 +78,7 @@ def test_sites_whose_names_have_more_pieces_are_still_matched(root, clean_root):
 def test_rescans_are_one_subject(root, first, second):
     with editing(root) as table:
         table["participant_id"] += first
-        table.loc[1, "participant_id"] = f"p000{second}"
+        table.loc[1, ["participant_id", "sex"]] = [f"p000{second}", table.loc[0, "sex"]]
     plan = plan_tiny(root)
     assert len(set(plan.cohort.subjects)) == 35
     assert warned(plan, "count", f"p000{second}")
@@ -76,6 +105,7 @@ def test_a_column_that_repeats_as_a_person_would_is_named_with_a_remedy_that_wor
         (("LAKE_1", "LAKE_2", "HILL"), True),
         (("CMU_a", "CMU_b", "NYU"), True),
         (("Oslo", "Oslo 3T", "Bergen"), True),
+        (("KKI_32ch", "KKI_8ch", "NYU"), True),
         (("site1", "site2", "site3"), False),
         (("Centre A", "Centre B", "Centre C"), False),
     ],

@@ -1,6 +1,7 @@
 """Volumes in other formats and with flawed headers, against the NIfTI of the same voxels."""
 
 import gzip
+import locale
 import warnings
 
 import h5py
@@ -48,8 +49,26 @@ def test_itk_formats_equal_their_nifti(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", ["gipl", "vtk"])
 def test_a_format_without_an_orientation_says_so(tmp_path, suffix):
     sitk.WriteImage(sitk.GetImageFromArray(VOXELS[::-1, ::-1].T.copy()), tmp_path / f"scan.{suffix}")
+    before = locale.setlocale(locale.LC_ALL)
     with pytest.warns(UserWarning, match="LPS was assumed"):
         np.testing.assert_array_equal(read_image(tmp_path / f"scan.{suffix}")[0], VOXELS)
+    assert locale.setlocale(locale.LC_ALL) == before
+
+
+@pytest.mark.parametrize("suffix", ["gipl", "vtk", "mha", "nrrd"])
+def test_an_itk_file_that_is_cut_short_is_refused(tmp_path, suffix):
+    sitk.WriteImage(sitk.GetImageFromArray(VOXELS), path := tmp_path / f"scan.{suffix}")
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(InputError, match="copy it again"):
+        read_image(path)
+
+
+def test_nrrd_in_centimetres(tmp_path):
+    twin = save(tmp_path / "twin.nii", VOXELS, RAS)
+    sitk.WriteImage(sitk.ReadImage(save(tmp_path / "cm.nii", VOXELS, np.diag([0.1, 0.2, 0.3, 1]))), tmp_path / "a.nrrd")
+    raw = (tmp_path / "a.nrrd").read_bytes().replace(b"kinds:", b'space units: "cm" "cm" "cm"\nkinds:')
+    (tmp_path / "a.nrrd").write_bytes(raw)
+    assert_equal_volumes(tmp_path / "a.nrrd", twin)
 
 
 def test_a_flat_itk_file_is_a_picture(tmp_path):

@@ -142,7 +142,16 @@ def test_padding_does_not_set_the_range(tmp_path, pixels, tags):
     np.testing.assert_allclose(image[0, 6:-6, 6:-6], UNIT, atol=1e-3)
 
 
-@pytest.mark.parametrize("marker", [[65535], [16383] * 40, [65535] * 6 + [20000, 40000, 9000]])
+@pytest.mark.parametrize(
+    "marker",
+    [
+        [65535],
+        [16383] * 40,
+        [65535] * 30 + [60000] * 30,
+        np.linspace(4500, 65535, 50),
+        [65535] * 6 + [20000, 40000, 9000],
+    ],
+)
 def test_a_burnt_in_marker_does_not_set_the_range(tmp_path, marker):
     pixels = RAMP.astype("u2")
     pixels[0, : len(marker)] = marker
@@ -152,7 +161,7 @@ def test_a_burnt_in_marker_does_not_set_the_range(tmp_path, marker):
 
 def test_a_bright_tail_is_no_marker(tmp_path):
     pixels = RAMP.astype("u2")
-    pixels[0, :10] = np.linspace(20000, 65535, 10)
+    pixels[0] = np.geomspace(4096, 17000, 64)
     Image.fromarray(pixels).save(tmp_path / "a.png")
     assert_reads(tmp_path / "a.png", pixels / 65535)
 

@@ -97,13 +97,15 @@ def test_a_row_without_a_file_is_told_its_near_match(root):
         plan_tiny(root)
 
 
-@pytest.mark.parametrize("other", ["099_T1_2.nii.gz", "002_FLAIR.nii.gz"])
-def test_a_row_never_takes_another_persons_scan_or_another_contrast(root, other):
+@pytest.mark.parametrize(
+    ("other", "cause"), [("099_T1_2.nii.gz", "matches no file"), ("002_FLAIR.nii.gz", "002_FLAIR.nii.gz matches")]
+)
+def test_a_row_never_takes_another_persons_scan_or_another_contrast(root, other, cause):
     with editing(root) as table:
         table["participant_id"] = table["participant_id"].str[1:]
         for name, path in zip(table["participant_id"], table.pop("path"), strict=True):
             (root / path).rename(root / (other if name == "002" else f"{name}_T1.nii.gz"))
-    with pytest.raises(InputError, match=f"(?s)^1 problem.*row 4: .*{other}"):
+    with pytest.raises(InputError, match=f"(?s)^1 problem.*row 4: .*{cause}"):
         plan_tiny(root)
 
 

@@ -26,12 +26,18 @@ def test_a_code_that_could_be_a_value_gets_a_warning(root):
     assert any("-1 (1 row(s)) may be a code" in warning for warning in plan.warnings)
 
 
+@pytest.mark.parametrize(("name", "cell", "words"), [("TIV", "0", "0 (1 row(s))"), ("age", "18 months", "into 1.5")])
+def test_a_value_far_from_the_rest_or_in_another_unit_is_named(root, name, cell, words):
+    plan = plan_tiny(with_column(root, name, [cell], range(60, 90)), eval__targets=name)
+    assert any(words in warning for warning in plan.warnings)
+
+
 def test_a_signed_score_is_left_alone(root):
     plan = plan_tiny(with_column(root, "change", ["-1"], range(-9, 9)), eval__targets="change")
     assert not any("code" in warning for warning in plan.warnings)
 
 
-@pytest.mark.parametrize("header", ["Age at scan (y)", "PatientAge", "AGE_AT_SCAN"])
+@pytest.mark.parametrize("header", ["Age at scan (y)", "PatientAge", "AGE_AT_SCAN", "PTAGE"])
 def test_an_age_is_checked_whatever_its_header(root, header):
     with pytest.raises(InputError, match="412 in column"):
         plan_tiny(with_column(root, header, ["412"]), eval__targets=header)

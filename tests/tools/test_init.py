@@ -59,6 +59,22 @@ def test_each_visit_has_its_own_diagnosis_and_age(tmp_path):
     assert [path.parts[-3] for path, _ in plan.cohort.sources(rows)] == ["ses-1", "ses-2"]
 
 
+def test_a_table_of_visits_that_contradicts_the_sessions_files_is_named(tmp_path):
+    archives.bids(root := tmp_path / "data")
+    with editing(root) as table:
+        table[["session", "diagnosis"]] = ["ses-2", "control"]
+    assert any('"diagnosis" differs' in warning for warning in plan_tiny(root, eval__targets="age").warnings)
+
+
+def test_a_join_that_leaves_the_visits_unmatched_says_so(root):
+    with editing(root) as table:
+        table["session"] = "m24"
+    table[["participant_id"]].assign(ID=range(36), VISCODE="bl").to_csv(root / "labels.csv", index=False)
+    plan = plan_tiny(root, data__join="labels.csv")
+    assert plan.cohort.ids[0] == "p000/m24"
+    assert any('whatever its "VISCODE"' in warning for warning in plan.warnings)
+
+
 def test_each_adni_row_gets_its_own_image(tmp_path):
     archives.adni(root := tmp_path / "data")
     with pytest.raises(InputError, match=r'data\.columns\.id="Image Data ID"'):

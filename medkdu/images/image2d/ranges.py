@@ -4,33 +4,39 @@ import numpy as np
 
 _MOST_SAMPLED = 2**16
 _FEWEST_LEVELS = 8
-_HIGH_QUANTILE = 0.995
-# A marker lies this many times the picture's own span beyond it.
-_LEAST_DISTANCE = 1.5
-# Its edges may be blended into the picture, but this share of it has one value.
-_LEAST_FLAT_SHARE = 0.25
+# Beside the highest value, markers and their blended edges may take up these shares of a picture.
+_MARKED_SHARES = (0.005, 0.02, 0.05, 0.1)
+# A gap lies between these distances beyond the usual values, in multiples of their own span.
+_GAP = (0.4, 1.5)
+_MOST_IN_A_GAP = 0.005
 
 
 def own_range(values: np.ndarray) -> tuple[float, float]:
-    """Return the lowest and highest value, without a flat patch that lies far from all the rest."""
+    """Return the lowest and highest value, without those that a wide gap parts from all the rest."""
     values = values.ravel().astype(np.float32)
     low, high = float(values.min()), float(values.max())
     between = values[(values > low) & (values < high)]
     sample = between[:: 1 + len(between) // _MOST_SAMPLED]
     if len(np.unique(sample)) < _FEWEST_LEVELS:
         return low, high
-    usual_low, usual_high = np.quantile(sample, [1 - _HIGH_QUANTILE, _HIGH_QUANTILE])
-    reach = _LEAST_DISTANCE * (usual_high - usual_low)
-    return -_top(-values, -usual_low, reach), _top(values, usual_high, reach)
+    return -_top(-values, -sample), _top(values, sample)
 
 
-def _top(values: np.ndarray, usual: float, reach: float) -> float:
-    highest = values.max()
-    far = values[values > usual + reach]
-    if not len(far) or (far == highest).mean() < _LEAST_FLAT_SHARE:
-        return float(highest)
-    is_blended = (far < highest).any()
-    return float(usual if is_blended else values[values < highest].max())
+def _top(values: np.ndarray, sample: np.ndarray) -> float:
+    """A picture's own bright tail thins out, so more of it lies in the gap than beyond."""
+    highest = float(values.max())
+    for share in _MARKED_SHARES:
+        usual_low, usual_high = np.quantile(sample, [share, 1 - share])
+        start, end = usual_high + np.array(_GAP) * (usual_high - usual_low)
+        if highest <= end or usual_high == usual_low:
+            continue
+        beyond = np.count_nonzero(values > end)
+        in_the_gap = np.count_nonzero(values > start) - beyond
+        if in_the_gap <= min(_MOST_IN_A_GAP * len(values), beyond / 2):
+            is_blended = len(np.unique(values[values > start])) > 2
+            own = values[values <= start]
+            return float(np.quantile(own, 1 - _MARKED_SHARES[0]) if is_blended else own.max())
+    return highest
 
 
 def stretch(values: np.ndarray, own: np.ndarray | None = None) -> np.ndarray:

@@ -128,7 +128,7 @@ def _scan_keys(sample: Sample) -> set[str]:
 
 
 def _shape(word: str) -> str:
-    return re.sub(r"\d", "#", word.casefold())
+    return re.sub(r"\d+", "#", word.casefold())
 
 
 def words_in(path: Path) -> set[str]:

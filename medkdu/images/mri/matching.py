@@ -223,25 +223,37 @@ def _refuse_odd_names(cohort: Cohort, files: list[Path]) -> None:
 
     So where nine files in ten are named to one scheme, a file that is not is refused.
     """
-    schemes = [_naming_scheme(file, sample) for file, sample in zip(files, cohort.samples.itertuples(), strict=True)]
-    ((usual, count),) = Counter(schemes).most_common(1)
+    schemes = [_naming_schemes(file, sample) for file, sample in zip(files, cohort.samples.itertuples(), strict=True)]
+    ((usual, count),) = Counter(scheme for fitting in schemes for scheme in fitting).most_common(1)
     if count < 0.9 * len(schemes):
         return
-    example = files[schemes.index(usual)].name
+    example = files[[usual in fitting for fitting in schemes].index(True)].relative_to(cohort.data.folder)
     remedy = "If it is the right scan, rename it or add a path column."
     problems = [
         ([where], f"{where}: only {file} matches, and it is not named as {example} and the rest are. {remedy}")
-        for where, file, scheme in zip(cohort.samples["where"], files, schemes, strict=True)
-        if scheme != usual
+        for where, file, fitting in zip(cohort.samples["where"], files, schemes, strict=True)
+        if usual not in fitting
     ]
     refuse_rows("Missing files", problems)
 
 
-def _naming_scheme(file: Path, sample: Sample) -> tuple[str, ...]:
-    """Return the words of a file's name, without what differs from row to row: ids, visits, sites and numbers."""
+def _naming_schemes(file: Path, sample: Sample) -> list[tuple[str, ...]]:
+    """Return the words of a file's name, and of its folder's if only that holds the id.
+
+    There is one reading for each place where the id stands: in `020_S_0020`, either number may be person 20.
+    """
+    own_id = re.compile(rf"(?<![a-z0-9])0*{re.escape(person_key(sample.participant))}(?![a-z0-9])")
     name = CAT12_PREFIX.sub("", VISIT.sub("", without_extension(file.name).casefold()))
     name = re.sub(r"_mpr_n\d_", "_", name)  # OASIS says there how many scans it averaged
-    name = re.sub(rf"(?<![0-9])0*{re.escape(person_key(sample.participant))}(?![0-9])", "ID", name, count=1)
+    if not own_id.search(name):
+        folders = [VISIT.sub("", folder.name.casefold()) for folder in file.parents]
+        name = f"{next(filter(own_id.search, folders), '')}/{name}"
+    readings = [f"{name[: match.start()]}ID{name[match.end() :]}" for match in own_id.finditer(name)]
+    return [_steady_words(reading, file, sample) for reading in readings or [name]]
+
+
+def _steady_words(name: str, file: Path, sample: Sample) -> tuple[str, ...]:
+    """Return the words of a name without what differs from row to row: visits, sites and numbers."""
     if sample.session:
         name = name.replace(sample.session.casefold(), "")
     words = re.findall(r"ID|[a-z]+\d?|\d+", name)

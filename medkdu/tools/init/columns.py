@@ -15,7 +15,7 @@ from medkdu.images.mri.matching import scans_under
 
 _PLACE = r"(site|hospital|cent(re|er)|institution|clinic)"
 # Best first. A header counts if it matches, and its column could hold that role.
-_SITE = (rf"((study|scan|imaging)_?)?{_PLACE}_?(name|id|code|no)?", r".*scanner.*", rf".*{_PLACE}.*")
+_SITE = (rf"((study|scan|imaging)_?)?{_PLACE}_?(name|id|code|no)?", r".*scanner.*", rf"(.*_)?{_PLACE}(_.*)?")
 _PATH = (r".*(path|file|image).*", r".*(dicom|img|scan).*")
 _SESSION = (r".*(visit|viscode|wave|time_?point|session).*", r".*date.*")
 _PATHS_TRIED = 20

@@ -16,9 +16,12 @@ from medkdu.tools.init.columns import present_values
 
 # Best first.
 _OUTCOMES = (
-    r"diagnosis|dx(_group)?|group|label|class|status|outcome",
-    r"(finding_)?labels|findings?|target|condition|(research|diagnostic)_group|(primary_|final_)?(diagnosis|dx)_.*",
+    r"diagnosis|dx(_group)?",
+    r"group|label|class|outcome",
+    r"(finding_)?labels|findings?|target|condition|(research|diagnostic)_group|(.*_)?(diagnosis|dx)(_.*)?",
+    r"status",
 )
+_ANOTHER_AGE = re.compile(r"onset|diagnos|death|first|mother|father|parent|maternal|paternal", re.IGNORECASE)
 _MOST_FINDINGS = 5
 _MOST_NUMERIC_CLASSES = 10
 
@@ -68,7 +71,7 @@ def _readable(cells: pd.DataFrame, doubts: list[str]) -> Iterator[str]:
 
 def _age_and_sex(names: list[str]) -> list[str]:
     """Of several ages, such as those at onset and at the scan, take the plain one or that at the scan."""
-    ages = [name for name in names if is_age(name) and not re.search(r"onset|diagnos|death|first", name, re.I)]
+    ages = [name for name in names if is_age(name) and not _ANOTHER_AGE.search(name)]
     ages.sort(key=lambda name: (header_key(name) != "age", not re.search(r"scan|mri", name, re.I)))
     sex = find_column(names, "sex", "gender") or next(filter(is_sex, names), None)
     return [name for name in names if name in (*ages[:1], sex)]
