@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         prepare,
         pretrain,
         prior,
+        report,
         run,
         validate,
     )
@@ -65,6 +66,7 @@ __all__ = [
     "prior",
     "read_image",
     "read_table",
+    "report",
     "run",
     "validate",
 ]

@@ -29,6 +29,7 @@ from medkdu.study.in_memory import recipe_with_objects, table_as_file
 from medkdu.study.run import advance_any
 from medkdu.tools import bench as _bench
 from medkdu.tools import demo as _demo
+from medkdu.tools import report as _report
 from medkdu.tools.compare import api as _compare
 from medkdu.tools.diagnose import api as _diagnose
 from medkdu.tools.doctor import api as _doctor
@@ -178,6 +179,17 @@ def compare(runs: Paths, out: str | Path | None = None) -> str:
         >>> table = medkdu.compare(["runs/first", "runs/age"], out="comparison")
     """
     return _compare.compare(_paths(runs), Path(out) if out else None, resamples=5000)
+
+
+def report(run: str | Path, out: str | Path) -> Path:
+    """Write a finished run's report, figures, tables and methods into the new folder `out`, and return the page.
+
+    It trains nothing, and needs neither the data nor the cache.
+
+    Example:
+        >>> page = medkdu.report("runs/first", "paper")
+    """
+    return _report.report(Path(run), Path(out))
 
 
 def validate(

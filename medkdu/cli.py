@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from medkdu import completion
 from medkdu.console import say
 from medkdu.errors import InputError, TrainingError
 
@@ -20,11 +21,19 @@ if TYPE_CHECKING:
     from medkdu.study.advancing import Step
     from medkdu.study.folder import RunFolder
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-Recipe = Annotated[str, typer.Argument(help="A YAML file, or a shipped recipe such as bipolar or ixi-cpu.")]
+Recipe = Annotated[
+    str,
+    typer.Argument(
+        help="A YAML file, or a shipped recipe such as bipolar or ixi-cpu.", autocompletion=completion.recipes
+    ),
+]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as data.root=scans.")
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="Changes to it, such as data.root=scans.", autocompletion=completion.keys
+    ),
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")]
 Fold = Annotated[str | None, typer.Option(metavar="N", help="Train this fold only, or with `all` the final model.")]
@@ -164,6 +173,14 @@ def compare(
     from medkdu.tools.compare.api import compare
 
     print(compare(runs, out, resamples))
+
+
+@app.command()
+def report(run: Annotated[Path, typer.Argument(help="A finished run or validation.")], out: NewFolder) -> None:
+    """Write a finished run's report, figures, tables and methods anew. It trains nothing, and needs no data."""
+    from medkdu.tools.report import report
+
+    print(f"Report, with its figures, tables and methods.md beside it: {report(run, out)}")
 
 
 @app.command()
@@ -322,7 +339,7 @@ def _columns(names: str) -> list[str]:
 
 def _outcome(loaded: "Config | Sweep", out: Path, until: "Step", fold: str | None) -> str:
     from medkdu.recipe.loading import Sweep
-    from medkdu.report.findings import sweep_summary
+    from medkdu.reports.findings import sweep_summary
     from medkdu.study.folder import RunFolder
     from medkdu.study.sweeps import read_summary
 
@@ -339,7 +356,7 @@ def _outcome(loaded: "Config | Sweep", out: Path, until: "Step", fold: str | Non
 
 
 def _findings(folder: "RunFolder") -> str:
-    from medkdu.report.findings import summary
+    from medkdu.reports.findings import summary
 
     results = folder.read_results()
     return f"{summary(results)}\n\nReport, with {len(results['warnings'])} warning(s): {folder.report}"

@@ -18,7 +18,7 @@ COMMANDS = list(typer.main.get_command(app).commands)
 # In an order in which each finds the folders that it reads. The demo and the doctor have tests of their own.
 EXAMPLES = (
     "init check prepare run prior embed evaluate diagnose pretrain compare validate predict features explain export "
-    "bench"
+    "report bench"
 )
 
 

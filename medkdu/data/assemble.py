@@ -14,7 +14,7 @@ from medkdu.data.sites import SiteFile, canonical_names, is_shipped, load_site_f
 from medkdu.data.spelling import header_key, is_missing, site_key, tidy, usual_spellings, value_key
 from medkdu.data.tables import ROLES, Table, each, find_column, need_column, read_with_notes
 from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
-from medkdu.recipe.schema import Columns, Data
+from medkdu.recipe.sections.data import Columns, Data
 
 
 def read_whole_table(section: str, data: Data, path: Path) -> Table:
@@ -114,7 +114,7 @@ def _exclude(cohort: Cohort, label: str) -> Cohort:
         out = column.map(value_key).isin([value_key(value) for value in rule.values]).to_numpy()
         if out.any():
             note = f"{label} excludes {out.sum()} scan(s) ({listing(sorted(cohort.ids[out]))}): {rule.reason}"
-            cohort = cohort.take(~out).warn(note)
+            cohort = cohort.excluding(out, rule.reason.rstrip(".")).warn(note)
     if not len(cohort):
         raise InputError(f"{cohort.source}: {label} excludes every row. Check its `exclude` list.")
     return cohort

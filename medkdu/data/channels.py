@@ -10,7 +10,8 @@ import pandas as pd
 from medkdu.data.spelling import is_missing
 from medkdu.data.tables import find_column
 from medkdu.errors import InputError, listing
-from medkdu.recipe.schema import Data, Image
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
 
 # A sample's file, or one for each channel in the order of image.channels.
 Files = Path | tuple[Path, ...]

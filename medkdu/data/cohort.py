@@ -14,7 +14,7 @@ from medkdu.data.sites import SiteFile
 from medkdu.data.tables import find_column, need_column, unify
 from medkdu.data.values import typed
 from medkdu.errors import Problem, ProblemsError
-from medkdu.recipe.schema import Data
+from medkdu.recipe.sections.data import Data
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Cohort:
         joined_columns: Those of `cells` that came from `eval.features_table`.
         joined_source: That table, for messages.
         faults: Why rows were taken out. A plan is refused over them, unless the recipe skips bad rows.
+        left_out: Each reason for which rows were taken out, with their number.
+        dataset: The public data set whose layout it has.
     """
 
     section: str
@@ -52,6 +54,8 @@ class Cohort:
     knows_people: bool = True
     joined_columns: tuple[str, ...] = ()
     joined_source: str = ""
+    left_out: tuple[tuple[str, int], ...] = ()
+    dataset: str = ""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -90,6 +94,12 @@ class Cohort:
             cells=self.cells.iloc[rows].reset_index(drop=True),
         )
 
+    def excluding(self, mask: np.ndarray, reason: str) -> Self:
+        """Return the other rows. The report's flow diagram counts these under `reason`."""
+        if not mask.any():
+            return self
+        return replace(self.take(~mask), left_out=(*self.left_out, (reason, int(mask.sum()))))
+
     def without(self, problems: Sequence[Problem]) -> Self:
         """Return the cohort without the rows that `problems` spoil, and with those problems among its faults."""
         places = set(self.samples["where"]) if problems else set()
@@ -100,7 +110,11 @@ class Cohort:
         bad = self.samples["where"].isin([row for problem in relevant for row in problem.rows]).to_numpy()
         if bad.all():
             raise ProblemsError([problem._replace(rows=()) for problem in faults])
-        return replace(self.take(~bad), faults=faults)
+        cohort = replace(self, faults=faults)
+        for kind in dict.fromkeys(problem.kind for problem in relevant):
+            rows = [row for problem in relevant if problem.kind == kind for row in problem.rows]
+            cohort = cohort.excluding(cohort.samples["where"].isin(rows).to_numpy(), f"failed a check ({kind.lower()})")
+        return cohort
 
     def sifted(self, step: Callable[[Self], Self]) -> Self:
         """Return `step` of the rows that it accepts, so that later checks can still find what else is wrong."""

@@ -10,7 +10,7 @@ from medkdu.data.people import looks_like_an_id
 from medkdu.data.spelling import header_key, is_missing, person_key, value_key
 from medkdu.data.tables import ROLES, Table, each, find_column, need_column, read_with_notes
 from medkdu.errors import InputError, listing
-from medkdu.recipe.schema import Data, Join
+from medkdu.recipe.sections.data import Data, Join
 
 _KEY_ROLES = ("id", "subject", "session", "study", "path")
 _VISITS = (*ROLES["session"], "visit", "viscode", "viscode2", "wave", "timepoint")

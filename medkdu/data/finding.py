@@ -11,7 +11,7 @@ from medkdu.data.cohort import Cohort
 from medkdu.data.listed_files import FileFinder, listed_path
 from medkdu.data.spelling import is_missing, usual_spellings, value_key
 from medkdu.errors import InputError, listing, refuse_rows
-from medkdu.recipe.schema import Data
+from medkdu.recipe.sections.data import Data
 
 
 def require_folder(section: str, data: Data) -> None:

@@ -11,7 +11,9 @@ from medkdu.data.channels import Files
 from medkdu.data.cohort import Cohort
 from medkdu.data.facts import NO_FACTS, Facts
 from medkdu.data.preprocessing import Grid, Scan, Step, Warp
-from medkdu.recipe.schema import Config, Data, Image
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
 
 
 @dataclass(frozen=True)

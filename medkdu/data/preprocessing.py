@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from medkdu.data.facts import NO_FACTS, Facts
-from medkdu.recipe.schema import Image
+from medkdu.recipe.sections.image import Image
 
 # The version of the steps that find, register and segment a brain. Caches and saved models record it.
 ANATOMY_VERSION = 1

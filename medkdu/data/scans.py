@@ -14,7 +14,7 @@ from torch.nn.functional import avg_pool2d, avg_pool3d
 from medkdu.data.cohort import Cohort
 from medkdu.data.draws import id_keys, uniforms
 from medkdu.devices import to_device
-from medkdu.recipe.schema import Image
+from medkdu.recipe.sections.image import Image
 
 Rows = Sequence[int] | np.ndarray
 

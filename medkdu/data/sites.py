@@ -10,7 +10,8 @@ from medkdu.errors import listing
 from medkdu.files import FORMAT
 from medkdu.recipe.documents import Section, find_yaml, read_yaml, shipped, validate
 from medkdu.recipe.fields import Groups, Spellings
-from medkdu.recipe.schema import Columns, Format
+from medkdu.recipe.schema import Format
+from medkdu.recipe.sections.data import Columns
 
 
 class Exclusion(Section):

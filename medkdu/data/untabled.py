@@ -14,7 +14,8 @@ from medkdu.data.finding import tables_in
 from medkdu.data.spelling import TESTING_SPLITS, TRAINING_SPLITS
 from medkdu.data.tables import Table
 from medkdu.errors import InputError
-from medkdu.recipe.schema import Columns, Config, Data
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.data import Columns, Data
 
 SPLIT_FOLDERS = sum(TESTING_SPLITS, TRAINING_SPLITS)
 

@@ -39,13 +39,17 @@ def calibration(target: Target, predicted: np.ndarray) -> Record:
 
 
 def at_thresholds(target: Target, predicted: np.ndarray, thresholds: Mapping[int, float], units: Units) -> Record:
-    """`thresholds` has each fold's probability, chosen without that fold. A class with no scan gets None."""
+    """`thresholds` has each fold's probability, chosen without that fold. A share of no scans is None."""
     called = expit(predicted[:, 1]) >= np.array([thresholds[fold] for fold in units.folds])
     calls = np.column_stack([~called, called])
     return {
         "thresholds": {str(fold): value for fold, value in thresholds.items()},
         "sensitivity": _score(target, calls, target.values == 1, "accuracy", units),
         "specificity": _score(target, calls, target.values == 0, "accuracy", units),
+        "ppv": _score(target, calls, called, "accuracy", units),
+        "npv": _score(target, calls, ~called, "accuracy", units),
+        # Calling everyone positive is right as often as people are.
+        "prevalence": _score(target, np.tile([False, True], (len(called), 1)), target.known, "accuracy", units),
     }
 
 

@@ -8,8 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from medkdu.data.spelling import header_key
 from medkdu.errors import listing
 from medkdu.recipe.schema import Config
-from medkdu.report import findings
-from medkdu.report.findings import MARKS, METRIC_NAMES, Record, headline_alerts, number, span
+from medkdu.reports import findings
+from medkdu.reports.findings import MARKS, METRIC_NAMES, Record, headline_alerts, number, span
 
 _SCHEMES = {
     "sites": "the same recipe, scored within each site while that site was left out",

@@ -26,7 +26,7 @@ from medkdu.inference.sources import Reading, Source, encode_all, flag_summary, 
 from medkdu.inference.table_inputs import given_columns
 from medkdu.models.heads import Scorer
 from medkdu.models.maps import grad_cam, occlusion, occlusion_passes, supports_grad_cam
-from medkdu.recipe.schema import Train
+from medkdu.recipe.sections.training import Train
 from medkdu.study.saved import Model, SavedModel, load_model
 from medkdu.training.hardware import choose_hardware
 

@@ -14,7 +14,8 @@ from medkdu.data.listed_files import FileFinder, is_there, listed_path
 from medkdu.errors import InputError, listing
 from medkdu.inference.kept_columns import kept_cells, present_columns
 from medkdu.inference.sources import Source
-from medkdu.recipe.schema import Config, Data
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.data import Data
 from medkdu.study.encoder import Encoder
 from medkdu.study.saved import TableModel
 

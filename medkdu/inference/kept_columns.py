@@ -9,7 +9,8 @@ from medkdu.data.assemble import identify, role_column
 from medkdu.data.spelling import header_key
 from medkdu.data.tables import ROLES, find_column, need_column
 from medkdu.errors import InputError, listing
-from medkdu.recipe.schema import Columns, Config
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.data import Columns
 
 _KEPT_ROLES = ("id", "subject", "session", "site")
 

@@ -18,7 +18,7 @@ from medkdu.inference.output import Output, ScanTable, require_usable
 from medkdu.inference.reading import read_for, stacked_inputs
 from medkdu.inference.sources import Reading, usable
 from medkdu.inference.table_inputs import given_columns
-from medkdu.report.findings import headline_alerts
+from medkdu.reports.findings import headline_alerts
 from medkdu.study.predictor import ENCODER
 from medkdu.study.saved import Model, SavedModel, load_model
 from medkdu.study.sweeps import listed_runs

@@ -14,7 +14,7 @@ from medkdu.data.modality import Prepared
 from medkdu.data.reading import read_each
 from medkdu.errors import InputError, Problem, ProblemsError, listing
 from medkdu.evaluation.model_ids import REGIONS
-from medkdu.recipe.schema import Train
+from medkdu.recipe.sections.training import Train
 from medkdu.study.encoder import Encoder
 from medkdu.training.hardware import choose_hardware
 

@@ -1,6 +1,7 @@
 """Scores a saved model on a new labelled cohort. Nothing is fitted."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,19 @@ from medkdu.errors import by_kind, listing
 from medkdu.evaluation.model_ids import ModelId
 from medkdu.evaluation.records import Results
 from medkdu.evaluation.scores import SCORING, Predictions
-from medkdu.files import atomic_folder, require_new, write_json, write_text
+from medkdu.files import atomic_folder, require_new, write_json
 from medkdu.inference.new_cohort import NewCohort, read_new_cohort
-from medkdu.recipe.schema import Train
-from medkdu.report import findings, page
+from medkdu.recipe.sections.training import Train
+from medkdu.reports import findings
+from medkdu.reports.writing import write_all
 from medkdu.study import qc
 from medkdu.study.alerts import prediction_alerts
+from medkdu.study.cohort_facts import write_cohorts
+from medkdu.study.folder import RunFolder
 from medkdu.study.plan import is_simulated
 from medkdu.study.predictions import write_predictions
 from medkdu.study.predictor import ENCODER
+from medkdu.study.reporting import content_of, held_out_of
 from medkdu.study.results import describe_targets, score_all, versions
 from medkdu.study.robustness import target_details
 from medkdu.study.saved import Model, SavedModel, load_model
@@ -28,7 +33,7 @@ _VOXELS_AT_ONCE = 2**22
 
 
 def validate(folder: Path, table: Path, out: Path, overrides: Mapping[str, Any], trust_code: bool = False) -> Results:
-    """Write results.json, predictions.csv and report.html into the new folder `out`, and return the results."""
+    """Write results.json, predictions.csv and the report into the new folder `out`, and return the results."""
     out = out.expanduser().resolve()
     require_new(out, folder=True)
     model = load_model(folder, trust_code)
@@ -43,11 +48,12 @@ def validate(folder: Path, table: Path, out: Path, overrides: Mapping[str, Any],
     predictions = {target.name: {name: [model.predictor.decide(target.name, inputs)]} for target in new.targets}
     results = _results(model, new, predictions, cautions)
 
-    scores = page.Scores(results, new.tested.sites, new.tested_targets, predictions)
     with atomic_folder(out) as scratch:
         write_predictions(new, predictions, scratch)
         write_json(scratch / "results.json", results)
-        write_text(scratch / "report.html", page.render_validation(out.name, scores, qc.counts(new)))
+        write_cohorts(scratch, new)
+        content = content_of(RunFolder(scratch), results, held_out_of(new, predictions))
+        write_all(replace(content, title=out.name), scratch)
     return results
 
 

@@ -15,7 +15,7 @@ from medkdu.models.architectures import conv_stack as conv_stack
 from medkdu.models.foreign import build_foreign, is_foreign
 from medkdu.models.layout import layout_of, stage_outputs
 from medkdu.recipe.fields import as_list
-from medkdu.recipe.schema import Model
+from medkdu.recipe.sections.training import Model
 
 _Channels = Annotated[tuple[PositiveInt, ...], BeforeValidator(as_list), Field(min_length=1)]
 

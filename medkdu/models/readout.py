@@ -11,7 +11,7 @@ from medkdu.errors import InputError
 from medkdu.models.encoders import build_encoder, require_inner_maps
 from medkdu.models.foreign import is_foreign
 from medkdu.models.layout import stage_outputs, width_of
-from medkdu.recipe.schema import Model
+from medkdu.recipe.sections.training import Model
 
 
 class Readout(nn.Module):

@@ -15,7 +15,9 @@ from medkdu.models.origins import as_overrides, check_architecture, recognise
 from medkdu.models.tensors import load_tensors
 from medkdu.models.torch_files import STATE_DICT_KEYS, StateDict, read_torch_file
 from medkdu.recipe.documents import validate
-from medkdu.recipe.schema import Config, Image, Model
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.image import Image
+from medkdu.recipe.sections.training import Model
 
 _METADATA_KEY = "medkdu_encoder"
 _ARCHITECTURE_KEYS = ("encoder", "options", "stem")

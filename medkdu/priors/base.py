@@ -13,7 +13,8 @@ from medkdu.data.modality import Modality
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError
 from medkdu.files import safe_name
-from medkdu.recipe.schema import Config, Train
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.training import Train
 from medkdu.training.hardware import choose_hardware
 
 Transform = Callable[[Scans], np.ndarray]

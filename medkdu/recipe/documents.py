@@ -25,6 +25,7 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         allow_inf_nan=False,
         str_strip_whitespace=True,
+        use_attribute_docstrings=True,
     )
 
     @field_validator("*", mode="before")

@@ -3,7 +3,17 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+
+from medkdu.plugins import is_own
 
 
 def as_list(value: Any) -> Any:
@@ -71,3 +81,29 @@ def _as_spellings(value: Any) -> Any:
 Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Spellings = Annotated[tuple[str, ...], BeforeValidator(_as_spellings)]
 Groups = Annotated[dict[str, Spellings], BeforeValidator(as_groups)]
+AtLeastTwo = Annotated[int, Field(ge=2)]
+Spacing = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(as_triple)]
+# Arguments for a part that no schema describes.
+Options = Annotated[dict[str, Any], BeforeValidator(lambda value: guess_types(value or {}))]
+
+
+def _plain_name(name: Any) -> Any:
+    """medkdu's own names may be written in any case, and a user's import path is left as it is."""
+    return name.strip().lower() if isinstance(name, str) and not is_own(name) and "/" not in name else name
+
+
+PartName = Annotated[str, BeforeValidator(_plain_name)]
+
+
+def _check_channel_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    for name in names:
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name):
+            raise ValueError(
+                f'"{name}" is no name for a channel. Start with a letter, and use letters, digits, - or _.'
+            )
+    if len({name.casefold() for name in names}) < len(names):
+        raise ValueError(f"{', '.join(names)} repeats a name. Give each once.")
+    return names
+
+
+ChannelNames = Annotated[Names, AfterValidator(_check_channel_names)]

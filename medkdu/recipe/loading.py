@@ -17,7 +17,8 @@ from medkdu.errors import InputError
 from medkdu.files import safe_name
 from medkdu.recipe.documents import Section, find_yaml, parse_yaml, read_yaml, shipped, validate
 from medkdu.recipe.fields import as_list
-from medkdu.recipe.schema import PRIOR_SOURCES, Config
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.training import PRIOR_SOURCES
 
 _COHORTS = ("data", "pretrain_data")
 

@@ -11,7 +11,7 @@ from medkdu.evaluation.model_ids import DEMOGRAPHICS, SELECTED, ModelId
 from medkdu.evaluation.records import Alert
 from medkdu.evaluation.scores import Predictions
 from medkdu.losses.bandwidth import is_collapsed, is_off
-from medkdu.recipe.schema import Loss
+from medkdu.recipe.sections.training import Loss
 from medkdu.study.checks.scorable import untested_classes
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import Candidate, LabelledScans, Plan

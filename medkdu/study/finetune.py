@@ -10,7 +10,8 @@ from torch import nn
 
 from medkdu.evaluation.probes import Probe, Trial, calibrate
 from medkdu.methods.supervised import FineTuned
-from medkdu.recipe.schema import Config, Train
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.training import Train
 from medkdu.study.plan import LabelledScans, TrainingPlan
 from medkdu.study.probing import fit_on, head_of
 from medkdu.study.splits import Split

@@ -24,7 +24,8 @@ from medkdu.errors import InputError
 from medkdu.files import write_bytes
 from medkdu.images.modalities import modality_named
 from medkdu.recipe.loading import Recipe, Sweep
-from medkdu.recipe.schema import Config, Data
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.data import Data
 from medkdu.study import sweeps
 from medkdu.study.folder import RunFolder
 from medkdu.study.loading import load_study

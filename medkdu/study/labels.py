@@ -8,7 +8,7 @@ import pandas as pd
 from medkdu.data.draws import id_keys, uniforms
 from medkdu.errors import InputError
 from medkdu.evaluation.model_ids import budget_name
-from medkdu.recipe.schema import Eval
+from medkdu.recipe.sections.evaluation import Eval
 from medkdu.study.plan import Plan
 
 _FEWEST_DRAWS = 5

@@ -4,7 +4,8 @@ from medkdu.data.cohort import Cohort
 from medkdu.data.findings import is_no_finding, listed_findings
 from medkdu.data.spelling import value_key
 from medkdu.errors import listing
-from medkdu.recipe.schema import Config, Target
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.evaluation import Target
 
 
 def with_listed_findings(config: Config, cohort: Cohort, warnings: list[str]) -> Config:

@@ -8,7 +8,7 @@ import torch
 from medkdu.console import progress
 from medkdu.evaluation.targets import Target
 from medkdu.models.maps import occlusion, occlusion_passes
-from medkdu.report.page import MeanMap
+from medkdu.reports.content import MeanMap
 from medkdu.study.plan import Plan
 from medkdu.study.saved import SavedModel
 from medkdu.training.hardware import choose_hardware

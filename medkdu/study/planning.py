@@ -22,7 +22,8 @@ from medkdu.priors.atlas import regional_volumes
 from medkdu.priors.columns import AddedColumns
 from medkdu.priors.refine import nuisance
 from medkdu.recipe.loading import candidates_of
-from medkdu.recipe.schema import Config, Eval
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.evaluation import Eval
 from medkdu.study.checks import leaks
 from medkdu.study.checks.appearance import check_appearance, check_familiar
 from medkdu.study.checks.evaluation import check_evaluation

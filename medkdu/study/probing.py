@@ -17,7 +17,7 @@ from medkdu.evaluation.rows import take
 from medkdu.evaluation.targets import Target
 from medkdu.files import write_tensors
 from medkdu.models.heads import Head, NumpyLift, RbfLift
-from medkdu.recipe.schema import Eval
+from medkdu.recipe.sections.evaluation import Eval
 from medkdu.study.splits import Split
 
 _PARTS = ("mean", "scale", "weight", "bias", "penalty", "threshold")

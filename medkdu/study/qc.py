@@ -25,8 +25,8 @@ from medkdu.evaluation.targets import Target
 from medkdu.files import require_new, write_text
 from medkdu.recipe.loading import Sweep
 from medkdu.recipe.schema import Config
-from medkdu.report import page, tables
-from medkdu.report.thumbnails import thumbnail
+from medkdu.reports import page, tables
+from medkdu.reports.thumbnails import thumbnail
 from medkdu.study.folder import require_outside_data
 from medkdu.study.forecast.whole import describe, forecast
 from medkdu.study.keys import stages_of

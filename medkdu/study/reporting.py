@@ -1,67 +1,125 @@
-"""Gathers what the report shows."""
+"""Stores what only a running study knows of its report, and gathers the report's content from a folder."""
+
+import math
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from markupsafe import Markup
 
+from medkdu.data.features import Features
 from medkdu.evaluation.records import Results
 from medkdu.evaluation.scores import Predictions
-from medkdu.files import read_json, write_tensors, write_text
-from medkdu.recipe.loading import dump_recipe
-from medkdu.report.diagnosis import section
-from medkdu.report.page import Content, Scores, render
+from medkdu.files import inert, read_json, read_tensors, write_tensors
+from medkdu.priors import PRIORS
+from medkdu.reports.content import Content, Embedding, HeldOut, MeanMap
+from medkdu.reports.diagnosis import section
+from medkdu.reports.writing import write_all
+from medkdu.study.cohort_facts import read_cohorts, write_cohorts
 from medkdu.study.folder import RunFolder
 from medkdu.study.mean_maps import mean_maps
-from medkdu.study.plan import Plan
-from medkdu.study.qc import counts
+from medkdu.study.plan import LabelledScans, Plan
 from medkdu.study.saved import SavedModel
+from medkdu.study.store import EMBEDDING
 from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import read_log
 
-_MOST_SITES_PICTURED = 8
+_MAPS = "maps.safetensors"
+_VIEWS = "sample-views.safetensors"
+_MOST_SITES_PICTURED = 6
+_MOST_SCANS_MAPPED = 2000
 
 
 def write_report(plan: Plan, run: RunFolder, results: Results, predictions: Predictions) -> None:
-    maps = mean_maps(plan, SavedModel.load(run.path, trust_code=True)) if plan.scans.has_images else {}
-    if maps:
-        tensors = {name: mean_map.values.astype(np.float32) for name, mean_map in maps.items()}
-        write_tensors(run.path / "maps.safetensors", tensors, {})
-    content = Content(
-        title=run.path.name,
-        scores=Scores(results, plan.tested.sites, plan.tested_targets, predictions, maps),
-        recipe=dump_recipe(plan.config),
-        cohort=counts(plan),
-        views=_views(plan) if plan.scans.has_images else {},
-        curves=_curves(plan, run),
+    write_cohorts(run.path, plan, plan.pretrain.cohort if plan.pretrain else None)
+    if plan.scans.has_images:
+        views = _views(plan)
+        write_tensors(run.path / _VIEWS, {"views": np.array(list(views.values()), np.float32)}, {"names": list(views)})
+        maps = mean_maps(plan, SavedModel.load(run.path, trust_code=True))
+        if maps:
+            tensors = {name: mean_map.values.astype(np.float32) for name, mean_map in maps.items()}
+            write_tensors(run.path / _MAPS, tensors, {"scans": next(iter(maps.values())).scans})
+    write_all(content_of(run, results, held_out_of(plan, predictions)), run.path)
+
+
+def held_out_of(labelled: LabelledScans, predictions: Predictions) -> HeldOut:
+    tested = labelled.tested
+    return HeldOut(
+        tested.ids, tested.sites, tested.subjects, labelled.units.folds, labelled.tested_targets, predictions
+    )
+
+
+def content_of(run: RunFolder, results: Results, held_out: HeldOut) -> Content:
+    """A validation's folder has no recipe, and nothing of a training."""
+    content = Content(run.path.name, results, held_out, *read_cohorts(run.path, results, held_out))
+    if results["protocol"] == "external":
+        return content
+    config = run.stored_config()
+    return replace(
+        content,
+        config=config,
+        recipe=run.recipe.read_text("utf-8") if run.recipe.exists() else "",
+        views=_stored_views(run),
+        curves=_curves(run, results),
+        maps=_stored_maps(run, config.colours),
+        embedding=_embedding(run, results, held_out),
         diagnosis=section(read_json(run.diagnosis)) if run.diagnosis.exists() else Markup(),
     )
-    write_text(run.report, render(content))
 
 
 def _views(plan: Plan) -> dict[str, list[np.ndarray]]:
-    """Site -> its first scan, then two views of it. Where there is one site, a few scans by id."""
+    """Site -> its first scan, then two views of it. Where there is one site, a few scans by number."""
     sites, first = np.unique(plan.cohort.sites, return_index=True)
+    names = sites.tolist()
     if len(sites) == 1:
-        first = np.unique(np.linspace(0, len(plan.cohort) - 1, 6).astype(int))
-        sites = plan.cohort.ids[first]
+        first = np.unique(np.linspace(0, len(plan.cohort) - 1, 4).astype(int))
+        names = [f"scan {row + 1}" for row in first]
     scans = plan.scans.without_bits()
     batches = Batches(scans, 2, plan.config.seed, 2, plan.training.augmentation)
     pictures = {}
-    for site, row in zip(sites.tolist(), first[:_MOST_SITES_PICTURED], strict=False):
+    for name, row in zip(names, first[:_MOST_SITES_PICTURED], strict=False):
         scan = scans[row].numpy()
         views = batches.draw(0, [row])[0].numpy()
-        pictures[site] = [plan.modality.picture(image, scan) for image in (scan, *views)]
+        pictures[name] = [plan.modality.picture(image, scan) for image in (scan, *views)]
     return pictures
 
 
-def _curves(plan: Plan, run: RunFolder) -> dict[str, dict[str, list[float]]]:
-    """Objective -> fit -> the loss of each epoch."""
-    columns = {plan.prior.source.folder_name: plan.prior.source.curves} if plan.prior else {}
-    columns.setdefault(plan.training.method.folder_name(plan.config), ("loss",))
+def _stored_views(run: RunFolder) -> dict[str, list[np.ndarray]]:
+    if not (run.path / _VIEWS).exists():
+        return {}
+    tensors, header = read_tensors(run.path / _VIEWS)
+    return {name: list(pictures) for name, pictures in zip(header["names"], tensors["views"], strict=True)}
+
+
+def _stored_maps(run: RunFolder, colours: int) -> dict[str, MeanMap]:
+    reference = run.model / "reference.safetensors"
+    if not ((run.path / _MAPS).exists() and reference.exists()):
+        return {}
+    maps, header = read_tensors(run.path / _MAPS)
+    background = read_tensors(reference)[0]["template"][:colours].mean(0)
+    return {name: MeanMap(background, values, header.get("scans")) for name, values in maps.items()}
+
+
+def _curves(run: RunFolder, results: Results) -> dict[str, dict[str, list[float]]]:
+    """Objective -> fit -> the loss of each epoch. Fine-tuning is left out."""
     curves: dict[str, dict[str, list[float]]] = {}
-    for objective, names in columns.items():
-        for fit in plan.fits:
-            history = read_log(run.fit(fit.name) / objective)
-            for name in names if history else ():
-                title = objective if name == "loss" else f"{objective} {name}"
-                curves.setdefault(title, {})[fit.name] = [row[name] for row in history]
+    for fit in results["provenance"]["fits"]:
+        for folder in sorted(run.fit(fit["name"]).glob("*/")):
+            history = [] if folder.name.startswith("finetune") else read_log(folder)
+            columns = PRIORS[folder.name].curves if folder.name in PRIORS else ("loss",)
+            for column in columns if history else ():
+                title = folder.name if column == "loss" else f"{folder.name} {column}"
+                curves.setdefault(title, {})[fit["name"]] = [row[column] for row in history]
     return curves
+
+
+def _embedding(run: RunFolder, results: Results, held_out: HeldOut) -> Embedding | None:
+    """The ids of stored predictions are as a CSV file holds them."""
+    fits = results["provenance"]["fits"]
+    if not (fits and (run.fit(fits[-1]["name"]) / EMBEDDING).exists()):
+        return None
+    features = Features.load(run.fit(fits[-1]["name"]) / EMBEDDING)
+    rows = np.arange(0, len(held_out.ids), math.ceil(len(held_out.ids) / _MOST_SCANS_MAPPED))
+    positions = pd.Series(range(len(features.ids)), list(map(inert, features.ids)))
+    chosen = positions[list(map(inert, held_out.ids[rows].tolist()))].to_numpy()
+    return Embedding(rows, np.asarray(features.values[chosen], np.float32))

@@ -14,7 +14,7 @@ from medkdu.evaluation.model_ids import ModelId, Variant
 from medkdu.evaluation.records import Score
 from medkdu.evaluation.scores import Predictions
 from medkdu.evaluation.site_probes import openbhb_score, site_accuracy
-from medkdu.recipe.schema import Eval
+from medkdu.recipe.sections.evaluation import Eval
 from medkdu.study.feature_sources import encoder_sources
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import LabelledScans, Plan

@@ -108,7 +108,8 @@ def pretraining_design(config: Config, cohort: Cohort) -> tuple[Cohort, Design]:
         is_train = splits.isin(TRAINING_SPLITS).to_numpy()
         if not is_train.any():
             raise InputError(f"{cohort.source}: no split is called train. Rename it, or set data.columns.split=none.")
-        cohort = cohort.take(is_train).warn(f"{(~is_train).sum()} scan(s) outside the training split are not used.")
+        note = f"{(~is_train).sum()} scan(s) outside the training split are not used."
+        cohort = cohort.excluding(~is_train, "outside the training split").warn(note)
     elif is_test.any():
         cohort = cohort.warn(
             f"Pretraining uses all scans, also the {is_test.sum()} of the test or validation split, so the encoder "
@@ -211,7 +212,7 @@ def _split_folds(config: Config, cohort: Cohort) -> tuple[Cohort, dict[str, int]
         )
     if unused := sorted(set(counts) - set(groups)):
         note = f"{sum(counts[x] for x in unused)} scan(s) of the split(s) {listing(unused)} are not used."
-        cohort = cohort.take(samples["split"].isin(groups).to_numpy()).warn(note)
+        cohort = cohort.excluding(~samples["split"].isin(groups).to_numpy(), "in an unused split").warn(note)
     sides = cohort.samples["split"].map({name: "test" if fold == 0 else "train" for name, fold in groups.items()})
     _refuse_crossing(replace(cohort, samples=cohort.samples.assign(split=sides)), "split")
     if config.eval.folds:

@@ -16,7 +16,7 @@ from medkdu.errors import TrainingError
 from medkdu.files import write_json
 from medkdu.losses.bandwidth import kept_share, solve_sigma
 from medkdu.priors.refine import fit_combination, fit_refinement
-from medkdu.recipe.schema import Loss, Train
+from medkdu.recipe.sections.training import Loss, Train
 from medkdu.study.networks import empty_network
 from medkdu.study.plan import Fit, PriorPlan, TrainingPlan
 from medkdu.study.prior_cache import prior_values

@@ -8,8 +8,9 @@ from medkdu.errors import InputError, listing
 from medkdu.files import read_json, write_csv, write_json
 from medkdu.recipe.identity import FREE_BESIDE_PATHS
 from medkdu.recipe.loading import Sweep, flatten, load_recipe
-from medkdu.recipe.schema import PRIOR_SOURCES, Config
-from medkdu.report.findings import SWEEP_CAUTION, all_warnings
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.training import PRIOR_SOURCES
+from medkdu.reports.findings import SWEEP_CAUTION, all_warnings
 from medkdu.study.folder import RunFolder
 
 

@@ -16,14 +16,15 @@ from medkdu.data.values import doubts, means_control, means_missing, one_word_a_
 from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
 from medkdu.evaluation.scores import MEAN
 from medkdu.evaluation.targets import Target
-from medkdu.recipe import schema
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections import evaluation
 
 # Where the recipe gives no order, these are class 0.
 _NEGATIVE = {"control", "controls", "ctrl", "ctl", "hc", "cn", "nc", "healthy", "healthy control", "normal"}
 _NEGATIVE |= {"no", "n", "false", "negative", "none", "no finding"}
 
 
-def read_target(spec: schema.Target, config: schema.Config, cohort: Cohort, warnings: list[str]) -> Target:
+def read_target(spec: evaluation.Target, config: Config, cohort: Cohort, warnings: list[str]) -> Target:
     """Read a target that is to be fitted. Its kind and classes follow from the column where the recipe is silent."""
     by_accuracy = config.traits.benchmark
     if by_accuracy and spec.kind == "auto" and header_key(spec.column) == "label":
@@ -55,7 +56,7 @@ def _doubts_about_classes(target: Target) -> Iterator[str]:
 
 
 def read_fitted_target(
-    spec: schema.Target, classes: Sequence[str], config: schema.Config, cohort: Cohort, warnings: list[str]
+    spec: evaluation.Target, classes: Sequence[str], config: Config, cohort: Cohort, warnings: list[str]
 ) -> Target:
     """Read the truth for a saved model, whose `classes` keep their numbers whichever of them this cohort has."""
     text, guessed = _labels(spec, config, cohort, warnings)
@@ -74,7 +75,7 @@ def read_fitted_target(
 
 
 def _labels(
-    spec: schema.Target, config: schema.Config, cohort: Cohort, warnings: list[str]
+    spec: evaluation.Target, config: Config, cohort: Cohort, warnings: list[str]
 ) -> tuple[pd.Series, np.ndarray | None]:
     """Return the column without its ignored rows, and for a finding a mask of the uncertain labels."""
     text = cohort.text(spec.listed_in or spec.column, "eval.targets")
@@ -89,7 +90,7 @@ def _labels(
     return text.mask(ignored), None
 
 
-def check_together(config: schema.Config, cohort: Cohort, targets: list[Target]) -> None:
+def check_together(config: Config, cohort: Cohort, targets: list[Target]) -> None:
     specs = config.eval.targets
     if not specs:
         raise InputError(
@@ -102,7 +103,7 @@ def check_together(config: schema.Config, cohort: Cohort, targets: list[Target])
         raise InputError(f'eval.mean needs targets of one kind, none of them called "{MEAN}". Set eval.mean=false.')
 
 
-def _apply_policies(keys: pd.Series, settings: schema.Eval, cohort: Cohort, warnings: list[str]) -> pd.Series:
+def _apply_policies(keys: pd.Series, settings: evaluation.Eval, cohort: Cohort, warnings: list[str]) -> pd.Series:
     """A finding is 1, 0, -1 for uncertain, or empty for unmentioned. Neither of the last two is guessed at."""
     for rows, name, choices in (
         (keys == "-1", "uncertain", "ignore, positive or negative"),
@@ -120,7 +121,7 @@ def _apply_policies(keys: pd.Series, settings: schema.Eval, cohort: Cohort, warn
     return keys.mask(keys == "-1")
 
 
-def _read(spec: schema.Target, text: pd.Series, cohort: Cohort) -> Target:
+def _read(spec: evaluation.Target, text: pd.Series, cohort: Cohort) -> Target:
     where = f'{cohort.source}: the target "{spec.column}"'
     example = f"eval.targets='[{{column: {spec.column}, "
     if text.nunique() < 2:

@@ -23,7 +23,8 @@ from medkdu.data.scans import Scans
 from medkdu.images.modalities import modality_named
 from medkdu.methods import method_of
 from medkdu.models.checks import check_network
-from medkdu.recipe.schema import Config, Data
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.data import Data
 from medkdu.study.checks.recipe import require_images
 from medkdu.study.folder import check_cache
 from medkdu.study.networks import random_network

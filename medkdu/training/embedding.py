@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from medkdu.console import progress
 from medkdu.data.scans import Scans
 from medkdu.errors import TrainingError
-from medkdu.recipe.schema import Train
+from medkdu.recipe.sections.training import Train
 from medkdu.training import distributed
 from medkdu.training.allocator import reusing_memory
 from medkdu.training.hardware import choose_hardware

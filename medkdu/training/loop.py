@@ -10,7 +10,7 @@ from torch import Tensor
 
 from medkdu.console import duration, log, progress
 from medkdu.errors import InputError, TrainingError
-from medkdu.recipe.schema import Train
+from medkdu.recipe.sections.training import Train
 from medkdu.training import agenda, distributed
 from medkdu.training.allocator import reusing_memory
 from medkdu.training.batches import Batches

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from medkdu.recipe.schema import Train
+from medkdu.recipe.sections.training import Train
 
 
 def build_optimiser(module: nn.Module, train: Train, device: torch.device) -> torch.optim.Optimizer:

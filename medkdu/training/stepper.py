@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from medkdu.console import say
-from medkdu.recipe.schema import Train
+from medkdu.recipe.sections.training import Train
 from medkdu.seeds import seeded_on
 from medkdu.training import distributed
 from medkdu.training.batches import Batches

@@ -7,7 +7,7 @@ from medkdu.methods import METHODS
 from medkdu.models.vae import VAE
 from medkdu.priors.dcgan import DCGAN
 from medkdu.priors.vae import VAEObjective
-from medkdu.recipe.schema import Train
+from medkdu.recipe.sections.training import Train
 from medkdu.seeds import generator, seeded
 from medkdu.study.networks import random_network
 from medkdu.training.checkpoints import State

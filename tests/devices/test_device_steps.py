@@ -12,7 +12,7 @@ from torch import nn
 
 from medkdu import KernelDecoupledUniformity
 from medkdu.methods.contrastive import Contrastive
-from medkdu.recipe.schema import Train
+from medkdu.recipe.sections.training import Train
 from medkdu.seeds import seeded
 from medkdu.training.batches import Batches
 from medkdu.training.loop import train

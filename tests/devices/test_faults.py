@@ -18,7 +18,7 @@ from medkdu.data import cache
 from medkdu.errors import InputError
 from medkdu.methods import method_of
 from medkdu.recipe.loading import load_recipe
-from medkdu.recipe.schema import Train
+from medkdu.recipe.sections.training import Train
 from medkdu.study import prior_cache
 from medkdu.study.checks.memory import require_gpu_memory
 from medkdu.training import checkpoints, workers

@@ -16,7 +16,7 @@ from medkdu.evaluation.jackknife import Units, score_sites
 from medkdu.evaluation.model_ids import RAW, ModelId
 from medkdu.evaluation.scores import Scored, score_mean, score_models
 from medkdu.evaluation.targets import Target
-from medkdu.report.findings import sentences, verdict
+from medkdu.reports.findings import sentences, verdict
 
 KDU = ModelId("kdu")
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"

@@ -21,7 +21,8 @@ from medkdu.images.mri.modality import MODALITY as MRI
 from medkdu.images.mri.prepare import to_own_space
 from medkdu.images.mri.steps import own_space_steps
 from medkdu.recipe.loading import load_recipe
-from medkdu.recipe.schema import Data, Image
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
 
 RAW = load_recipe("t1-raw").image
 FAR = heads.turn((30, 0, 0), (150, -20, 40))

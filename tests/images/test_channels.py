@@ -18,7 +18,8 @@ from medkdu.data.channels import group_files
 from medkdu.data.near_copies import near_copies
 from medkdu.images.modalities import modality_named
 from medkdu.images.mri.atlas import Atlas, in_one_unit
-from medkdu.recipe.schema import Data, Image
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
 from medkdu.training.batches import Batches
 
 MRI = modality_named("mri")

@@ -11,7 +11,8 @@ from medkdu.data.preprocessing import Channel
 from medkdu.images.image2d.steps import as_scan, crop_to_shape, squeeze_to_shape
 from medkdu.images.modalities import modality_named
 from medkdu.images.mri.prepare import to_own_space
-from medkdu.recipe.schema import Data, Image
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
 
 MRI = modality_named("mri")
 

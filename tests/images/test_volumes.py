@@ -9,7 +9,8 @@ from support import save
 
 from medkdu import InputError, read_image
 from medkdu.images.mri.prepare import prepare
-from medkdu.recipe.schema import Data, Image
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
 
 VOXELS = np.random.default_rng(0).integers(1, 200, (6, 7, 8)).astype(np.float32)
 AFFINE = from_matvec(np.diag([2.0, 3, 4]), [-5, -9, -14])

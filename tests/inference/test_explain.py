@@ -21,7 +21,7 @@ from medkdu.models.encoders import build_encoder
 from medkdu.models.fast import speed_up
 from medkdu.models.heads import Head, Scorer
 from medkdu.models.maps import grad_cam
-from medkdu.recipe.schema import Model
+from medkdu.recipe.sections.training import Model
 from medkdu.study.saved import SavedModel
 
 

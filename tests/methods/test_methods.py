@@ -17,7 +17,7 @@ from medkdu.methods.parts import Parts
 from medkdu.models.encoders import ENCODERS, build_encoder, feature_maps
 from medkdu.models.layout import Layout, declare
 from medkdu.priors.dcgan import DCGAN
-from medkdu.recipe.schema import Model
+from medkdu.recipe.sections.training import Model
 from medkdu.seeds import generator, seeded
 from medkdu.study import stages
 from medkdu.study.folder import RunFolder

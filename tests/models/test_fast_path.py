@@ -9,7 +9,7 @@ import torch
 from support import TINY, command
 
 from medkdu.models.encoders import build_encoder
-from medkdu.recipe.schema import Model, Train
+from medkdu.recipe.sections.training import Model, Train
 from medkdu.seeds import seeded
 from medkdu.training.checkpoints import read_log
 from medkdu.training.hardware import choose_hardware

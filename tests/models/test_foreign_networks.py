@@ -14,7 +14,8 @@ from medkdu.models.layout import blocks, layout_of
 from medkdu.models.maps import grad_cam, supports_grad_cam
 from medkdu.models.readout import build_network, for_the_head
 from medkdu.plugins import name_of
-from medkdu.recipe.schema import Config, Model, Train
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.training import Model, Train
 from medkdu.seeds import seeded
 from medkdu.training.hardware import choose_hardware, share_statistics
 

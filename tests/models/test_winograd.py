@@ -8,7 +8,7 @@ from torch import nn
 
 from medkdu.models import winograd
 from medkdu.models.encoders import build_encoder
-from medkdu.recipe.schema import Model, Train
+from medkdu.recipe.sections.training import Model, Train
 from medkdu.seeds import seeded
 from medkdu.training.hardware import choose_hardware
 

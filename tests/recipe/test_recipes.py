@@ -2,14 +2,12 @@ import re
 from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
 
 from medkdu import InputError
 from medkdu.data.sites import load_site_file
 from medkdu.images.image2d.augment import augmentation
 from medkdu.recipe.documents import shipped
 from medkdu.recipe.loading import dump_recipe, load_recipe, load_recipes, parse_overrides
-from medkdu.recipe.schema import Config
 
 
 def recipe(tmp_path, text, encoding="utf-8"):
@@ -156,18 +154,6 @@ def test_a_table_in_two_places_is_not_guessed(tmp_path, monkeypatch):
 def test_bad_recipes_are_explained(tmp_path, text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load_recipe(recipe(tmp_path, text))
-
-
-def test_every_key_is_documented():
-    def keys(model, prefix=""):
-        for name, field in model.model_fields.items():
-            if isinstance(field.default, BaseModel) and name != "pretrain_data":
-                yield from keys(type(field.default), f"{prefix}{name}.")
-            else:
-                yield prefix + name
-
-    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
-    assert [key for key in keys(Config) if f"`{key}`" not in page] == []
 
 
 def test_overrides_can_change_the_kind_of_prior_and_drop_a_cohort(tmp_path):

@@ -13,7 +13,7 @@ from medkdu.evaluation.failures import find_failures, possible_range
 from medkdu.evaluation.jackknife import Units
 from medkdu.evaluation.targets import Target
 from medkdu.files import read_json
-from medkdu.report.findings import SWEEP_CAUTION, number
+from medkdu.reports.findings import SWEEP_CAUTION, number
 
 pytestmark = pytest.mark.figures
 

@@ -21,7 +21,9 @@ from medkdu.images.mri.intensity import equalise, flatten
 from medkdu.images.mri.transforms import Blur, Crop, Shading
 from medkdu.models.encoders import feature_maps
 from medkdu.models.readout import build_network
-from medkdu.recipe.schema import Data, Image, Model
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
+from medkdu.recipe.sections.training import Model
 from medkdu.study import stages
 
 KEYS = {"prior__kind": "pca", "train__epochs": 1, "eval__harmonise": "combat", "eval__adapt": True}

@@ -9,7 +9,7 @@ import pytest
 from support import TINY, command, editing, run_tiny, small, write_cohort
 
 from medkdu.files import read_json, write_json
-from medkdu.report.criteria import KNOWN, NOT_BY_THE_LEAST_SUM
+from medkdu.reports.criteria import KNOWN, NOT_BY_THE_LEAST_SUM
 
 pytestmark = pytest.mark.figures
 

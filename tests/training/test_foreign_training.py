@@ -19,7 +19,8 @@ from medkdu.models.encoders import build_encoder
 from medkdu.models.freezing import freeze
 from medkdu.models.layout import layout_of
 from medkdu.plugins import name_of
-from medkdu.recipe.schema import Config, Model
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.training import Model
 from medkdu.seeds import seeded
 from medkdu.training import memory
 from medkdu.training.batches import Batches

@@ -15,7 +15,7 @@ from medkdu.losses.uniformity import KernelDecoupledUniformity
 from medkdu.methods.contrastive import Contrastive
 from medkdu.models.encoders import build_encoder
 from medkdu.models.layout import layout_of
-from medkdu.recipe.schema import Model
+from medkdu.recipe.sections.training import Model
 from medkdu.seeds import seeded
 from medkdu.training import memory
 from medkdu.training.batches import Batches

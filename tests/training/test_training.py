@@ -15,7 +15,7 @@ from medkdu.methods.contrastive import Contrastive
 from medkdu.models.encoders import build_encoder, projection_head
 from medkdu.models.vae import VAE
 from medkdu.priors.vae import VAEObjective
-from medkdu.recipe.schema import Model, Train
+from medkdu.recipe.sections.training import Model, Train
 from medkdu.seeds import seeded
 from medkdu.training.batches import Batches
 from medkdu.training.gradients import backpropagate

@@ -7,7 +7,7 @@ import numpy as np
 from medkdu.data.preprocessing import Channel, Scan
 from medkdu.errors import InputError
 from medkdu.images.image2d.pictures import resize
-from medkdu.recipe.schema import Image
+from medkdu.recipe.sections.image import Image
 
 
 def as_scan(source: object, pixels: np.ndarray) -> Scan:

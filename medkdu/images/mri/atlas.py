@@ -20,7 +20,8 @@ from medkdu.images.mri.anatomy.template import template
 from medkdu.images.mri.prepare import load
 from medkdu.images.mri.steps import grid_steps, own_space_steps
 from medkdu.images.mri.volumes import read_volume
-from medkdu.recipe.schema import Data, Image
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
 
 # Modulated grey-matter maps stay far below this, and scanners' intensities lie far above it.
 _MOST_IN_A_TISSUE_MAP = 10

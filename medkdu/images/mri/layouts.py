@@ -25,7 +25,8 @@ from medkdu.files import open_array
 from medkdu.images.mri.dicom_sites import with_sites_from_tags
 from medkdu.images.mri.formats import preferring_usual
 from medkdu.images.mri.matching import find_scans, matched_by_id
-from medkdu.recipe.schema import Config, Data
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.data import Data
 
 
 def load_cohort(section: str, config: Config) -> Cohort:

@@ -17,7 +17,7 @@ from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
 from medkdu.images.dicom import is_dicom, may_be_an_image
 from medkdu.images.mri import formats
 from medkdu.images.mri.id_index import VISIT, IdIndex, Sample
-from medkdu.recipe.schema import Data
+from medkdu.recipe.sections.data import Data
 
 _RAW_BIDS = r"sub-[^/]+/(ses-[^/]+/)?anat/sub-[^/]*"
 # Where a folder holds several kinds of image, the first of these that it has is taken.

@@ -15,7 +15,8 @@ from medkdu.errors import InputError, listing
 from medkdu.images.mri.anatomy import warps
 from medkdu.images.mri.steps import steps
 from medkdu.images.mri.volumes import Selection, Volume, is_our_map, read_array, read_channels, read_volume
-from medkdu.recipe.schema import Data, Image
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
 
 _LEAST_SHARE_OF_THE_GRID = 1 / 50
 

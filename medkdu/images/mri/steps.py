@@ -14,7 +14,7 @@ from medkdu.images.mri.anatomy import steps as anatomy
 from medkdu.images.mri.anatomy import warps
 from medkdu.images.mri.anatomy.itk import SIGMAS_IN_A_FWHM
 from medkdu.images.mri.anatomy.template import centred_grid
-from medkdu.recipe.schema import Image
+from medkdu.recipe.sections.image import Image
 
 # The shares of a scan's signal outside the grid from which it gets a warning, and is refused.
 _LOST_WITH_WARNING = 0.05

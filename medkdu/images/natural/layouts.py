@@ -15,7 +15,8 @@ from medkdu.files import atomic_folder
 from medkdu.images.natural import attributed, packed
 from medkdu.images.natural.folders import folders
 from medkdu.images.natural.listing import Listing
-from medkdu.recipe.schema import Config, Data
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.data import Data
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ def load_cohort(section: str, config: Config) -> Cohort:
         found = _PUBLISHED[layout].read(_PUBLISHED[layout].find(root) or root)
     if data.layout not in ("auto", layout):
         found = replace(found, warnings=(f"{root} holds an .npz, which stands in for {data.layout} as published.",))
-    return _cohort(section, data, found)
+    dataset = "imagenet100" if data.classes == ("imagenet100",) else layout if layout in _PUBLISHED else ""
+    return replace(_cohort(section, data, found), dataset=dataset)
 
 
 def _layout(section: str, data: Data) -> str:

@@ -12,7 +12,8 @@ from medkdu.images.image2d.augment import augmentation
 from medkdu.images.image2d.steps import as_scan, crop_to_shape
 from medkdu.images.natural.arrays import image_at
 from medkdu.images.natural.layouts import load_cohort
-from medkdu.recipe.schema import Data, Image
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
 
 
 def read(path: Path, item: int = -1) -> np.ndarray:

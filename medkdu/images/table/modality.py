@@ -9,7 +9,8 @@ from medkdu.data.cohort import Cohort
 from medkdu.data.finding import find_table, require_folder, tables_in
 from medkdu.data.modality import Modality
 from medkdu.errors import InputError
-from medkdu.recipe.schema import Config, Data
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.data import Data
 
 
 def load_cohort(section: str, config: Config) -> Cohort:

@@ -17,7 +17,7 @@ from medkdu.data.listed_files import walk
 from medkdu.data.table_files import FRAMES, WORKBOOKS, table_text
 from medkdu.data.tables import find_column, need_column, read_with_notes
 from medkdu.errors import InputError, listing, refuse, refuse_rows
-from medkdu.recipe.schema import Data
+from medkdu.recipe.sections.data import Data
 
 # Best first. Stanford's download adds training labels by two other labellers.
 _TABLES = {
@@ -98,7 +98,7 @@ def read(section: str, data: Data, found: dict[str, Path]) -> Cohort:
     cohort = assemble(section, data.model_copy(update={"columns": columns}), tables)
     if not data.table and found["train"].name.lower() != "train.csv":
         cohort = cohort.warn(f"The training labels are those of {found['train'].name}. {section}.table chooses others.")
-    return replace(cohort, data=cohort.data.model_copy(update={"columns": data.columns}))
+    return replace(cohort, data=cohort.data.model_copy(update={"columns": data.columns}), dataset="chexpert")
 
 
 def _patient_folders(root: Path) -> dict[str, list[str]]:

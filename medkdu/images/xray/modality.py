@@ -19,7 +19,9 @@ from medkdu.images.image2d.augment import augmentation
 from medkdu.images.image2d.steps import as_scan, refuse_blank, squeeze_to_shape
 from medkdu.images.xray import chexpert
 from medkdu.images.xray.dicom import read_dicom
-from medkdu.recipe.schema import Config, Data, Image
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
 
 _GROUPS = {"frontal": {"frontal", "ap", "pa"}, "lateral": {"lateral", "ll", "rl"}}
 _VIEW_COLUMNS = ("frontal/lateral", "ap/pa", "view", "view position", "viewposition")
@@ -64,7 +66,7 @@ def _choose_views(cohort: Cohort) -> Cohort:
     wanted = {name for view in views for name in _GROUPS.get(view, {view})}
     kept = np.any([column.isin(wanted) for column in columns], axis=0)
     note = f"{key} keeps {listing(cohort.data.views)}, which leaves out {(~kept).sum()} of {len(kept)} images."
-    return cohort if kept.all() else cohort.take(kept).warn(note)
+    return cohort if kept.all() else cohort.excluding(~kept, "of another view").warn(note)
 
 
 def read(path: Path) -> np.ndarray:

@@ -10,7 +10,7 @@ from medkdu.data.facts import Appearance, unfamiliar
 from medkdu.data.scans import Scans
 from medkdu.data.seen import NO_SITE
 from medkdu.errors import listing
-from medkdu.recipe.schema import Image
+from medkdu.recipe.sections.image import Image
 
 # A cohort, and the `Facts` of each of its scans.
 Measured = tuple[Cohort, np.ndarray]

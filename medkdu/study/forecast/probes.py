@@ -10,7 +10,8 @@ from medkdu.evaluation.bases import LARGE
 from medkdu.evaluation.probes import Learner
 from medkdu.evaluation.site_probes import site_accuracy
 from medkdu.evaluation.targets import Target
-from medkdu.report import figures
+from medkdu.reports import canvas
+from medkdu.reports.figures import training
 from medkdu.study.forecast.trials import Usage, grow, measure
 from medkdu.study.plan import Plan
 from medkdu.study.probing import fit_on
@@ -102,4 +103,11 @@ def voxels_usage(plan: Plan) -> Usage:
 def seconds_a_panel() -> float:
     """Of a figure in the report."""
     losses = {"first": {"fit": [2.0, 1.0]}, "second": {"fit": [2.0, 1.0]}}
-    return measure(partial(figures.curves, losses)).seconds / len(losses)
+
+    def draw() -> None:
+        with canvas.styled(canvas.FOR_A_COLUMN):
+            figure = training.losses(losses)
+            for kind in ("svg", "pdf"):
+                canvas.saved(figure, kind, dpi=100)
+
+    return min(measure(draw).seconds for _ in range(2)) / len(losses)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from medkdu.files import atomic_folder, require_new, write_csv, write_json, write_text
-from medkdu.report import comparison
-from medkdu.report.findings import by_run
+from medkdu.reports import comparison
+from medkdu.reports.findings import by_run
 from medkdu.tools.compare.arms import named_arms
 from medkdu.tools.compare.runs import load_runs, run_names, shared_targets
 from medkdu.tools.compare.table import compare_all

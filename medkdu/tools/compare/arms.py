@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from medkdu.errors import InputError
-from medkdu.tools.compare.runs import Run
+from medkdu.tools.stored_runs import Run
 
 _LONGEST_NAME = 50
 
@@ -71,5 +71,14 @@ def _changed_keys(run: Run, reference: Run) -> list[str]:
     changed = []
     for key, value in run.recipe.items():
         if key not in left_out and value != reference.recipe.get(key):
-            changed.append(f"{key}={value}")
+            changed.append(f"{key}={_as_typed(value)}")
     return changed
+
+
+def _as_typed(value: object) -> str:
+    """Return a list as a command line takes it, and a transform without arguments by its name alone."""
+    if isinstance(value, list):
+        return ",".join(map(_as_typed, value))
+    if isinstance(value, dict) and not any(value.values()):
+        return ",".join(value)
+    return str(value)

@@ -1,149 +1,12 @@
-"""Reads finished runs, and checks that their predictions can be paired."""
+"""Finds the runs to compare, and checks that their predictions can be paired."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import pandas as pd
 
 from medkdu.errors import InputError, listing
-from medkdu.evaluation import log_odds
-from medkdu.evaluation.model_ids import ModelId
-from medkdu.evaluation.targets import Target
-from medkdu.files import inert, read_json, read_tensors
-from medkdu.recipe.documents import read_yaml
-from medkdu.recipe.identity import identity
-from medkdu.report.findings import SCORE_AGAIN, all_warnings
-from medkdu.study.folder import RunFolder
 from medkdu.study.sweeps import listed_runs
-
-_SCAN_COLUMNS = ["subject", "site", "fold", "truth"]
-_EARLIER_PREDICTIONS = (
-    "These predictions were made by an earlier medkdu, which neither calibrated them nor checked them for a failure "
-    f"at a site. The intervals here are new. {SCORE_AGAIN}"
-)
-
-
-@dataclass(frozen=True)
-class Run:
-    """A finished run. Each of its files is read once.
-
-    Attributes:
-        recipe: The keys that make the run what it is, dotted.
-        weights: The recipe's `model.weights`, which is a place and so not among those keys.
-        table: predictions.csv, as text.
-    """
-
-    path: Path
-    recipe: dict[str, Any]
-    weights: str | None
-    results: dict[str, Any]
-    table: pd.DataFrame
-
-    @property
-    def method(self) -> str:
-        """The name that the run's own model is scored under, which need not be the recipe's `method`."""
-        return self.results["method"]
-
-    def scored_scans(self, target: str) -> pd.DataFrame:
-        """Return each scored scan's subject, site, fold and truth, in the order of the ids."""
-        return self._rows(target, self.method)[_SCAN_COLUMNS]
-
-    def marks(self, target: str) -> dict[str, list[str]]:
-        """Return the marks of each model that scored this target."""
-        return {score["model"]: score["marks"] for score in self._scores(target)}
-
-    def target(self, name: str) -> Target:
-        classes = tuple(self.results["targets"][name]["classes"])
-        truth = self.scored_scans(name)["truth"]
-        if len(classes) > 2:
-            truth = truth.map({inert(label): index for index, label in enumerate(classes)})
-        by_accuracy = self._scores(name)[0]["metric"] == "accuracy"
-        return Target(name, truth.to_numpy(object).astype(float), classes, by_accuracy=by_accuracy)
-
-    def predictions(self, target: Target, model: str) -> np.ndarray:
-        """Return values, or each class's log odds, in the order of the ids."""
-        rows = self._rows(target.name, model)
-        cells = rows["prediction"].to_numpy(object)
-        if target.kind == "continuous":
-            return cells.astype(float)
-        if target.kind == "binary":
-            predicted = np.outer(log_odds.from_probabilities(cells.astype(float)), [-1, 1])
-        elif "auc" in target.metrics:
-            probabilities = _by_class(self._probabilities, target, model, rows.index)
-            predicted = log_odds.from_probabilities(probabilities)
-        else:  # only the predicted class is stored
-            classes = np.array([inert(label) for label in target.classes], object)
-            one_hot = cells[:, None] == classes
-            return log_odds.from_probabilities(one_hot.astype(float))
-        if self._exact_log_odds is None:
-            return predicted
-        exact = _by_class(self._exact_log_odds, target, model, rows.index)
-        return np.where(np.isnan(exact), predicted, exact)
-
-    def draws(self, target: Target, model: ModelId) -> list[np.ndarray]:
-        """Return `predictions` for each draw of the labels. An earlier medkdu stored none with fewer labels."""
-        if model.has_all_labels:
-            return [self.predictions(target, str(model))]
-        tensors, ids = self._draws
-        if f"{target.name}/{model}" not in tensors:
-            return []
-        stored = tensors[f"{target.name}/{model}"][:, ids.get_indexer(self.scored_scans(target.name).index)]
-        if stored.dtype.kind == "i":
-            return [log_odds.from_probabilities(np.eye(len(target.classes))[classes]) for classes in stored]
-        return list(stored)
-
-    def warnings(self) -> list[str]:
-        warnings = []
-        objective_warning = RunFolder(self.path).objective_warning()
-        if objective_warning:
-            warnings.append(objective_warning)
-        if "scoring" in self.results:
-            return warnings + all_warnings(self.results)
-        # An earlier run's intervals are made anew here, so what it said of its own no longer holds.
-        still_true = [text for text in self.results["warnings"] if not text.endswith("too narrow.")]
-        return [*warnings, _EARLIER_PREDICTIONS, *self._tie_warnings(), *still_true]
-
-    def _scores(self, target: str) -> list[dict[str, Any]]:
-        return [score for score in self.results["scores"] if score["target"] == target]
-
-    def _rows(self, target: str, model: str) -> pd.DataFrame:
-        return _select(self.table, target, model).set_index("id").sort_index()
-
-    @cached_property
-    def _draws(self) -> tuple[dict[str, np.ndarray], pd.Index]:
-        path = self.path / "draws.safetensors"
-        if not path.exists():
-            return {}, pd.Index([])
-        tensors, header = read_tensors(path)
-        return tensors, pd.Index([inert(name) for name in header["ids"]])
-
-    @cached_property
-    def _probabilities(self) -> pd.DataFrame:
-        return _read_csv(self.path / "probabilities.csv")
-
-    @cached_property
-    def _exact_log_odds(self) -> pd.DataFrame | None:
-        """The log odds of the scans whose probabilities have lost digits, if there are any."""
-        path = self.path / "log_odds.csv"
-        return _read_csv(path) if path.exists() else None
-
-    def _tie_warnings(self) -> list[str]:
-        """Warn of probabilities that were rounded to 1, in a run that stored no log odds."""
-        auc_targets = {inert(score["target"]) for score in self.results["scores"] if score["metric"] == "auc"}
-        tables = [self.table.rename(columns={"prediction": "probability"})]
-        if (self.path / "probabilities.csv").exists():
-            tables.append(self._probabilities)
-        stored = pd.concat(tables)
-        rounded = stored[(stored["probability"] == "1.0") & stored["target"].isin(auc_targets)]
-        return [
-            f'{model} has probabilities of exactly 1 for "{target}", whose ties can distort its AUC.'
-            for model, target in rounded[["model", "target"]].drop_duplicates().to_numpy()
-        ]
+from medkdu.tools.stored_runs import SCAN_COLUMNS, Run, load_run
 
 
 def load_runs(paths: Sequence[Path]) -> list[Run]:
@@ -152,7 +15,7 @@ def load_runs(paths: Sequence[Path]) -> list[Run]:
     for path in map(Path.expanduser, paths):
         folders += [path / run["folder"] for run in listed_runs(path)] or [path]
     distinct = dict.fromkeys(folder.resolve() for folder in folders)
-    return [_load_run(folder) for folder in distinct]
+    return [load_run(folder) for folder in distinct]
 
 
 def run_names(runs: Sequence[Run]) -> list[str]:
@@ -182,7 +45,7 @@ def _require_paired(run: Run, reference: Run, target: str) -> None:
     unpaired = expected.index.symmetric_difference(actual.index)
     if len(unpaired):
         raise InputError(f"{refusal} only one of them scores {listing(unpaired, 4)}. Run both on the same subjects.")
-    for column in _SCAN_COLUMNS:
+    for column in SCAN_COLUMNS:
         differing = expected.index[expected[column] != actual[column]]
         if len(differing):
             raise InputError(
@@ -193,41 +56,3 @@ def _require_paired(run: Run, reference: Run, target: str) -> None:
     actual_target = run.target(target)
     if expected_target.classes != actual_target.classes or expected_target.metrics != actual_target.metrics:
         raise InputError(f'{refusal} "{target}" has other classes. Run both with the same eval.targets.')
-
-
-def _load_run(path: Path) -> Run:
-    folder = RunFolder(path)
-    if not (folder.results.is_file() and folder.record.is_file()):
-        raise InputError(f"{path}: this is no finished run. Check the path, or finish it with medkdu run.")
-    return Run(
-        path,
-        recipe=identity(folder.stored_config()) | {"revision": folder.revision},
-        weights=_starting_weights(folder),
-        results=read_json(folder.results),
-        table=_read_csv(path / "predictions.csv"),
-    )
-
-
-def _starting_weights(folder: RunFolder) -> str | None:
-    """Take `model.weights` from the run's recipe as it is written, since the weights may have moved since."""
-    if not folder.recipe.is_file():
-        return None
-    return read_yaml(folder.recipe).get("model", {}).get("weights")
-
-
-def _read_csv(path: Path) -> pd.DataFrame:
-    try:
-        return pd.read_csv(path, dtype=str, keep_default_na=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read ({error}). Restore it, or run the study again.") from error
-
-
-def _select(table: pd.DataFrame, target: str, model: str) -> pd.DataFrame:
-    return table[(table["target"] == inert(target)) & (table["model"] == model)]
-
-
-def _by_class(table: pd.DataFrame, target: Target, model: str, ids: pd.Index) -> np.ndarray:
-    """Turn a table with a row for each scan and class into (scans, classes), with NaN where it has no row."""
-    wide = _select(table, target.name, model).pivot(index="id", columns="class", values=table.columns[-1])
-    classes = [inert(label) for label in target.classes]
-    return wide.reindex(index=ids, columns=classes).to_numpy(object).astype(float)

@@ -21,8 +21,8 @@ from medkdu.evaluation.model_ids import (
 )
 from medkdu.evaluation.scores import Scored
 from medkdu.evaluation.targets import Target
-from medkdu.report.findings import headline_model
-from medkdu.tools.compare.runs import Run
+from medkdu.reports.findings import headline_model
+from medkdu.tools.stored_runs import Run
 
 Arms = Mapping[str, Sequence[Run]]
 

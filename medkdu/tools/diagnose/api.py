@@ -13,9 +13,10 @@ from medkdu.errors import InputError, listing
 from medkdu.evaluation.targets import Target
 from medkdu.files import read_json, write_json, write_text
 from medkdu.recipe.loading import load_recipe, parse_overrides
-from medkdu.recipe.schema import Config, Prior
-from medkdu.report import diagnosis as pages
-from medkdu.report.criteria import known_for
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.training import Prior
+from medkdu.reports import diagnosis as pages
+from medkdu.reports.criteria import known_for
 from medkdu.study.advancing import advance_fit
 from medkdu.study.checks.recipe import require_images
 from medkdu.study.folder import RunFolder

@@ -16,7 +16,7 @@ from medkdu.evaluation.kernel_graph import connecting
 from medkdu.files import read_tensors
 from medkdu.losses.kernels import default_ridge
 from medkdu.methods.contrastive import Contrastive
-from medkdu.report.criteria import NOT_BY_THE_LEAST_SUM
+from medkdu.reports.criteria import NOT_BY_THE_LEAST_SUM
 from medkdu.study import stages
 from medkdu.study.plan import Plan, TrainingPlan
 from medkdu.study.store import ENCODER, Store

@@ -11,7 +11,7 @@ import torch
 from medkdu.console import say
 from medkdu.files import FORMAT, require_new, write_json
 from medkdu.recipe.loading import load_recipe
-from medkdu.recipe.schema import Train
+from medkdu.recipe.sections.training import Train
 from medkdu.tools.bench import bench
 from medkdu.tools.doctor import gradients, machine
 from medkdu.tools.doctor.findings import Finding

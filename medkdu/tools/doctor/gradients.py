@@ -16,7 +16,7 @@ from medkdu.losses.uniformity import KernelDecoupledUniformity
 from medkdu.methods.contrastive import Contrastive
 from medkdu.models.encoders import build_encoder
 from medkdu.models.layout import layout_of
-from medkdu.recipe.schema import Model, Train
+from medkdu.recipe.sections.training import Model, Train
 from medkdu.seeds import seeded
 from medkdu.tools.doctor.findings import Finding
 from medkdu.training import distributed

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from medkdu.data import tables
+from medkdu.data.archives import Archive, archive_of
 from medkdu.data.assemble import read_whole_table
 from medkdu.data.channels import without_extension
 from medkdu.data.finding import find_table, lists_participants, require_folder, tables_in, visible
@@ -19,9 +20,9 @@ from medkdu.images.mri.dicom_sites import sites_in_tags
 from medkdu.images.mri.matching import find_scans, scans_under
 from medkdu.images.mri.prepare import load
 from medkdu.images.xray import chexpert
-from medkdu.recipe.schema import Data, Image
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
 from medkdu.recipe.traits import TRAITS, Traits
-from medkdu.tools.init.archives import Archive, archive_of
 from medkdu.tools.init.columns import guess_columns, present_values
 from medkdu.tools.init.outcomes import TargetGuess, guess_covariates, guess_targets
 from medkdu.tools.prepare.recipe import RECIPE, RECORD

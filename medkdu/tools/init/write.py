@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
+from medkdu.completion import schema_file
 from medkdu.data.spelling import site_key, usual_spellings
 from medkdu.errors import InputError, listing
 from medkdu.files import require_new, write_text
@@ -29,6 +30,7 @@ def init(folder: Path, table: Path | None, out: Path) -> str:
     sites = sorted(usual_spellings(guess.sites, site_key).values())
     context = {
         "guess": guess,
+        "schema": schema_file().as_uri(),
         "sites": sites,
         "grid": small_grid(guess.scans) if guess.traits.is_volume and not guess.has_heads else None,
         "arrays": any(path.suffix.lower() == ".npy" for path in guess.scans),

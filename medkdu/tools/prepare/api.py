@@ -14,9 +14,10 @@ from medkdu.data.reading import read_each
 from medkdu.errors import InputError, Problem, ProblemsError, by_kind, listing
 from medkdu.files import read_json, require_writable, write_csv, write_json, write_text
 from medkdu.images.mri.layouts import load_cohort
-from medkdu.recipe.schema import Config, Eval
-from medkdu.report import page
-from medkdu.report.thumbnails import data_uri
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.evaluation import Eval
+from medkdu.reports import page
+from medkdu.reports.thumbnails import data_uri
 from medkdu.study.checks.appearance import check_appearance
 from medkdu.study.folder import check_cache, require_outside_data
 from medkdu.tools.prepare.recipe import RECIPE, RECORD, recipe_for_prepared

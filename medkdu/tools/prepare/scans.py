@@ -18,9 +18,10 @@ from medkdu.images.mri.anatomy.itk import sampled
 from medkdu.images.mri.prepare import load
 from medkdu.images.mri.steps import grid_steps, intensity_steps, own_space_steps
 from medkdu.images.mri.volumes import OUR_MAPS
-from medkdu.recipe.schema import Config, Image
-from medkdu.report.overlays import overlay
-from medkdu.report.thumbnails import jpeg
+from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.image import Image
+from medkdu.reports.overlays import overlay
+from medkdu.reports.thumbnails import jpeg
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from medkdu.images.mri.anatomy import appearance, bias, fit, registration
 from medkdu.images.mri.anatomy.itk import sampled, volume_ml
 from medkdu.images.mri.anatomy.mask import brain_mask, largest_part
 from medkdu.images.mri.anatomy.tissues import tissue_shares
-from medkdu.recipe.schema import Image
+from medkdu.recipe.sections.image import Image
 
 # As a multiple of the brain's 99th percentile. One hot voxel would otherwise decide the registration.
 _BRIGHTEST = 3

@@ -1,0 +1,1 @@
+"""The sections of a recipe. Each key's docstring goes into the manual and into the JSON Schema."""

@@ -1,0 +1,125 @@
+"""The keys of a cohort."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from medkdu.recipe.documents import Section
+from medkdu.recipe.fields import ChannelNames, Names, Spacing, as_list, as_pairs
+
+Layout = Literal["auto", "table", "chexpert", "folders", "npz", "cifar10", "cifar100", "stl10", "cub200", "utzappos"]
+
+
+class Columns(Section):
+    id: str | None = None
+    """Names each scan."""
+    subject: str | None = None
+    """Names the person, who is never in training and test at once."""
+    session: str | None = None
+    """Names the visit."""
+    study: str | None = None
+    """Names the cohort. Equal ids in two studies are two people."""
+    site: str | None = None
+    """Names the hospital or scanner."""
+    split: str | None = None
+    """Says `train`, `unlabelled`, `test` or `valid`."""
+    path: str | None = None
+    """Names the scan's file."""
+
+
+class Join(Section):
+    table: Path
+    """The other table."""
+    by: Annotated[dict[str, str], BeforeValidator(as_pairs)] = Field(default_factory=dict)
+    """Each column to match, with its name in the other table. By default, the id columns that both have."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _table_alone(cls, value: Any) -> Any:
+        return {"table": value} if isinstance(value, str | Path) else value
+
+
+class Extract(Section):
+    column: str
+    """The column to cut from."""
+    pattern: str
+    """A regular expression. Its first group, or else all that it matches, is the new value."""
+
+    @field_validator("pattern")
+    @classmethod
+    def _is_a_regular_expression(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f'"{pattern}" is no regular expression ({error}). Correct it.') from error
+        return pattern
+
+
+class Data(Section):
+    root: Path | None = None
+    """The folder of scans. By default, the table's."""
+    table: Path | None = None
+    """A file in one of [these formats](data.md#tables). By default, the one in the root."""
+    join: Annotated[tuple[Join, ...], BeforeValidator(as_list)] = ()
+    """[Other tables](data.md#several-tables) to add: each a path, or a `table` and the columns to join it `by`."""
+    extract: Annotated[dict[str, Extract], BeforeValidator(lambda value: value or {})] = Field(default_factory=dict)
+    """New columns, each cut from a `column` by a `pattern`."""
+    layout: Layout = "auto"
+    """Pictures: how the [folder is laid out](pictures.md)."""
+    download: bool = False
+    """Natural: without a root, download the layout's data set into the cache."""
+    classes: Names = ()
+    """Natural: the class folders to use, or `imagenet100`. By default, all."""
+    views: Names = ()
+    """X-ray: any of `frontal`, `lateral`, `AP` and `PA`. By default, all."""
+    sites: str | None = None
+    """A site file: a path, a shipped name, or `auto` for the shipped one that knows most of the table's sites."""
+    site_from_dicom: bool = False
+    """MRI: where the table gives no site, take it from [DICOM tags](anatomy.md#the-steps)."""
+    columns: Columns = Columns()
+    """The column that has each role, where it has no [usual header](data.md#tables). `none` turns a role off."""
+    missing: Names = ()
+    """Further values that mean "not recorded", such as `-9999`."""
+    pattern: str | None = None
+    """A glob under the root that chooses files, where there is no path column. It may hold `{channel}`."""
+    stack: Path | None = None
+    """The stacked `.npy` that the table describes row for row. By default, those in the root."""
+    volumes: ChannelNames = ()
+    """MRI: the names of the volumes in each 4D file, in the file's order. `image.channels` takes from them."""
+    orientation: str | None = None
+    """Where the axes of `.npy` files point, such as `LAS`. They have no header to say it."""
+    voxel_mm: Spacing | None = None
+    """The voxel size of `.npy` files."""
+    simulated: bool = False
+    """Marks every output as simulated. So does a `simulated` column that holds `yes`."""
+    skip_bad: bool = False
+    """Leave out [bad rows](checking.md), and list them in the report."""
+    allow_near_copies: bool = False
+    """Only warn of [near-copies](checking.md#copies) across folds, sites or cohorts."""
+    allow_shared_ids: bool = False
+    """Only warn of ids that [a stored encoder or model has seen](reuse.md#the-leak-audit)."""
+
+    @property
+    def given(self) -> bool:
+        return self.root is not None or self.table is not None
+
+    @property
+    def folder(self) -> Path:
+        return self.root or (self.table.parent if self.table else Path())
+
+    @field_validator("orientation")
+    @classmethod
+    def _one_letter_an_axis(cls, code: str | None) -> str | None:
+        if code is None:
+            return None
+        code = code.upper()
+        if len(code) != 3 or not all(set(code) & set(axis) for axis in ("LR", "AP", "SI")):
+            raise ValueError(f'"{code}" is no orientation. Give where each axis points, such as LAS or RAS.')
+        return code

@@ -1,0 +1,100 @@
+"""What all plots share."""
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, ParamSpec
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+
+P = ParamSpec("P")
+
+# Okabe and Ito's colours, which stay apart under colour blindness. Their yellow is too pale for a line.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#000000")
+# One column of a journal, in inches.
+COLUMN = 3.45
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # names are users' text, and may hold a $
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * cycler(color=COLOURS),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+}
+FOR_A_COLUMN: dict[Any, Any] = {
+    "font.size": 7.5,
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "axes.titlesize": 7.5,
+    "axes.linewidth": 0.6,
+    "figure.labelsize": 7,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "legend.fontsize": 7,
+    "legend.columnspacing": 1.0,
+    "legend.handletextpad": 0.4,
+    # Text stays text, which journals ask for, and an SVG is the same every time.
+    "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "medkdu",
+}
+_UNDATED: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+@contextmanager
+def styled(more: dict[Any, Any] | None = None) -> Iterator[None]:
+    with mpl.rc_context(_STYLE | (more or {})), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables still show such names
+        yield
+
+
+def saved(figure: Figure, kind: str, dpi: int) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=kind, dpi=dpi, metadata=_UNDATED.get(kind))
+    figure.set_layout_engine("none")  # the next format keeps this layout
+    return buffer.getvalue()
+
+
+def data_uri(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def embedded(draw: Callable[P, Figure]) -> Callable[P, str]:
+    """Make a function that draws a figure return it as a PNG for a page."""
+
+    @wraps(draw)
+    def render(*args: P.args, **kwargs: P.kwargs) -> str:
+        with styled():
+            return data_uri(saved(draw(*args, **kwargs), "png", dpi=140), "image/png")
+
+    return render
+
+
+def short(name: str, most: int = 22) -> str:
+    """Return a user's name for a label. matplotlib would leave one that starts with _ out of a legend."""
+    name = "".join(character if character.isprintable() else " " for character in name)
+    if len(name) > most:
+        name = f"{name[: (most - 1) // 2]}…{name[-(most // 2) :]}"
+    return f" {name}" if name.startswith("_") else name
+
+
+def panels(count: int, height: float = 2.6) -> tuple[Figure, list[Axes]]:
+    """Return a figure as wide as a page."""
+    columns = min(count, 4 if count != 5 else 3)
+    rows = math.ceil(count / columns)
+    figure = Figure((9, height * rows + 0.3))
+    return figure, [figure.add_subplot(rows, columns, at + 1) for at in range(count)]
+
+
+def in_a_column(height: float) -> tuple[Figure, Axes]:
+    figure = Figure((COLUMN, height))
+    return figure, figure.add_subplot()

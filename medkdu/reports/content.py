@@ -1,0 +1,137 @@
+"""What a report shows. All of it can be read from a finished run's folder."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from markupsafe import Markup
+
+from medkdu.evaluation import details
+from medkdu.evaluation.jackknife import Units
+from medkdu.evaluation.model_ids import ModelId
+from medkdu.evaluation.records import Comparison, Results, Score
+from medkdu.evaluation.scores import MEAN, Predictions
+from medkdu.evaluation.targets import Target
+from medkdu.recipe.schema import Config
+from medkdu.reports.findings import Record, headline_model
+
+
+@dataclass(frozen=True)
+class MeanMap:
+    """`values` lie on `background`'s grid. The first release did not store how many `scans` they are the mean of."""
+
+    background: np.ndarray
+    values: np.ndarray
+    scans: int | None
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The scans that were scored. Every array has a row for each."""
+
+    ids: np.ndarray
+    sites: np.ndarray
+    subjects: np.ndarray
+    folds: np.ndarray
+    targets: list[Target]
+    predictions: Predictions
+
+
+@dataclass(frozen=True)
+class CohortFacts:
+    """
+    Attributes:
+        rows: Those of its table: one for each site and fold, and then the total.
+        left_out: How many scans were left out, by reason. None in a run that did not count them.
+        datasets: The public data sets that it was recognised as.
+        covariates: Their names.
+    """
+
+    rows: list[Record]
+    scans: int
+    subjects: int
+    sites: int
+    left_out: dict[str, int] | None = None
+    datasets: list[str] = field(default_factory=list)
+    covariates: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """The saved encoder's `features` of some held-out scans, which are `rows` of `HeldOut`."""
+
+    rows: np.ndarray
+    features: np.ndarray
+
+
+@dataclass(frozen=True)
+class Content:
+    """
+    Attributes:
+        pretraining: The cohort of `pretrain_data`.
+        config, recipe: The run's recipe, and its text. A validation has none.
+        views: Site -> a prepared scan, and two views of it.
+        curves: Objective -> fit -> the loss of each epoch.
+    """
+
+    title: str
+    results: Results
+    held_out: HeldOut
+    cohort: CohortFacts
+    pretraining: CohortFacts | None = None
+    config: Config | None = None
+    recipe: str = ""
+    views: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    curves: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    maps: dict[str, MeanMap] = field(default_factory=dict)
+    embedding: Embedding | None = None
+    diagnosis: Markup = field(default_factory=Markup)
+
+    @property
+    def headline(self) -> str:
+        return headline_model(self.results)
+
+    @property
+    def has_a_mean(self) -> bool:
+        """Whether the mean over the targets was scored."""
+        return MEAN not in self.results["targets"] and bool(self.metrics(MEAN))
+
+    @property
+    def cohort_rows(self) -> list[Record]:
+        """The cohort's table, with a last row for a separate pretraining cohort."""
+        if self.pretraining is None:
+            return self.cohort.rows
+        own = self.pretraining.rows[-1]
+        columns = {name: own["columns"].get(name, "–") for name in self.cohort.rows[0]["columns"]}
+        sites = f" ({self.pretraining.sites} sites)" if self.pretraining.sites > 1 else ""
+        return [*self.cohort.rows, own | {"site": f"Pretraining cohort{sites}", "fold": "", "columns": columns}]
+
+    def metrics(self, target: str) -> list[str]:
+        return list(dict.fromkeys(score["metric"] for score in self.results["scores"] if score["target"] == target))
+
+    def scores(self, target: str, metric: str) -> list[Score]:
+        """Return those of the models that had all labels, the headline's first."""
+        own = [score for score in self.results["scores"] if (score["target"], score["metric"]) == (target, metric)]
+        own = [score for score in own if ModelId.parse(score["model"]).has_all_labels]
+        return sorted(own, key=lambda score: score["model"] != self.headline)
+
+    def leading_score(self, target: str) -> Score:
+        return self.scores(target, self.metrics(target)[0])[0]
+
+    def comparisons(self, target: str, metric: str) -> dict[str, Comparison]:
+        """Return the headline's difference from each baseline."""
+        wanted = (self.headline, target, metric)
+        own = [
+            each for each in self.results["comparisons"] if (each["model"], each["target"], each["metric"]) == wanted
+        ]
+        return {each["baseline"]: each for each in own}
+
+    def operating_point(self, target: Target) -> Record | None:
+        """Return the headline's errors at its thresholds. An earlier release stored no predictive values."""
+        stored = self.results["details"][target.name]["operating"]
+        if not stored or "ppv" in stored:
+            return stored
+        held_out = self.held_out
+        thresholds = {int(fold): value for fold, value in stored["thresholds"].items()}
+        predicted = held_out.predictions[target.name][ModelId.parse(self.headline)][0]
+        units = Units(held_out.sites, held_out.subjects, held_out.folds)
+        return details.at_thresholds(target, predicted, thresholds, units) | stored

@@ -1,0 +1,1 @@
+"""The figures of a report, each as wide as one column of a journal."""

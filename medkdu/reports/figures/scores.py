@@ -1,0 +1,112 @@
+"""Scores with their intervals: by model, by site, by target, and by the number of labels."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from medkdu.evaluation.metrics import CHANCE, LOWER_IS_BETTER
+from medkdu.evaluation.model_ids import budget_name
+from medkdu.evaluation.records import Limits, Score
+from medkdu.reports.canvas import in_a_column, short
+from medkdu.reports.figures.looks import look_of, marked
+from medkdu.reports.findings import METRIC_NAMES
+
+# So many intervals fill a page.
+_MOST_INTERVALS = 100
+_INCHES_AN_INTERVAL = 0.075
+
+
+def by_model(scores: Sequence[Score]) -> Figure:
+    figure, axes = in_a_column(0.65 + 0.2 * len(scores))
+    for row, score in enumerate(scores):
+        _draw_intervals(axes, score, [row], [score["value"]], [score["ci95"]])
+    _label_rows(axes, [marked(score) for score in scores], scores[0]["metric"])
+    return figure
+
+
+def strongest(scores: Sequence[Score], rows: int) -> list[Score]:
+    """Return the first model, and as many of the best others as fit into a figure of so many rows."""
+    first, *others = scores
+    others.sort(key=lambda score: score["value"], reverse=first["metric"] not in LOWER_IS_BETTER)
+    kept = others[: max(0, _MOST_INTERVALS // rows - 1)]
+    return [score for score in scores if score is first or score in kept]
+
+
+def by_site(scores: Sequence[Score]) -> Figure:
+    sites = list(scores[0]["by_site"])
+    values = [[score["value"], *(score["by_site"].get(site, np.nan) for site in sites)] for score in scores]
+    limits = [[score["ci95"], *map(score["by_site_ci95"].get, sites)] for score in scores]
+    figure, axes = _grouped(["mean of sites", *sites], scores, values, limits)
+    axes.axhspan(-0.5, 0.5, color="#eef2f6", zorder=0)
+    return figure
+
+
+def by_target(targets: Sequence[str], of_models: Sequence[Sequence[Score]]) -> Figure:
+    """`of_models` has, for each model, its score of each target."""
+    values = [[score["value"] for score in scores] for scores in of_models]
+    limits = [[score["ci95"] for score in scores] for scores in of_models]
+    most_marked = [max(scores, key=lambda score: len(score["marks"])) for scores in of_models]
+    return _grouped(targets, most_marked, values, limits)[0]
+
+
+def by_labels(rows: Mapping[str, Mapping[float, Score]], labelled: Mapping[str, Sequence[int]]) -> Figure:
+    """`labelled` has, for each budget, each fold's number of labelled subjects."""
+    figure, axes = in_a_column(2.9)
+    budgets = list(next(iter(rows.values())))
+    subjects = np.array([np.mean(labelled[budget_name(budget)]) for budget in budgets])
+    for nudge, (model, scores) in zip(np.linspace(0.92, 1.08, len(rows)), rows.items(), strict=True):
+        colour, marker, line = look_of(model)
+        low, high = _ends([score["ci95"] for score in scores.values()])
+        values = [score["value"] for score in scores.values()]
+        axes.vlines(nudge * subjects, low, high, colour, linewidth=0.8)
+        axes.plot(nudge * subjects, values, color=colour, marker=marker, ls=line, lw=1, ms=3.5, label=marked(scores[1]))
+    axes.set(xscale="log", xlabel="training subjects with a label", ylabel=METRIC_NAMES[scores[1]["metric"]])
+    units = [budget_name(budget) + (" scans" if budget > 1 else "") for budget in budgets]
+    axes.set_xticks(subjects, [f"{count:,.0f}\n({unit})" for count, unit in zip(subjects, units, strict=True)])
+    axes.minorticks_off()
+    add_legend(figure, axes)
+    return figure
+
+
+def add_legend(figure: Figure, axes: Axes) -> None:
+    """Put it above the plot, in as many columns as its longest name allows."""
+    handles, names = axes.get_legend_handles_labels()
+    columns = min(len(names), max(1, 56 // (max(map(len, names)) + 6)))
+    figure.legend(handles, names, loc="outside upper center", ncols=columns, handlelength=1.6)
+
+
+def _grouped(
+    rows: Sequence[str], models: Sequence[Score], values: Sequence[Sequence[float]], limits: Sequence[Sequence[Limits]]
+) -> tuple[Figure, Axes]:
+    figure, axes = in_a_column(1.0 + len(rows) * (0.05 + _INCHES_AN_INTERVAL * len(models)))
+    offsets = 0.8 * ((np.arange(len(models)) + 0.5) / len(models) - 0.5)
+    for offset, model, own_values, own_limits in zip(offsets, models, values, limits, strict=True):
+        _draw_intervals(axes, model, np.arange(len(rows)) + offset, own_values, own_limits)
+    axes.hlines(np.arange(len(rows) - 1) + 0.5, 0, 1, "#dddddd", linewidth=0.5, transform=axes.get_yaxis_transform())
+    _label_rows(axes, [short(name, 18) for name in rows], models[0]["metric"])
+    add_legend(figure, axes)
+    return figure, axes
+
+
+def _draw_intervals(
+    axes: Axes, model: Score, heights: Sequence[float] | np.ndarray, values: Sequence[float], limits: Sequence[Limits]
+) -> None:
+    colour, marker, _ = look_of(model["model"])
+    low, high = _ends(limits)
+    axes.hlines(heights, low, high, colour, linewidth=1)
+    axes.plot(values, heights, marker=marker, linestyle="none", color=colour, markersize=3.5, label=marked(model))
+
+
+def _label_rows(axes: Axes, names: Sequence[str], metric: str) -> None:
+    if metric in CHANCE:
+        axes.axvline(CHANCE[metric], color="black", linestyle=":", linewidth=0.8)
+    axes.set_yticks(range(len(names)), names)
+    better = "lower" if metric in LOWER_IS_BETTER else "higher"
+    axes.set(ylim=(len(names) - 0.5, -0.5), xlabel=f"{METRIC_NAMES[metric]} ({better} is better)")
+
+
+def _ends(intervals: Sequence[Limits]) -> np.ndarray:
+    """Return the lower and the upper limits. Nothing is drawn for the NaN of a score without an interval."""
+    return np.array([interval or (np.nan, np.nan) for interval in intervals]).T

@@ -1,0 +1,100 @@
+# The numbers are those of TRIPOD+AI (2024) and CLAIM (2024). `facts` names the sentences of a run that answer an item,
+# and `author` says whether something is left to write.
+TRIPOD+AI:
+  - { item: "1", topic: "A title naming the model's task, patients and outcome", facts: [], author: true }
+  - { item: "2", topic: "An abstract that follows the separate list for abstracts", facts: [], author: true }
+  - { item: "3a", topic: "The clinical problem, earlier models, and why this one is needed", facts: [], author: true }
+  - { item: "3b", topic: "Who the model is for, who uses it, and when", facts: [], author: true }
+  - { item: "3c", topic: "Known gaps in health between social groups", facts: [], author: true }
+  - { item: "4", topic: "Aims: building a model, testing one, or both", facts: [], author: true }
+  - { item: "5a", topic: "Where training and test data came from, and why they suit", facts: [cohort, pretraining_cohort, external], author: true }
+  - { item: "5b", topic: "When data collection and follow-up began and ended", facts: [], author: true }
+  - { item: "6a", topic: "The kind of care, and how many sites, and where", facts: [cohort], author: true }
+  - { item: "6b", topic: "Rules for who could enter the study", facts: [exclusions], author: true }
+  - { item: "6c", topic: "Any therapy given, and how the analysis allowed for it", facts: [], author: true }
+  - { item: "7", topic: "How inputs were prepared and checked, and whether alike across groups", facts: [preprocessing, exclusions], author: true }
+  - { item: "8a", topic: "What is predicted, why, and how and when it was judged", facts: [outcomes], author: true }
+  - { item: "8b", topic: "Who judged the outcome, with their training and background", facts: [], author: true }
+  - { item: "8c", topic: "Whether those judging the outcome were blinded", facts: [], author: true }
+  - { item: "9a", topic: "Why these inputs were picked, and any early screening", facts: [inputs], author: true }
+  - { item: "9b", topic: "Each input, with how and when it was taken", facts: [inputs], author: true }
+  - { item: "9c", topic: "Who rated any subjective inputs, with their training and background", facts: [], author: true }
+  - { item: "10", topic: "Why the number of subjects is enough", facts: [cohort], author: true }
+  - { item: "11", topic: "What was done about absent values, and why rows were dropped", facts: [missing, exclusions], author: false }
+  - { item: "12a", topic: "Which data served for fitting and which for testing", facts: [partition, pretraining_cohort, cohort], author: false }
+  - { item: "12b", topic: "How inputs were scaled or transformed for the model", facts: [inputs, preprocessing], author: false }
+  - { item: "12c", topic: "Which model and why; how it was fitted, tuned and checked", facts: [model, initialisation, training, selection, ensemble, partition], author: true }
+  - { item: "12d", topic: "How differences between sites were measured and dealt with", facts: [heterogeneity, external], author: false }
+  - { item: "12e", topic: "Which scores and plots judge and compare models, and why", facts: [metrics, baselines, uncertainty], author: true }
+  - { item: "12f", topic: "Any change to the model prompted by testing", facts: [updating], author: false }
+  - { item: "12g", topic: "How the test predictions were produced", facts: [model, output, model_files, software], author: false }
+  - { item: "13", topic: "Any correction for rare classes, why, and later recalibration", facts: [imbalance, output], author: true }
+  - { item: "14", topic: "Steps taken to treat groups fairly, and why", facts: [subgroups], author: true }
+  - { item: "15", topic: "What the model returns; how and why cut-offs were set", facts: [output], author: true }
+  - { item: "16", topic: "How the test data differ from the training data", facts: [external, partition, characteristics], author: true }
+  - { item: "17", topic: "Who gave ethics approval, and consent or its waiver", facts: [], author: true }
+  - { item: "18a", topic: "Who paid, and what part they played", facts: [], author: true }
+  - { item: "18b", topic: "Each author's competing and financial interests", facts: [], author: true }
+  - { item: "18c", topic: "Where to find the protocol, if one exists", facts: [], author: true }
+  - { item: "18d", topic: "The study's registry entry, if it has one", facts: [], author: true }
+  - { item: "18e", topic: "Whether and how others can get the data", facts: [], author: true }
+  - { item: "18f", topic: "Whether and how others can get the analysis code", facts: [software], author: true }
+  - { item: "19", topic: "What part patients or lay people played, if any", facts: [], author: true }
+  - { item: "20a", topic: "Subjects at each stage, outcome counts, and any follow-up", facts: [flow, exclusions, outcomes], author: true }
+  - { item: "20b", topic: "Who the subjects were, by site, with dates, therapy and gaps", facts: [characteristics, cohort, outcomes, missing], author: true }
+  - { item: "20c", topic: "Training and test subjects compared on key variables", facts: [characteristics, partition], author: true }
+  - { item: "21", topic: "Counts of subjects and events for fitting, tuning and testing", facts: [cohort, pretraining_cohort, outcomes, partition], author: true }
+  - { item: "22", topic: "The finished model for others to run, and its terms", facts: [model, model_files], author: true }
+  - { item: "23a", topic: "Scores with intervals, overall and for main groups", facts: [performance, operating, subgroups], author: false }
+  - { item: "23b", topic: "How scores varied from site to site", facts: [heterogeneity], author: false }
+  - { item: "24", topic: "The changed model and its scores, if it was changed", facts: [updating], author: false }
+  - { item: "25", topic: "What the findings mean, given fairness and earlier work", facts: [], author: true }
+  - { item: "26", topic: "Weak points, and how they may skew or narrow the findings", facts: [], author: true }
+  - { item: "27a", topic: "What to do in practice with bad or absent inputs", facts: [], author: true }
+  - { item: "27b", topic: "What users must do, and the skill they need", facts: [], author: true }
+  - { item: "27c", topic: "What to study next for wider use", facts: [], author: true }
+CLAIM:
+  - { item: "1", topic: "A title or abstract naming the kind of AI used", facts: [], author: true }
+  - { item: "2", topic: "An abstract covering the whole study in brief", facts: [], author: true }
+  - { item: "3", topic: "The problem, and where the model would fit in care", facts: [], author: true }
+  - { item: "4", topic: "The questions the study sets out to answer", facts: [], author: true }
+  - { item: "5", topic: "Whether data were gathered for the study or already existed", facts: [], author: true }
+  - { item: "6", topic: "What the work is for, such as building or testing", facts: [], author: true }
+  - { item: "7", topic: "Where the scans came from", facts: [cohort, pretraining_cohort], author: true }
+  - { item: "8", topic: "Rules for which cases were kept or left out", facts: [exclusions], author: true }
+  - { item: "9", topic: "Steps applied to scans before the model sees them", facts: [preprocessing], author: false }
+  - { item: "10", topic: "Any parts of the data picked out, and by whom", facts: [exclusions, preprocessing], author: true }
+  - { item: "11", topic: "How personal details were removed", facts: [], author: true }
+  - { item: "12", topic: "What was done about absent labels and values", facts: [missing], author: false }
+  - { item: "13", topic: "Scanners and settings used to take the images", facts: [], author: true }
+  - { item: "14", topic: "What each label means and how it was reached", facts: [outcomes], author: true }
+  - { item: "15", topic: "Why these labels are the right benchmark", facts: [], author: true }
+  - { item: "16", topic: "Who or what gave the labels, and their training", facts: [], author: true }
+  - { item: "17", topic: "How the test cases were labelled", facts: [], author: true }
+  - { item: "18", topic: "How well raters agreed with each other and themselves", facts: [], author: true }
+  - { item: "19", topic: "How cases were split for fitting, tuning and testing", facts: [partition, selection, imbalance], author: false }
+  - { item: "20", topic: "Whether splits keep scans, subjects or sites apart", facts: [partition], author: false }
+  - { item: "21", topic: "How many test cases were planned, and why", facts: [cohort], author: true }
+  - { item: "22", topic: "The network, what it takes and what it returns", facts: [model, inputs, output], author: false }
+  - { item: "23", topic: "The programs used, with their versions", facts: [software], author: false }
+  - { item: "24", topic: "Where the starting weights came from", facts: [initialisation], author: false }
+  - { item: "25", topic: "How the model was fitted: loss, augmentation and settings", facts: [training, pretraining_cohort, imbalance], author: false }
+  - { item: "26", topic: "How the model that was kept was picked", facts: [selection], author: false }
+  - { item: "27", topic: "Whether and how several models were combined", facts: [ensemble], author: false }
+  - { item: "28", topic: "Which scores were used to judge the model", facts: [metrics], author: false }
+  - { item: "29", topic: "How intervals and tests of differences were computed", facts: [uncertainty], author: false }
+  - { item: "30", topic: "Whether results hold when data or choices change", facts: [heterogeneity, subgroups], author: true }
+  - { item: "31", topic: "Any way of showing what drives predictions, and its checks", facts: [explanation], author: true }
+  - { item: "32", topic: "Scores on held-out cases from the training sources", facts: [partition, performance], author: false }
+  - { item: "33", topic: "A test on outside sources, or why there was none", facts: [external], author: true }
+  - { item: "34", topic: "The trial's registry entry, if it has one", facts: [], author: true }
+  - { item: "35", topic: "How many cases were kept and how many dropped", facts: [flow, cohort, exclusions], author: false }
+  - { item: "36", topic: "Age, sex and clinical traits for every split", facts: [characteristics, partition], author: true }
+  - { item: "37", topic: "Scores with their intervals, overall and by group", facts: [performance, uncertainty, subgroups, heterogeneity], author: false }
+  - { item: "38", topic: "Sensitivity, specificity and like measures, with intervals", facts: [operating, performance], author: false }
+  - { item: "39", topic: "A look at the cases the model got wrong", facts: [failures, operating], author: true }
+  - { item: "40", topic: "Weak points of the work", facts: [], author: true }
+  - { item: "41", topic: "What the findings could change in care", facts: [], author: true }
+  - { item: "42", topic: "Where to find the whole plan or further methods", facts: [], author: true }
+  - { item: "43", topic: "Whether and how others can get code, weights and scans", facts: [software, model_files], author: true }
+  - { item: "44", topic: "Who paid or helped, and what part they played", facts: [], author: true }

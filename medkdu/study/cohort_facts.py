@@ -1,0 +1,81 @@
+"""What a report says of each cohort. It is stored, so that the report can be made again without the data."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from medkdu.data.archives import archive_of
+from medkdu.data.assemble import site_settings
+from medkdu.data.cohort import Cohort
+from medkdu.data.seen import NO_SITE
+from medkdu.data.sites import is_shipped
+from medkdu.errors import ProblemsError
+from medkdu.evaluation.records import Results
+from medkdu.files import read_json, write_json
+from medkdu.reports import tables
+from medkdu.reports.content import CohortFacts, HeldOut
+from medkdu.study.plan import LabelledScans
+from medkdu.study.qc import counts
+
+_FILE = "cohorts.json"
+
+
+def write_cohorts(folder: Path, labelled: LabelledScans, pretraining: Cohort | None = None) -> None:
+    rows = counts(labelled)
+    cohorts = {"scored": asdict(_facts(labelled.cohort, rows, list(labelled.covariates)))}
+    if pretraining is not None:
+        columns = _described_columns(pretraining, list(rows[0]["columns"]))
+        total = tables.cohort([], pretraining.subjects, [], columns)
+        cohorts["pretraining"] = asdict(_facts(pretraining, total, []))
+    write_json(folder / _FILE, cohorts)
+
+
+def read_cohorts(folder: Path, results: Results, held_out: HeldOut) -> tuple[CohortFacts, CohortFacts | None]:
+    """Return the scored cohort, and any separate one that was pretrained on."""
+    if not (folder / _FILE).exists():
+        return _from_the_results(results, held_out)
+    stored = read_json(folder / _FILE)
+    return CohortFacts(**stored["scored"]), CohortFacts(**stored["pretraining"]) if "pretraining" in stored else None
+
+
+def _facts(cohort: Cohort, rows: list[dict], covariates: list[str]) -> CohortFacts:
+    label = site_settings(cohort.data)[0]
+    archive = archive_of(cohort.cells)
+    datasets = [cohort.dataset, Path(label).stem if is_shipped(label) else "", archive.citation if archive else ""]
+    left_out: dict[str, int] = {}
+    for reason, count in cohort.left_out:
+        left_out[reason] = left_out.get(reason, 0) + count
+    sites = len(set(cohort.sites) - {"", NO_SITE})
+    return CohortFacts(
+        rows, len(cohort), len(set(cohort.subjects)), sites, left_out, [*filter(None, datasets)], covariates
+    )
+
+
+def _described_columns(cohort: Cohort, names: list[str]) -> pd.DataFrame:
+    """Nothing has checked these columns of a pretraining cohort, so one with a faulty cell is passed over."""
+    columns = pd.DataFrame(index=cohort.cells.index)
+    for name in filter(cohort.has, names):
+        try:
+            columns[name] = cohort.values(name, "")
+        except ProblemsError:
+            continue
+    return columns
+
+
+def _from_the_results(results: Results, held_out: HeldOut) -> tuple[CohortFacts, CohortFacts | None]:
+    """An earlier release stored the totals, and of single scans only the scored ones."""
+    provenance = results["provenance"]
+    places = sorted(set(zip(held_out.sites.tolist(), held_out.folds.tolist(), strict=True)))
+    groups = [(site, fold, (held_out.sites == site) & (held_out.folds == fold)) for site, fold in places]
+    rows = tables.cohort(groups, held_out.subjects, held_out.targets, pd.DataFrame())
+    rows[-1]["site"] = "All scored scans"
+    sites = len(set(np.unique(held_out.sites)) - {NO_SITE})
+    scored = CohortFacts(rows, provenance["scans"], provenance["subjects"], sites)
+
+    for fit in provenance.get("fits", ()):
+        if fit["name"] == "pretrain":
+            row = {"scans": fit["scans"], "subjects": "–", "columns": {}}
+            return scored, CohortFacts([row], fit["scans"], 0, len(fit["sites"]))
+    return scored, None
