@@ -1,6 +1,6 @@
 """Says in words what results.json holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from medkdu.errors import listing
@@ -67,6 +67,13 @@ def describe(name: str, results: Described) -> str:
     if model == DEMOGRAPHICS and TRAITS[results["modality"]].benchmark:
         return "the commonest class"
     return method_label(results) if model.base == ModelId.parse(results["method"]).base else BASELINE_LABELS[model.base]
+
+
+def glossary(models: Iterable[str], results: Described) -> str:
+    """Return a caption's sentence on what the models' names stand for."""
+    meanings = {name: describe(name, results) for name in models}
+    entries = [f"{name}: {meaning}" for name, meaning in meanings.items() if meaning != name]
+    return "; ".join(entries) + "." if entries else ""
 
 
 def method_label(results: Described) -> str:

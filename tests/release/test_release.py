@@ -86,6 +86,19 @@ def test_a_finished_run_is_shown_as_it_is_with_a_warning(released, copy_of, caps
     assert changed <= {"config.yaml"}
 
 
+def test_a_finished_run_gets_todays_report_with_its_own_scores(released, tmp_path):
+    page = medkdu.report(released / "finished", tmp_path / "paper")
+    assert EARLIER_SCORING in page.read_text()
+    stored = [each["value"] for each in read_json(released / "finished/results.json")["scores"]]
+    assert list(pd.read_csv(page.with_name("scores.csv"))["value"]) == pytest.approx(stored)
+    assert "positive predictive value" in (page.parent / "tables/operating-points.csv").read_text()
+    methods = page.with_name("methods.md").read_text()
+    assert "Probabilities were not calibrated" in methods
+    assert "did not count the scans that it left out" in methods
+    with pytest.raises(medkdu.InputError, match=r"a sweep. Give one of its runs \(seed=0"):
+        medkdu.report(released / "sweep", tmp_path / "other")
+
+
 def test_a_finished_run_is_scored_again_without_training(released, copy_of, capsys):
     run = copy_of("finished")
     before = snapshot(run / "fits")

@@ -30,12 +30,20 @@ def test_the_page_gives_the_finding_then_every_part(finished):
     page, results = (finished / "report.html").read_text(), read_json(finished / "results.json")
     first = results["scores"][0]
     assert f"AUC of {first['value']:.3f} (95% interval {first['ci95'][0]:.3f} to" in sentences(results)[0]
-    parts = [sentences(results)[0], "<h2>Cohort", "7 control, 5 patient", "<h2>Sample views", "<h2>Training"]
-    parts += ["Within-site AUC", "ROC curves", "Predicted against true", ">Warnings</h2>"]
+    parts = [html.escape(sentences(results)[0]), "<h2>Contents", ">Cohort</h2>", "7 control, 5 patient"]
+    parts += [
+        ">Training</h2>",
+        "Within-site AUC",
+        "ROC and precision-recall",
+        "Predicted against true",
+        ">Warnings</h2>",
+    ]
     places = [page.index(part) for part in parts]
     assert places == sorted(places)
     assert "are simulated" not in page
-    assert all(link.startswith(("data:image/png", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
+    assert page.index("What went wrong") < page.index("<h2>Contents")
+    links = re.findall(r'(?:src|href)="([^"]*)', page)
+    assert all(link.startswith("data:image/svg+xml") or f'id="{link.removeprefix("#")}"' in page for link in links)
 
 
 def test_users_text_stays_text(odd):
@@ -50,6 +58,8 @@ def test_simulated_data_and_unscored_sites_are_declared(odd):
     assert "These data are simulated" in page
     assert "On 2 simulated held-out sites" in page
     assert f"does not vary there: {NAMES[2]}" in page
+    assert all("Simulated data" in figure.read_text() for figure in odd.glob("figures/*.svg"))
+    assert all("simulated" in table.read_text() for table in (*odd.glob("tables/*"), odd / "methods.md"))
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
@@ -68,4 +78,5 @@ def test_a_browser_shows_every_figure_and_nothing_overflows(odd, tmp_path):
     shown = subprocess.run(
         ["chromium", *flags, (tmp_path / "frame.html").as_uri()], capture_output=True, text=True, timeout=120
     )
-    assert "<title>9,9,true</title>" in shown.stdout, shown.stderr
+    figures = len(list(odd.glob("figures/*.svg")))
+    assert f"<title>{figures},{figures},true</title>" in shown.stdout, shown.stderr

@@ -65,8 +65,8 @@ def _finished(sketch: _Sketch, content: Content) -> Drawing:
     if notes:
         sketch.figure.supxlabel("\n".join(notes), x=0.99, ha="right", style="italic")
         sketch.figure.set_figheight(sketch.figure.get_figheight() + 0.13 * len(notes))
-    models = [f"{score['model']}: {findings.describe(score['model'], content.results)}" for score in sketch.scores]
-    caption = " ".join([sketch.caption, "; ".join(models) + "."]) if models else sketch.caption
+    models = findings.glossary([score["model"] for score in sketch.scores], content.results)
+    caption = f"{sketch.caption} {models}".strip()
     svg, pdf = (canvas.saved(sketch.figure, kind, _DOTS_AN_INCH) for kind in ("svg", "pdf"))
     return Drawing(sketch.name, caption, svg, pdf, sketch.figure.get_figheight())
 

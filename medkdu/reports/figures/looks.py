@@ -30,7 +30,7 @@ _LOOKS = {
     "finetuned": Look(BLACK, "X", "--"),
     "stack": Look(BLACK, "*", "-"),
     "selected": Look(GREEN, ">", "-"),
-    "covariates": Look(PURPLE, "d", "-"),
+    "covariates": Look(SKY, "d", "-."),
 }
 _METHOD = Look(BLUE, "o", "-")
 

@@ -55,16 +55,19 @@ def by_labels(rows: Mapping[str, Mapping[float, Score]], labelled: Mapping[str, 
     """`labelled` has, for each budget, each fold's number of labelled subjects."""
     figure, axes = in_a_column(2.9)
     budgets = list(next(iter(rows.values())))
-    subjects = np.array([np.mean(labelled[budget_name(budget)]) for budget in budgets])
+    names = [budget_name(budget) + (" scans" if budget > 1 else "") for budget in budgets]
+    places = np.array(budgets)
+    if budget_name(1) in labelled:  # the first release did not count them, and had shares alone
+        places = np.array([np.mean(labelled[budget_name(budget)]) for budget in budgets])
+        names = [f"{count:,.0f}\n({name})" for count, name in zip(places, names, strict=True)]
     for nudge, (model, scores) in zip(np.linspace(0.92, 1.08, len(rows)), rows.items(), strict=True):
         colour, marker, line = look_of(model)
         low, high = _ends([score["ci95"] for score in scores.values()])
         values = [score["value"] for score in scores.values()]
-        axes.vlines(nudge * subjects, low, high, colour, linewidth=0.8)
-        axes.plot(nudge * subjects, values, color=colour, marker=marker, ls=line, lw=1, ms=3.5, label=marked(scores[1]))
+        axes.vlines(nudge * places, low, high, colour, linewidth=0.8)
+        axes.plot(nudge * places, values, color=colour, marker=marker, ls=line, lw=1, ms=3.5, label=marked(scores[1]))
     axes.set(xscale="log", xlabel="training subjects with a label", ylabel=METRIC_NAMES[scores[1]["metric"]])
-    units = [budget_name(budget) + (" scans" if budget > 1 else "") for budget in budgets]
-    axes.set_xticks(subjects, [f"{count:,.0f}\n({unit})" for count, unit in zip(subjects, units, strict=True)])
+    axes.set_xticks(places, names)
     axes.minorticks_off()
     add_legend(figure, axes)
     return figure

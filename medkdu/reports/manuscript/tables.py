@@ -78,9 +78,8 @@ def _scores(results: Results) -> Table:
         }
         rows.append(_named(score) | {"value": _estimate(score), **more, "marks": _marks(score)})
     bases = dict.fromkeys(str(ModelId.parse(score["model"]).with_budget(1)) for score in results["scores"])
-    models = "; ".join(f"{name}: {findings.describe(name, results)}" for name in bases)
     kind = "Means of within-site scores" if findings.within_sites(results) else "Held-out scores"
-    return Table(f"{kind}. {models}.", rows, unprinted=tuple(more))
+    return Table(f"{kind}. {findings.glossary(bases, results)}", rows, unprinted=tuple(more))
 
 
 def _comparisons(results: Results) -> Iterator[Row]:
