@@ -16,16 +16,24 @@ AGES = torch.linspace(20, 80, SCANS)
 
 
 def trained_views(has_a_kernel: bool) -> np.ndarray:
-    """Return (scans, 2 views, 2) on the unit circle."""
-    views = torch.randn(SCANS, 2, 2, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    optimiser = torch.optim.Adam([views], lr=0.1)
+    """Return (scans, 2 views, 2) on the unit circle. A circle has many local minima, so the best of ten starts."""
+    _, views = min((from_one_start(has_a_kernel, seed) for seed in range(10)), key=lambda result: result[0])
+    return views
+
+
+def from_one_start(has_a_kernel: bool, seed: int) -> tuple[float, np.ndarray]:
+    """Return the last loss, and the views. Those of one scan start close together, as they do in a network."""
+    generator = torch.Generator().manual_seed(seed)
+    views = torch.randn(SCANS, 1, 2, generator=generator) + 0.1 * torch.randn(SCANS, 2, 2, generator=generator)
+    optimiser = torch.optim.Adam([views.requires_grad_()], lr=0.1)
     with_kernel = medkdu.KernelDecoupledUniformity(sigma=SIGMA)
     without = medkdu.DecoupledUniformity()
     for _ in range(600):
         optimiser.zero_grad()
-        (with_kernel(views, AGES) if has_a_kernel else without(views)).backward()
+        loss = with_kernel(views, AGES) if has_a_kernel else without(views)
+        loss.backward()
         optimiser.step()
-    return torch.nn.functional.normalize(views.detach(), dim=2).numpy()
+    return loss.item(), torch.nn.functional.normalize(views.detach(), dim=2).numpy()
 
 
 def draw_ring(axes: Axes, views: np.ndarray, title: str, note: str) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -53,6 +54,6 @@ def test_the_schema_marks_a_mistake(validator, wrong):
 )
 def test_bash_completes(typed, offered):
     asked = {"_MEDKDU_COMPLETE": "complete_bash", "COMP_WORDS": typed, "COMP_CWORD": str(typed.count(" "))}
-    program = os.path.join(os.path.dirname(sys.executable), "medkdu")
+    program = Path(sys.executable).with_name("medkdu")
     done = subprocess.run([program], env=os.environ | asked, capture_output=True, text=True)
     assert done.stdout.split() == offered, done.stderr

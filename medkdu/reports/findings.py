@@ -271,7 +271,9 @@ def _judged(results: Results, score: Score) -> str:
 
 
 def joined(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    """A comma keeps the last name out of a phrase before it, as in "a model on pixels, and demographics"."""
+    conjunction = ", and " if len(names) > 1 and " on " in names[-2] else " and "
+    return conjunction.join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def counted(count: int, noun: str) -> str:

@@ -133,6 +133,11 @@ def test_users_text_stays_text_in_latex_and_markdown():
     assert markdown_text("[a](b) <i>|\n@c d_e") == r"\[a\](b) \<i\>\| \@c d_e"
 
 
+def test_a_table_of_many_columns_is_transposed_in_latex():
+    rows = [{"site": site, **{f"finding{at}": f"{site}{at}" for at in range(14)}} for site in "ab"]
+    assert "Site & a & b \\\\\n\\midrule\nFinding0 & a0 & b0 \\\\" in as_latex(Table("", rows), False)
+
+
 def test_the_map_of_an_embedding_is_its_principal_plane():
     features = np.random.default_rng(0).normal(size=(500, 6)) * [0.1, 4, 0.1, 2, 0.1, 0.1] + 50
     plane = plane_of(features)

@@ -25,6 +25,7 @@ _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
 }
 _MOST_ROWS_ON_A_PAGE = 40
+_MOST_COLUMNS = 8
 
 
 @dataclass(frozen=True)
@@ -68,14 +69,17 @@ def _flattened(row: dict[str, object]) -> Iterator[tuple[str, object]]:
 
 
 def as_latex(table: Table, is_simulated: bool) -> str:
-    """A table that is longer than a page breaks across pages, and one that is too wide is shrunk."""
+    """A table that is longer than a page breaks across pages, and one that is too wide is transposed or shrunk."""
     columns = [name for name in table.rows[0] if name not in table.unprinted]
     columns = [name for name in columns if any(row[name] not in (None, "") for row in table.rows)]
     header = [_heading(name, table.rows[0][name]) for name in columns]
-    top = [r"\toprule", latex_row(header), r"\midrule"]
-    body = [latex_row([_printed(row[name]) for name in columns]) for row in table.rows]
+    grid = [header, *([_printed(row[name]) for name in columns] for row in table.rows)]
+    if len(columns) > max(_MOST_COLUMNS, len(table.rows)):
+        grid = [list(column) for column in zip(*grid, strict=True)]
+    top = [r"\toprule", latex_row(grid[0]), r"\midrule"]
+    body = [latex_row(cells) for cells in grid[1:]]
     caption = rf"\caption{{{latex_text(table.caption + (' These data are simulated.' if is_simulated else ''))}}}"
-    layout = "{" + "l" * len(columns) + "}"
+    layout = "{" + "l" * len(grid[0]) + "}"
     lines = [r"% It needs \usepackage{booktabs,longtable,adjustbox}."]
     if len(body) > _MOST_ROWS_ON_A_PAGE:
         lines += [r"{\scriptsize", rf"\begin{{longtable}}{layout}", rf"{caption} \\", *top, r"\endfirsthead"]

@@ -23,8 +23,8 @@ from medkdu.study.splits import Split
 
 _STAGE = "Probes"
 _PANELS_OF_A_REPORT = 8
-_PANELS_OF_A_TARGET = 7
-_BYTES_A_PANEL = 20_000
+_PANELS_OF_A_TARGET = 9
+_BYTES_A_PANEL = 100_000
 
 
 class EvaluationCosts:
