@@ -68,6 +68,7 @@ class Content:
     """
     Attributes:
         pretraining: The cohort of `pretrain_data`.
+        start: What `model.weights` were trained on, where all of that is on record.
         config, recipe: The run's recipe, and its text. A validation has none.
         views: Site -> a prepared scan, and two views of it.
         curves: Objective -> fit -> the loss of each epoch.
@@ -78,6 +79,7 @@ class Content:
     held_out: HeldOut
     cohort: CohortFacts
     pretraining: CohortFacts | None = None
+    start: CohortFacts | None = None
     config: Config | None = None
     recipe: str = ""
     views: dict[str, list[np.ndarray]] = field(default_factory=dict)
@@ -97,13 +99,15 @@ class Content:
 
     @property
     def cohort_rows(self) -> list[Record]:
-        """The cohort's table, with a last row for a separate pretraining cohort."""
-        if self.pretraining is None:
-            return self.cohort.rows
-        own = self.pretraining.rows[-1]
-        columns = {name: own["columns"].get(name, "–") for name in self.cohort.rows[0]["columns"]}
-        sites = f" ({self.pretraining.sites} sites)" if self.pretraining.sites > 1 else ""
-        return [*self.cohort.rows, own | {"site": f"Pretraining cohort{sites}", "fold": "", "columns": columns}]
+        """The cohort's table, with a further row for each other cohort that the encoder was trained on."""
+        rows = list(self.cohort.rows)
+        for title, cohort in (("Pretraining cohort", self.pretraining), ("Behind the starting weights", self.start)):
+            if cohort:
+                total = cohort.rows[-1]
+                columns = {name: total["columns"].get(name, "–") for name in rows[0]["columns"]}
+                sites = f" ({cohort.sites} sites)" if cohort.sites > 1 else ""
+                rows.append(total | {"site": title + sites, "fold": "", "columns": columns})
+        return rows
 
     def metrics(self, target: str) -> list[str]:
         return list(dict.fromkeys(score["metric"] for score in self.results["scores"] if score["target"] == target))

@@ -72,6 +72,8 @@ def describe(name: str, results: Described) -> str:
 def glossary(models: Iterable[str], results: Described) -> str:
     """Return a caption's sentence on what the models' names stand for."""
     meanings = {name: describe(name, results) for name in models}
+    if str(STACK) in meanings:
+        meanings[str(STACK)] = "a weighted sum of several models"
     entries = [f"{name}: {meaning}" for name, meaning in meanings.items() if meaning != name]
     return "; ".join(entries) + "." if entries else ""
 

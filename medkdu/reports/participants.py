@@ -26,6 +26,8 @@ def labels_of(target: Target) -> str:
 
 def flow_boxes(content: Content) -> list[Box]:
     boxes: list[Box] = []
+    if content.start:
+        boxes.append(Box("Behind the starting weights", [size_of(content.start)], begins=True))
     if content.pretraining:
         boxes += _up_to(content.pretraining, "Listed for pretraining", "Pretrained on")
     boxes += _up_to(content.cohort, "Listed for the study", "Analysed")

@@ -9,7 +9,7 @@ import pandas as pd
 from medkdu.data.archives import archive_of
 from medkdu.data.assemble import site_settings
 from medkdu.data.cohort import Cohort
-from medkdu.data.seen import NO_SITE
+from medkdu.data.seen import NO_SITE, SeenHashes
 from medkdu.data.sites import is_shipped
 from medkdu.errors import ProblemsError
 from medkdu.evaluation.records import Results
@@ -22,22 +22,41 @@ from medkdu.study.qc import counts
 _FILE = "cohorts.json"
 
 
-def write_cohorts(folder: Path, labelled: LabelledScans, pretraining: Cohort | None = None) -> None:
+def write_cohorts(
+    folder: Path, labelled: LabelledScans, pretraining: Cohort | None = None, seen: SeenHashes | None = None
+) -> None:
+    """`seen` is what the starting weights were trained on."""
     rows = counts(labelled)
     cohorts = {"scored": asdict(_facts(labelled.cohort, rows, list(labelled.covariates)))}
     if pretraining is not None:
         columns = _described_columns(pretraining, list(rows[0]["columns"]))
         total = tables.cohort([], pretraining.subjects, [], columns)
         cohorts["pretraining"] = asdict(_facts(pretraining, total, []))
+    if seen and not seen.gaps:
+        cohorts["start"] = asdict(_from_hashes(seen))
     write_json(folder / _FILE, cohorts)
 
 
-def read_cohorts(folder: Path, results: Results, held_out: HeldOut) -> tuple[CohortFacts, CohortFacts | None]:
-    """Return the scored cohort, and any separate one that was pretrained on."""
+def read_cohorts(folder: Path, results: Results, held_out: HeldOut) -> dict[str, CohortFacts]:
+    """Return the `scored` cohort, and where there is one, that of `pretraining` and that behind the `start`."""
     if not (folder / _FILE).exists():
         return _from_the_results(results, held_out)
     stored = read_json(folder / _FILE)
-    return CohortFacts(**stored["scored"]), CohortFacts(**stored["pretraining"]) if "pretraining" in stored else None
+    return {role: CohortFacts(**stored[role]) for role in ("scored", "pretraining", "start") if role in stored}
+
+
+def _from_hashes(seen: SeenHashes) -> CohortFacts:
+    """A stored encoder keeps only hashes of its images, people and sites, which can be counted."""
+    cohorts = [cohort for cohort in seen.cohorts if len(cohort.images)]  # the others are a prior's
+    scans, subjects, sites = (
+        len(np.unique(np.concatenate([getattr(cohort, name) for cohort in cohorts])))
+        for name in ("images", "people_by_study", "sites")
+    )
+    return _only_counted(scans, subjects if seen.knows_people else 0, sites)
+
+
+def _only_counted(scans: int, subjects: int, sites: int) -> CohortFacts:
+    return CohortFacts([{"scans": scans, "subjects": subjects or "–", "columns": {}}], scans, subjects, sites)
 
 
 def _facts(cohort: Cohort, rows: list[dict], covariates: list[str]) -> CohortFacts:
@@ -64,7 +83,7 @@ def _described_columns(cohort: Cohort, names: list[str]) -> pd.DataFrame:
     return columns
 
 
-def _from_the_results(results: Results, held_out: HeldOut) -> tuple[CohortFacts, CohortFacts | None]:
+def _from_the_results(results: Results, held_out: HeldOut) -> dict[str, CohortFacts]:
     """An earlier release stored the totals, and of single scans only the scored ones."""
     provenance = results["provenance"]
     places = sorted(set(zip(held_out.sites.tolist(), held_out.folds.tolist(), strict=True)))
@@ -72,10 +91,9 @@ def _from_the_results(results: Results, held_out: HeldOut) -> tuple[CohortFacts,
     rows = tables.cohort(groups, held_out.subjects, held_out.targets, pd.DataFrame())
     rows[-1]["site"] = "All scored scans"
     sites = len(set(np.unique(held_out.sites)) - {NO_SITE})
-    scored = CohortFacts(rows, provenance["scans"], provenance["subjects"], sites)
+    cohorts = {"scored": CohortFacts(rows, provenance["scans"], provenance["subjects"], sites)}
 
     for fit in provenance.get("fits", ()):
         if fit["name"] == "pretrain":
-            row = {"scans": fit["scans"], "subjects": "–", "columns": {}}
-            return scored, CohortFacts([row], fit["scans"], 0, len(fit["sites"]))
-    return scored, None
+            cohorts["pretraining"] = _only_counted(fit["scans"], 0, len(set(fit["sites"]) - {NO_SITE}))
+    return cohorts

@@ -31,7 +31,8 @@ _MOST_SCANS_MAPPED = 2000
 
 
 def write_report(plan: Plan, run: RunFolder, results: Results, predictions: Predictions) -> None:
-    write_cohorts(run.path, plan, plan.pretrain.cohort if plan.pretrain else None)
+    start = plan.training.start
+    write_cohorts(run.path, plan, plan.pretrain.cohort if plan.pretrain else None, start.seen if start else None)
     if plan.scans.has_images:
         views = _views(plan)
         write_tensors(run.path / _VIEWS, {"views": np.array(list(views.values()), np.float32)}, {"names": list(views)})
@@ -51,7 +52,10 @@ def held_out_of(labelled: LabelledScans, predictions: Predictions) -> HeldOut:
 
 def content_of(run: RunFolder, results: Results, held_out: HeldOut) -> Content:
     """A validation's folder has no recipe, and nothing of a training."""
-    content = Content(run.path.name, results, held_out, *read_cohorts(run.path, results, held_out))
+    cohorts = read_cohorts(run.path, results, held_out)
+    content = Content(
+        run.path.name, results, held_out, cohorts["scored"], cohorts.get("pretraining"), cohorts.get("start")
+    )
     if results["protocol"] == "external":
         return content
     config = run.stored_config()

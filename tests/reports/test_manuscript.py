@@ -112,6 +112,14 @@ def test_the_flow_and_the_cohort_table_count_both_cohorts(messy):
     assert cohort["age"].iloc[-1].startswith(f"{ages.mean():.3g} ±")
 
 
+def test_the_cohort_behind_the_starting_weights_is_counted(finished, tmp_path):
+    new = write_cohort(tmp_path / "new", {"delta": (6, 6), "zeta": (6, 6)}, prefix="n", seed=9)
+    run_tiny(new, tmp_path / "run", model__weights=finished, train__epochs=0, eval__targets="age")
+    assert "trained on 36 scans of 36 subjects at 3 sites" in (tmp_path / "run/methods.md").read_text()
+    last = pd.read_csv(tmp_path / "run/tables/cohort.csv").iloc[-1]
+    assert (last["site"], last["scans"]) == ("Behind the starting weights (3 sites)", 36)
+
+
 def test_each_checklist_item_is_answered_or_left_to_the_author(messy):
     _, tripod, claim = re.split(r"(?m)^## ", (messy / "checklists.md").read_text())
     for text, count in ((tripod, 52), (claim, 44)):

@@ -49,7 +49,7 @@ def mean_map(background: np.ndarray, values: np.ndarray) -> Figure:
         peak = tuple(np.median(np.argwhere(values == values.max()), axis=0).astype(int).tolist())
         names = ("sagittal\nback to front", "coronal\nleft to right", "axial\nleft to right")
         pairs = dict(zip(names, zip(cuts(background, peak), cuts(values, peak), strict=True), strict=True))
-    figure = Figure((COLUMN, 2.1 if values.ndim == 3 else 2.9))
+    figure = Figure((COLUMN, 2.4 if values.ndim == 3 else 2.9), layout="compressed")
     panels = figure.subplots(1, len(pairs), squeeze=False)[0]
     for axes, (name, (under, over)) in zip(panels, pairs.items(), strict=True):
         axes.imshow(under, cmap="gray", interpolation="bilinear")

@@ -101,8 +101,10 @@ def _volume_steps(image: Image) -> Iterator[str]:
     yield f"resampled linearly to {' × '.join(map(str, image.shape))} voxels of {spacing} mm"
     if image.smooth_mm:
         yield f"smoothed with a Gaussian of {image.smooth_mm:g} mm full width at half maximum"
+    if image.normalise == "equalise":
+        yield "histogram-equalised"
     if image.normalise != "none":
-        yield "histogram-equalised and z-scored" if image.normalise == "equalise" else "z-scored"
+        yield "z-scored"
 
 
 def _partition(content: Content) -> str:

@@ -12,6 +12,7 @@ from medkdu.reports.content import Content
 from medkdu.reports.findings import counted, joined
 from medkdu.reports.manuscript.formats import markdown_text as plain
 from medkdu.reports.manuscript.references import cite
+from medkdu.reports.participants import size_of
 
 _OPTIMISERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD", "lars": "LARS"}
 _OBJECTIVES = {
@@ -55,13 +56,19 @@ def training_facts(content: Content) -> dict[str, str]:
     }
     if not config.traits.has_images:
         return facts
-    start = content.results["provenance"].get("start")
-    weights = f"the weights of {plain(start['name'])}" if start else "random weights"
     return facts | {
         "model": _network(config),
-        "initialisation": f"It started from {weights}.",
+        "initialisation": _initialisation(content),
         "training": " ".join(_training(content, config)),
     }
+
+
+def _initialisation(content: Content) -> str:
+    start = content.results["provenance"].get("start")
+    if not start:
+        return "It started from random weights."
+    trained = f", which medkdu had trained on {size_of(content.start)}" if content.start else ""
+    return f"It started from the weights {plain(start['name'])}{trained} [AUTHOR: say how they were made]."
 
 
 def _vae_settings(config: Config) -> Mapping[str, Any] | None:
