@@ -17,17 +17,12 @@ SAME_ENCODER = {
     "three-layers": "model.layers=1,2,3",
     "no-mirror": "model.mirror=false",
     "centre": "eval.harmonise=centre eval.adapt=true",
-    "combat": "eval.harmonise=combat eval.adapt=true",
 }
 TRAINED = {
-    "seed-1": "seed=1",
-    "seed-2": "seed=2",
-    "yaware": "method=yaware",
     "simclr": "method=simclr prior.kind=none",
     "cutout-only": "augment=Cutout",
     "paired-sites": "train.pair_sites=true",
     "combined": "prior.kind=pca prior.dim=32 prior.remove=site prior.with_columns=age,sex",
-    "atlas": "prior.kind=atlas",
 }
 
 
@@ -37,5 +32,4 @@ if __name__ == "__main__":
     names = sys.argv[3:] or list(changes)
     for name in names:
         medkdu.run(best / "config.yaml", home / name, parse_overrides(changes[name].split()), reuse=best)
-    for seeds in (True, False):  # apart, so that a change is held against its own seed
-        print(medkdu.compare([best, *(home / name for name in names if name.startswith("seed") == seeds)]))
+    print(medkdu.compare([best, *(home / name for name in names)]))

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import layouts
@@ -10,22 +11,46 @@ import pytest
 from PIL import Image
 from support import command, editing, write_cohort
 
+from medkdu.recipe.loading import load_recipe
+
 DOCS = Path(__file__).parents[1] / "docs"
-SHORT = ["train.epochs=1", "prior.epochs=1", "train.batch_size=12", "eval.label_draws=2", "eval.maps=0"]
-SMALL = ["model.encoder=convnet", "prior.kind=pca"]
+SHORT = ["prior.epochs=1", "train.batch_size=12", "eval.label_draws=2", "eval.maps=0"]
+SMALL_BRAINS = ["image.shape=8", "image.spacing=2", "image.centre=null"]
+SMALL_PICTURES = ["model.encoder=convnet", "image.shape=32"]
+NO_DOWNLOADS = ["model.weights=null", "model.freeze=null", "prior.kind=pca"]
 CUTS = {
-    "bipolar": [*SMALL, "image.shape=8", "image.spacing=2", "image.centre=null"],
-    "chexpert": ["model.encoder=convnet", "image.shape=32"],
+    "bipolar": ["model.encoder=convnet", "prior.kind=pca", *SMALL_BRAINS],
+    "ixi-best": [*SMALL_BRAINS, "eval.regions=false", "model.grid=2", "model.head_grid=1"],
+    "chexpert": SMALL_PICTURES,
+    "nih-cpu": SMALL_PICTURES,
+    "guangzhou-cpu": [*NO_DOWNLOADS, "image.shape=32", "eval.label_counts=12"],
 }
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.S)
+
+
 def follow(page):
-    blocks = re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.S)
-    assert blocks
-    for line in "".join(blocks).replace("\\\n", "").splitlines():
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    assert lines
+    for line in lines:
         program, *words = shlex.split(line)
-        cuts = SHORT + CUTS.get(words[1], []) if words[0] in ("check", "run", "diagnose") else []
-        assert (program, command(*words, *cuts)) == ("medkdu", 0), line
+        if words[0] in ("check", "run", "pretrain", "diagnose") and not words[1].endswith("config.yaml"):
+            words += SHORT + CUTS.get(words[1], []) + ([] if "train.epochs=0" in words else ["train.epochs=1"])
+        assert (program, command(*words)) == ("medkdu", 0), line
+
+
+def write_pneumonia(root):
+    """Other pictures and people than those of `layouts.write_radiographs`."""
+    labels = [at % 3 for at in range(48)]
+    rows = []
+    for at, pixels in enumerate(layouts.pictures(labels, 32)):
+        layouts.put(root / f"images/{at}.png", pixels[..., 0])
+        diagnosis = ["normal", "bacterial", "viral"][labels[at]]
+        rows.append([f"child{at}", diagnosis, "train" if at < 36 else "test", f"images/{at}.png"])
+    table = pd.DataFrame(rows, columns=["participant_id", "diagnosis", "split", "path"])
+    table.to_csv(root / "participants.tsv", sep="\t", index=False)
 
 
 @pytest.fixture(autouse=True)
@@ -34,41 +59,62 @@ def _elsewhere(tmp_path, monkeypatch):
     Image.effect_noise((40, 50), 60).save("new.png")
 
 
-def test_mri():
-    with editing(root := write_cohort(Path("IXI"))) as table:
-        (root / "images").mkdir()
-        (root / table.loc[0, "path"]).rename(root / "images/IXI002_T1w.nii.gz")
-        table.loc[0, "path"] = "images/IXI002_T1w.nii.gz"
+def test_heads():
+    with editing(write_cohort(Path("HEADS"))) as table:
         del table["diagnosis"]
+    shutil.copy("HEADS/scans/p000.nii.gz", "new.nii.gz")
     write_cohort(Path("BIOBD"), seed=1)
     write_cohort(Path("BHB"), {"far": (14, 0)}, prefix="h", seed=2)
-    follow("tutorial-mri.md")
+    follow("tutorials/heads.md")
     assert list(pd.read_csv("predictions.csv")) == ["path", "age", "sex", "flag"]
     (occlusion,) = Path("maps").glob("*.nii.gz")  # Grad-CAM cannot follow a stack
     assert occlusion.name.endswith("age_occlusion.nii.gz")
 
-    for page in ("diagnose.md", "compare.md"):
+    for page in ("diagnose.md", "compare.md", "report.md"):
         follow(page)
     assert "simclr, stack, ensemble of 2" in set(pd.read_csv("comparison/comparison.csv")["model"])
 
     write_cohort(Path("new"), seed=3)
-    exec(re.search(r"```python\n(.*?)```", (DOCS / "models.md").read_text(), re.S)[1], names := {})
+    exec(blocks("models.md", "python")[0], names := {})
     assert len(names["scores"]) == 3
 
 
-def test_xray():
+def test_pretrain_once(capsys):
+    recipe = load_recipe("nih-cpu")
+    layouts.write_radiographs(Path("NIH"), others=recipe.prior.columns[3:])
+    write_pneumonia(Path("GUANGZHOU"))
+    follow("tutorials/pretrain-once.md")
+    assert "the embedding of initial, random" in "".join(capsys.readouterr())
+    assert len(set(pd.read_csv("runs/cause/predictions.csv")["id"])) == 8
+    assert list(pd.read_csv("features.csv"))[:3] == ["path", "participant_id", "feature_0"]
+
+
+def test_few_labels():
+    write_pneumonia(Path("GUANGZHOU"))
     layouts.write_chexpert(Path("CheXpert-v1.0-small"), patients=(10, 8))
     layouts.write_gloria(Path("gloria.ckpt"))
     layouts.write_radiographs(Path("radiographs"), ["Edema"])
-    follow("tutorial-xray.md")
-    assert "kdu-finetuned@1%" in set(pd.read_csv("runs/own/predictions.csv")["model"])
+    follow("tutorials/few-labels.md")
+    assert "kdu@12" in set(pd.read_csv("comparison/comparison.csv")["model"])
+    assert "kdu-finetuned" in set(pd.read_csv("runs/own/predictions.csv")["model"])
     assert len(list(Path("overlays").glob("*.png"))) == 2
 
 
-def test_natural():
+def test_new_hospital(capsys):
+    page = "tutorials/new-hospital.md"
+    write_cohort(Path("IXI"), {"Guys": (24, 0), "HH": (24, 0), "IOP": (12, 0)})
+    exec(blocks(page, "python")[0], {})
+    follow(page)
+    assert set(pd.read_csv("runs/new/predictions.csv")["site"]) == {"IOP"}
+    _, _, *words = shlex.split(blocks(page, "console")[0].splitlines()[0])
+    assert command(*words) == 2
+    assert "copies of images that the model was trained on" in capsys.readouterr().err
+
+
+def test_benchmark():
     layouts.write_npz(Path("CIFAR"))
     for at, pixels in enumerate(layouts.pictures(labels := layouts.labels_of(36), 32)):
         layouts.put(Path("pictures", "train" if at < 24 else "val", f"class{labels[at]}", f"{at}.png"), pixels)
-    follow("tutorial-natural.md")
-    assert set(pd.read_csv("runs/bits/sweep.csv")["method"]) == {"du", "kdu"}
+    follow("tutorials/benchmark.md")
+    assert {"simclr", "kdu"} <= set(pd.read_csv("comparison/comparison.csv")["model"])
     assert pd.read_csv("predictions.csv")["label"][0].startswith("class")
