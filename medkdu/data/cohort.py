@@ -37,6 +37,7 @@ class Cohort:
         joined_source: That table, for messages.
         faults: Why rows were taken out. A plan is refused over them, unless the recipe skips bad rows.
         left_out: Each reason for which rows were taken out, with their number.
+        rows_left_out: The same, from before a row became several scans.
         dataset: The public data set whose layout it has.
     """
 
@@ -55,6 +56,7 @@ class Cohort:
     joined_columns: tuple[str, ...] = ()
     joined_source: str = ""
     left_out: tuple[tuple[str, int], ...] = ()
+    rows_left_out: tuple[tuple[str, int], ...] = ()
     dataset: str = ""
 
     def __len__(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from markupsafe import Markup
 
+from medkdu.data.seen import NO_SITE
 from medkdu.evaluation import details
 from medkdu.evaluation.jackknife import Units
 from medkdu.evaluation.model_ids import ModelId
@@ -26,7 +27,7 @@ class MeanMap:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The scans that were scored. Every array has a row for each."""
+    """The held-out scans that have a label. Every array has a row for each."""
 
     ids: np.ndarray
     sites: np.ndarray
@@ -42,6 +43,7 @@ class CohortFacts:
     Attributes:
         rows: Those of its table: one for each site and fold, and then the total.
         left_out: How many scans were left out, by reason. None in a run that did not count them.
+        rows_left_out: How many rows of the table were, where a row stands for several scans.
         datasets: The public data sets that it was recognised as.
         covariates: Their names.
     """
@@ -51,6 +53,7 @@ class CohortFacts:
     subjects: int
     sites: int
     left_out: dict[str, int] | None = None
+    rows_left_out: dict[str, int] = field(default_factory=dict)
     datasets: list[str] = field(default_factory=list)
     covariates: list[str] = field(default_factory=list)
 
@@ -70,6 +73,7 @@ class Content:
         pretraining: The cohort of `pretrain_data`.
         start: What `model.weights` were trained on, where all of that is on record.
         config, recipe: The run's recipe, and its text. A validation has none.
+        saved: What its model.json holds.
         views: Site -> a prepared scan, and two views of it.
         curves: Objective -> fit -> the loss of each epoch.
     """
@@ -82,6 +86,7 @@ class Content:
     start: CohortFacts | None = None
     config: Config | None = None
     recipe: str = ""
+    saved: Record | None = None
     views: dict[str, list[np.ndarray]] = field(default_factory=dict)
     curves: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     maps: dict[str, MeanMap] = field(default_factory=dict)
@@ -96,6 +101,12 @@ class Content:
     def has_a_mean(self) -> bool:
         """Whether the mean over the targets was scored."""
         return MEAN not in self.results["targets"] and bool(self.metrics(MEAN))
+
+    @property
+    def is_split_by_site(self) -> bool:
+        """Whether no site of a fixed split has both training and test scans."""
+        train, test = ({row["site"] for row in self.cohort.rows if row["fold"] == part} for part in ("train", "test"))
+        return bool(train) and train.isdisjoint(test) and NO_SITE not in train | test
 
     @property
     def cohort_rows(self) -> list[Record]:

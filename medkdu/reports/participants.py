@@ -35,12 +35,15 @@ def flow_boxes(content: Content) -> list[Box]:
     held_out = content.held_out
     training_only = content.cohort.scans - len(held_out.ids)
     if training_only:
-        boxes.append(Box(f"Never scored: {counted(training_only, 'scan')}", ["For training, or without labels"], True))
+        why = "For training, or without labels"
+        if "brain_age" in content.results:
+            why += ". Age is scored in controls alone."
+        boxes.append(Box(f"Not scored: {counted(training_only, 'scan')}", [why], aside=True))
     design = {
-        "sites": f"Held out by site, in {counted(len(set(held_out.folds)), 'fold')}",
-        "subjects": f"Held out by subject, in {counted(len(set(held_out.folds)), 'fold')}",
-        "split": "The test split",
-        "external": "Given to the saved model",
+        "sites": f"Held out by site, and scored in {counted(len(set(held_out.folds)), 'fold')}",
+        "subjects": f"Held out by subject, and scored in {counted(len(set(held_out.folds)), 'fold')}",
+        "split": "Scored in the test split",
+        "external": "Scored by the saved model",
     }
     size = f"{counted(len(held_out.ids), 'scan')} of {counted(len(set(held_out.subjects)), 'subject')}"
     boxes.append(Box(design[content.results["protocol"]], [size]))
@@ -55,8 +58,18 @@ def _up_to(cohort: CohortFacts, first: str, last: str) -> Iterator[Box]:
         yield Box(last, [size_of(cohort), "This run did not count what it left out."], begins=True)
         return
     left_out = sum(cohort.left_out.values())
-    yield Box(first, [counted(cohort.scans + left_out, "scan")], begins=True)
+    listed = [counted(cohort.scans + left_out, "scan")]
+    if cohort.rows_left_out:
+        yield Box(first, ["A table, whose rows stand for several scans"], begins=True)
+        yield _leaving(cohort.rows_left_out, "row")
+        yield Box("Found for the other rows", listed)
+    else:
+        yield Box(first, listed, begins=True)
     if left_out:
-        reasons = [f"{count:,}: {reason}" for reason, count in cohort.left_out.items()]
-        yield Box(f"Left out: {counted(left_out, 'scan')}", reasons, aside=True)
+        yield _leaving(cohort.left_out, "scan")
     yield Box(last, [size_of(cohort)])
+
+
+def _leaving(counts: dict[str, int], unit: str) -> Box:
+    reasons = [f"{count:,}: {reason}" for reason, count in counts.items()]
+    return Box(f"Left out: {counted(sum(counts.values()), unit)}", reasons, aside=True)

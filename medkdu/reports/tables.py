@@ -44,7 +44,8 @@ def _describe(column: pd.Series) -> str:
     if len(parts) > 6:
         parts = [f"{len(counts)} classes, of {counts.min()} to {counts.max()} each"]
     if column.dtype == float and present.nunique() > 2:
-        parts = [f"{present.mean():.3g} ± {present.std():.3g}"]
+        mean, spread = (f"{x:.3g}" if abs(x) < 999.5 else f"{x:.0f}" for x in (present.mean(), present.std()))
+        parts = [f"{mean} ± {spread}"]
     return ", ".join(parts + [f"{column.isna().sum()} missing"] * int(column.hasnans))
 
 

@@ -26,7 +26,9 @@ def write_cohorts(
     folder: Path, labelled: LabelledScans, pretraining: Cohort | None = None, seen: SeenHashes | None = None
 ) -> None:
     """`seen` is what the starting weights were trained on."""
-    rows = counts(labelled)
+    everyone = np.arange(len(labelled.cohort))
+    certain = [target.scored(everyone) for target in labelled.targets]  # a policy's guesses are no findings
+    rows = counts(LabelledScans(labelled.scans, certain, labelled.covariates, labelled.design))
     cohorts = {"scored": asdict(_facts(labelled.cohort, rows, list(labelled.covariates)))}
     if pretraining is not None:
         columns = _described_columns(pretraining, list(rows[0]["columns"]))
@@ -63,13 +65,24 @@ def _facts(cohort: Cohort, rows: list[dict], covariates: list[str]) -> CohortFac
     label = site_settings(cohort.data)[0]
     archive = archive_of(cohort.cells)
     datasets = [cohort.dataset, Path(label).stem if is_shipped(label) else "", archive.citation if archive else ""]
-    left_out: dict[str, int] = {}
-    for reason, count in cohort.left_out:
-        left_out[reason] = left_out.get(reason, 0) + count
     sites = len(set(cohort.sites) - {"", NO_SITE})
     return CohortFacts(
-        rows, len(cohort), len(set(cohort.subjects)), sites, left_out, [*filter(None, datasets)], covariates
+        rows,
+        len(cohort),
+        len(set(cohort.subjects)),
+        sites,
+        left_out=_by_reason(cohort.left_out),
+        rows_left_out=_by_reason(cohort.rows_left_out),
+        datasets=[*filter(None, datasets)],
+        covariates=covariates,
     )
+
+
+def _by_reason(exclusions: tuple[tuple[str, int], ...]) -> dict[str, int]:
+    totals: dict[str, int] = {}
+    for reason, count in exclusions:
+        totals[reason] = totals.get(reason, 0) + count
+    return totals
 
 
 def _described_columns(cohort: Cohort, names: list[str]) -> pd.DataFrame:

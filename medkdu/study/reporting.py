@@ -8,6 +8,7 @@ import pandas as pd
 from markupsafe import Markup
 
 from medkdu.data.features import Features
+from medkdu.data.spelling import header_key
 from medkdu.evaluation.records import Results
 from medkdu.evaluation.scores import Predictions
 from medkdu.files import inert, read_json, read_tensors, write_tensors
@@ -32,7 +33,9 @@ _MOST_SCANS_MAPPED = 2000
 
 def write_report(plan: Plan, run: RunFolder, results: Results, predictions: Predictions) -> None:
     start = plan.training.start
-    write_cohorts(run.path, plan, plan.pretrain.cohort if plan.pretrain else None, start.seen if start else None)
+    write_cohorts(
+        run.path, _with_every_age(plan), plan.pretrain.cohort if plan.pretrain else None, start.seen if start else None
+    )
     if plan.scans.has_images:
         views = _views(plan)
         write_tensors(run.path / _VIEWS, {"views": np.array(list(views.values()), np.float32)}, {"names": list(views)})
@@ -43,10 +46,26 @@ def write_report(plan: Plan, run: RunFolder, results: Results, predictions: Pred
     write_all(content_of(run, results, held_out_of(plan, predictions)), run.path)
 
 
+def _with_every_age(plan: Plan) -> LabelledScans:
+    """For brain age, the target holds the controls' ages alone."""
+    ages = plan.columns.ages
+    if ages is None:
+        return plan
+    targets = [replace(each, values=ages) if header_key(each.name) == "age" else each for each in plan.targets]
+    return LabelledScans(plan.scans, targets, plan.covariates, plan.design)
+
+
 def held_out_of(labelled: LabelledScans, predictions: Predictions) -> HeldOut:
+    """Scans without any label are left out, as they are from the stored predictions."""
+    rows = np.any([target.known for target in labelled.tested_targets], axis=0)
     tested = labelled.tested
+    targets = [target.scored(rows) for target in labelled.tested_targets]
+    kept = {
+        name: {model: [draws[0][rows]] for model, draws in models.items() if model.has_all_labels}
+        for name, models in predictions.items()
+    }
     return HeldOut(
-        tested.ids, tested.sites, tested.subjects, labelled.units.folds, labelled.tested_targets, predictions
+        tested.ids[rows], tested.sites[rows], tested.subjects[rows], labelled.units.folds[rows], targets, kept
     )
 
 
@@ -62,6 +81,7 @@ def content_of(run: RunFolder, results: Results, held_out: HeldOut) -> Content:
     return replace(
         content,
         config=config,
+        saved=read_json(run.model / "model.json") if (run.model / "model.json").exists() else None,
         recipe=run.recipe.read_text("utf-8") if run.recipe.exists() else "",
         views=_stored_views(run),
         curves=_curves(run, results),

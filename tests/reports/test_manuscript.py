@@ -33,11 +33,12 @@ def words_of(figure):
 
 @pytest.fixture(scope="module")
 def messy(tmp_path_factory):
-    """Two rows are bad, two have no age, and another cohort is pretrained on."""
+    """Two rows are bad, two have no age, one of those no label at all, and another cohort is pretrained on."""
     home = tmp_path_factory.mktemp("messy")
     with editing(write_cohort(home / "data")) as table:
         table.loc[[0, 13], "path"] = ["scans/lost.nii.gz", "scans/gone.nii.gz"]
         table.loc[[1, 2], "age"] = "n/a"
+        table.loc[1, "diagnosis"] = "n/a"
     healthy = write_cohort(home / "healthy", {"lake": (7, 0), "hill": (7, 0)}, prefix="h", seed=5)
     keys = {"prior__kind": "pca", "data__skip_bad": True, "train__epochs": 3, "train__lr": 0.002}
     run_tiny(home / "data", home / "run", pretrain_data__root=healthy, **keys)
@@ -92,7 +93,7 @@ def test_the_methods_state_this_runs_own_facts(messy):
         "resampled linearly to 8 × 8 × 8 voxels of 2 mm",
         "trained once with the Kernel Decoupled Uniformity loss [@dufumier2023], for 3 epochs in batches of 12",
         "learning rate 0.002",
-        "Whole sites were held out, in 3 folds",
+        "Whole sites were held out, and scored in 3 folds",
         f"PyTorch {read_json(messy / 'results.json')['versions']['torch']}",
     ]
     assert [fact for fact in facts if fact not in methods] == []

@@ -280,5 +280,6 @@ def _one_row_a_file(cohort: Cohort, matches: list[list[Path]]) -> Cohort:
         f"{(counts > 1).sum()} row(s) have several sessions or runs. Each scan is used, as the same subject and with "
         "that row's values. If those change between visits, give each a row, with a session column."
     )
-    cohort = replace(cohort, samples=cohort.samples.assign(id=ids, where=places))
+    renamed = cohort.samples.assign(id=ids, where=places)
+    cohort = replace(cohort, samples=renamed, left_out=(), rows_left_out=cohort.left_out)
     return cohort.take(cohort.ids.argsort()).warn(note)

@@ -178,6 +178,8 @@ def _of_the_embedding(content: Content) -> Iterator[_Sketch]:
     caution = ""
     if len(content.results["provenance"]["fits"]) > 1:
         caution = " This is the encoder of all folds, which was trained on these scans, so it is no held-out result."
+    if "choices" in content.results:
+        caution += " It is the base recipe's encoder, and no candidate's."
     sites = content.held_out.sites[rows]
     if len(set(sites)) > 1:
         yield _Sketch("embedding", f"{about}, by site.{caution}", embedding.by_group(plane, sites))

@@ -40,19 +40,27 @@ def _pretraining_cohort(content: Content) -> str:
     if cohort is None:
         return ""
     text = f"The encoder was pretrained on a separate cohort of {size_of(cohort)}{_source(cohort)}"
-    if cohort.left_out:
-        text += f", after {counted(sum(cohort.left_out.values()), 'scan')} had been left out"
-    return f"{text}. It shared no subject id or image with the held-out scans."
+    return f"{text}. {_exclusions(cohort)} It was checked for people and images in common with the held-out scans."
 
 
 def _exclusions(cohort: CohortFacts) -> str:
     if cohort.left_out is None:
         return "[AUTHOR: this run did not count the scans that it left out. Take them from its warnings.]"
-    if not cohort.left_out:
-        return "No listed scan was left out."
-    reasons = "; ".join(f"{plain(reason)}: {count:,}" for reason, count in cohort.left_out.items())
-    left_out = sum(cohort.left_out.values())
-    return f"Of the {cohort.scans + left_out:,} listed, it left out {left_out:,} ({reasons})."
+    sentences = []
+    if cohort.rows_left_out:
+        rows = counted(sum(cohort.rows_left_out.values()), "row")
+        sentences.append(f"It left out {rows} of the table, with all their scans ({_reasons(cohort.rows_left_out)}).")
+    if cohort.left_out:
+        count = sum(cohort.left_out.values())
+        listed = "scans of the other rows" if cohort.rows_left_out else "listed"
+        sentences.append(
+            f"Of the {cohort.scans + count:,} {listed}, it left out {count:,} ({_reasons(cohort.left_out)})."
+        )
+    return " ".join(sentences) or "No listed scan was left out."
+
+
+def _reasons(counts: dict[str, int]) -> str:
+    return "; ".join(f"{plain(reason)}: {count:,}" for reason, count in counts.items())
 
 
 def _missing(content: Content) -> str:
@@ -78,27 +86,31 @@ def _preprocessing(config: Config) -> str:
     if traits.is_volume:
         channels = f" ({joined(list(map(plain, image.channels)))})" if image.channels else ""
         return f"Each scan{channels} was, by itself, {joined(list(_volume_steps(image)))}."
-    size = " × ".join(map(str, image.shape))
-    step = "squeezed to" if traits.squeezed else "scaled and cut to its middle"
+    stored, size = (" × ".join(map(str, shape)) for shape in (image.stored, image.shape))
+    step = f"{'squeezed to' if traits.squeezed else 'scaled and cut to its middle'} {stored} pixels"
+    if stored != size:
+        step += f", of which the middle {size} were scored"
     bits = f" Each was given {image.bits} channels of random bits." if image.bits else ""
-    return f"Each image was {step} {size} pixels, and normalised by a fixed mean and standard deviation.{bits}"
+    return f"Each image was {step}, and normalised by a fixed mean and standard deviation.{bits}"
 
 
 def _volume_steps(image: Image) -> Iterator[str]:
-    if image.brain_mask or image.tissues:
-        yield f"stripped of any skull with deepbet{cite('deepbet')}"
-    if image.n4:
-        yield f"corrected for its bias field with N4{cite('n4')}"
     if image.is_registered:
         kind = "an affine" if image.registration == "affine" else "an affine and then a deformable"
         yield f"registered to the MNI152 2009 template{cite('mni152')} by {kind} transform"
-    if image.flatten_mm:
-        yield f"divided by its local tissue intensity over {image.flatten_mm:g} mm"
+    if image.n4:
+        yield f"corrected for its bias field with N4{cite('n4')}"
+    if image.brain_mask or image.tissues:
+        yield f"stripped of any skull with deepbet{cite('deepbet')}"
+    flattening = [f"divided by its local tissue intensity over {image.flatten_mm:g} mm"] if image.flatten_mm else []
     if image.tissues:
+        yield from flattening
         maps = "modulated tissue maps" if image.modulate else "tissue maps"
         yield f"split by intensity into {maps} ({', '.join(image.tissues)})"
     spacing = " × ".join(f"{size:g}" for size in (image.spacing if len(set(image.spacing)) > 1 else image.spacing[:1]))
     yield f"resampled linearly to {' × '.join(map(str, image.shape))} voxels of {spacing} mm"
+    if not image.tissues:
+        yield from flattening
     if image.smooth_mm:
         yield f"smoothed with a Gaussian of {image.smooth_mm:g} mm full width at half maximum"
     if image.normalise == "equalise":
@@ -110,10 +122,16 @@ def _volume_steps(image: Image) -> Iterator[str]:
 def _partition(content: Content) -> str:
     folds = counted(len(set(content.held_out.folds)), "fold")
     unseen = "Nothing that was fitted for a fold saw its held-out scans."
+    if any("adapted" in score["marks"] for score in content.results["scores"]):
+        unseen = (
+            "The scores marked as adapted used the held-out site's unlabelled scans to move its features. Nothing else "
+            "that was fitted for a fold saw its held-out scans."
+        )
+    labelled = counted(len(content.held_out.ids), "labelled scan")
     return {
-        "sites": f"Whole sites were held out, in {folds}. {unseen}",
-        "subjects": f"Whole subjects were held out, in {folds}. {unseen}",
-        "split": f"A fixed test split of {counted(len(content.held_out.ids), 'scan')} was held out from all fitting.",
+        "sites": f"Whole sites were held out, and scored in {folds}. {unseen}",
+        "subjects": f"Whole subjects were held out, and scored in {folds}. {unseen}",
+        "split": f"A fixed test split, with {labelled}, was held out from all fitting.",
         "external": "A saved model was applied as it was: nothing was fitted, calibrated or chosen on this cohort.",
     }[content.results["protocol"]]
 
@@ -128,6 +146,8 @@ def _external(content: Content) -> str:
         text = "Each site was scored by models that were fitted on the other sites."
     elif results["protocol"] == "external":
         text = "The cohort was checked for people, images and sites that the model had been trained on."
+    elif content.is_split_by_site:
+        text = "No site of the test split had scans in the training split."
     else:
         text = "No site was held out, so the scores do not speak of a new one."
     gaps = provenance.get("audit_gaps") or (provenance.get("start") or {}).get("gaps", ())

@@ -1,6 +1,7 @@
 """Sentences on how a run was scored, and on what it found, in Markdown."""
 
 from medkdu.evaluation.model_ids import BASELINES, ModelId, budget_name
+from medkdu.methods import METHODS
 from medkdu.reports import findings
 from medkdu.reports.content import Content
 from medkdu.reports.findings import METRIC_NAMES, joined
@@ -30,7 +31,7 @@ def score_facts(content: Content) -> dict[str, str]:
         "uncertainty": _uncertainty(content),
         "software": _software(content),
         "explanation": "Mean occlusion maps show where the model looks (figures/map-\\*)." if content.maps else "",
-        "imbalance": "Classes were neither resampled nor reweighted." if has_classes and content.config else "",
+        "imbalance": _imbalance(content) if has_classes else "",
         "heterogeneity": "tables/sites.csv has each site's own score, with its interval." if has_sites else "",
         "subgroups": "tables/groups.csv has the scores by sex and age band." if has_groups else "",
         "operating": "tables/operating-points.csv has sensitivity, specificity and predictive values."
@@ -39,7 +40,7 @@ def score_facts(content: Content) -> dict[str, str]:
         "performance": " ".join(
             [*map(plain, findings.opening(results, len(results["targets"]) > 2)), "scores.csv has every score."]
         ),
-        "failures": " ".join(map(plain, alerts)) or "No automatic check of the predictions at a site failed.",
+        "failures": " ".join(map(plain, alerts)) or "No automatic check of the leading model's predictions failed.",
         "flow": "figures/flow.svg shows the flow of scans and subjects.",
         "characteristics": "tables/cohort.csv describes the cohort by site and fold.",
         "model_files": "The run's folder model/ holds the whole model, and medkdu export writes it for other tools."
@@ -47,6 +48,14 @@ def score_facts(content: Content) -> dict[str, str]:
         else "",
         "updating": "The model was not updated after it was scored.",
     }
+
+
+def _imbalance(content: Content) -> str:
+    """A user's own probe or method may do either."""
+    config = content.config
+    if config is None or config.select or config.method not in METHODS or config.eval.probe not in ("linear", "svm"):
+        return ""
+    return "" if config.eval.probe_options else "Classes were neither resampled nor reweighted."
 
 
 def _baselines(content: Content) -> str:

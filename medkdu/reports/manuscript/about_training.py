@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from medkdu.evaluation.model_ids import STACK, ModelId
 from medkdu.methods import METHODS
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.training import Train
@@ -52,7 +51,7 @@ def training_facts(content: Content) -> dict[str, str]:
     facts = {
         "selection": " ".join(_selection(content, config)),
         "ensemble": _ensemble(content),
-        "inputs": _inputs(content, config),
+        "inputs": _inputs(content),
     }
     if not config.traits.has_images:
         return facts
@@ -109,7 +108,9 @@ def _training(content: Content, config: Config) -> Iterator[str]:
     method = METHODS.get(config.method)
     if method is None or method.augmented:
         views = method.views if method and method.views else train.views
-        transforms = [plain(_transform(name, options)) for entry in config.augment for name, options in entry.items()]
+        transforms = [
+            plain(_with_options(name, options)) for entry in config.augment for name, options in entry.items()
+        ]
         yield f"Each scan gave {counted(views, 'view')}, " + (
             f"by {joined(transforms)}." if transforms else "unaugmented."
         )
@@ -135,7 +136,7 @@ def _optimiser(train: Train) -> str:
     return f"{_OPTIMISERS[train.optimizer]} ({', '.join(settings)})"
 
 
-def _transform(name: str, options: Mapping[str, Any]) -> str:
+def _with_options(name: str, options: Mapping[str, Any]) -> str:
     arguments = ", ".join(f"{key} {_spoken(value)}" for key, value in options.items())
     return f"{name} ({arguments})" if arguments else name
 
@@ -177,6 +178,8 @@ def _selection(content: Content, config: Config) -> Iterator[str]:
         yield f"Inside each fold, {joined(list(map(plain, settings.residualise)))} were regressed out of the features."
     probes = {"linear": "a penalised linear model (logistic for classes, ridge for values)", "svm": "an SVM"}
     probe = probes.get(settings.probe, plain(settings.probe))
+    if settings.probe_options:
+        probe = plain(_with_options(settings.probe, settings.probe_options))
     tuned = ", whose penalty was chosen by validation inside the training scans" if settings.probe in probes else ""
     yield f"The features were read by {probe}{tuned}."
     if settings.finetune_epochs:
@@ -184,8 +187,12 @@ def _selection(content: Content, config: Config) -> Iterator[str]:
         yield f"The encoder was also fine-tuned, for {epochs} at a learning rate of {settings.finetune_lr:g}."
     candidates = content.results["provenance"].get("candidates")
     if candidates:
-        keys = joined(list(map(plain, config.select)))
-        yield f"One of {len(candidates)} candidates, which differed in {keys}, was chosen inside each fold."
+        yield (
+            f"That is the base recipe. The selected model was chosen, inside each fold, among {len(candidates)} "
+            f"candidates that changed it: {'; '.join(map(plain, candidates))}."
+        )
+        if "saved" in content.results["choices"]:
+            yield f"For the saved model, the choice fell on {plain(content.results['choices']['saved'])}."
     yield "[AUTHOR: say how the recipe's other settings were chosen, and whether held-out scores had been seen.]"
 
 
@@ -198,10 +205,10 @@ def _ensemble(content: Content) -> str:
     return f"The stack was a weighted sum of {names}, with weights fitted on inner folds of the training scans."
 
 
-def _inputs(content: Content, config: Config) -> str:
-    model = ModelId.parse(content.headline)
-    features = content.results["provenance"].get("columns", {}).get("features")
-    taken = ["the prepared image"] if config.traits.has_images else []
-    if features and (model.base in ("features", STACK.base) or not taken):
-        taken.append(f"{counted(len(features), 'column')} of the table")
-    return f"The saved model is {plain(findings.describe(content.headline, content.results))}, on {joined(taken)}."
+def _inputs(content: Content) -> str:
+    if content.saved is None:
+        return ""
+    names = [name for own in content.saved.get("inputs", {"": ["encoder"]}).values() for name in own]
+    tabular = {"columns": "the table's features", "demographics": "the covariates"}
+    taken = dict.fromkeys(tabular.get(name.partition("_")[0], "the prepared image") for name in names)
+    return f"The saved model is {plain(findings.saved_label(content.saved))}. It takes {joined(list(taken))}."

@@ -23,7 +23,10 @@ def all_tables(content: Content) -> dict[str, Table]:
             list(_comparisons(results)),
         ),
         "sites": Table("Each site's own score.", list(_by_site(results))),
-        "cohort": Table("The cohort, by site and fold. Numbers are mean ± standard deviation.", list(_cohort(content))),
+        "cohort": Table(
+            "The cohort. Numbers are mean ± standard deviation, and uncertain labels count as missing.",
+            list(_cohort(content)),
+        ),
         "confounds": Table(
             "How well the site, pooled, or one covariate, held out, predicts each target by itself.",
             [dict(confound) for confound in results["confounds"]],
