@@ -8,6 +8,8 @@ theme:
   font: false # no page asks another host for anything
   features: [content.code.copy, navigation.sections, navigation.footer]
 
+extra_css: [images/figures.css]
+
 markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
 
 validation:

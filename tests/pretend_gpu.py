@@ -214,6 +214,15 @@ class PretendGpu(TorchFunctionMode):
             return Transfer.apply(tensor, to_device)
 
 
+def computed(operator, args, kwargs):
+    """Some CPUs get a thin volume's gradient wrong in bf16. That fault is not the device's, so it is kept out."""
+    is_convolution = operator is torch.ops.aten.convolution_backward.default
+    if not (is_convolution and args[0].dtype == torch.bfloat16 and args[0].ndim == 5):
+        return operator(*args, **kwargs)
+    gradients = operator(*(tensor.float() for tensor in args[:3]), *args[3:], **kwargs)
+    return tuple(None if gradient is None else gradient.bfloat16() for gradient in gradients)
+
+
 class Operators(TorchDispatchMode):
     """Sees what the function mode cannot: the backward pass, and the inside of torch's own functions."""
 
@@ -234,7 +243,7 @@ class Operators(TorchDispatchMode):
             if not operator.is_view and "empty" not in operator.__name__:
                 gpu.launches[operator.__name__] += 1
             with self._generator_for(operator):
-                result = operator(*args, **kwargs)
+                result = computed(operator, args, kwargs)
             inputs = {id(storage_of(tensor)) for tensor in given}
             mark([tensor for tensor in tensors_in(result) if id(storage_of(tensor)) not in inputs])
             return result

@@ -170,7 +170,7 @@ def _top_half(image, truth):
         (_ball, "no T1-weighted brain|fit to the template"),
         (_upside_down, "header's orientation"),
         (_back_to_front, "header's orientation is wrong"),
-        (_in_metres, "too small for a brain"),
+        (_in_metres, "Correct the header's unit"),
         (_grey_matter, "tissue map, such as CAT12's"),
         (_white_matter, "tissue map, such as CAT12's"),
         (_t2, "no T1-weighted brain"),

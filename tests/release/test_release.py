@@ -72,7 +72,10 @@ def test_every_recipe_and_key_loads_and_a_stored_recipe_keeps_its_values(release
     path = released / "finished/config.yaml"
     stored = dict(flatten(yaml.safe_load(path.read_text())))
     assert len(stored) > 100
-    assert stored.items() <= dict(flatten(load_recipe(path).model_dump(mode="json"))).items()
+    now = dict(flatten(load_recipe(path).model_dump(mode="json")))
+    for before, after in zip(stored.pop("eval.targets"), now["eval.targets"], strict=True):
+        assert before.items() <= after.items()
+    assert stored.items() <= now.items()
 
 
 def test_a_finished_run_is_shown_as_it_is_with_a_warning(released, copy_of, capsys):

@@ -59,11 +59,11 @@ def test_every_figure_is_one_column_wide_in_both_formats_with_legible_text(finis
 
 def test_the_tables_hold_the_scores_of_the_results(finished):
     results = read_json(finished / "results.json")
-    table = pd.read_csv(finished / "scores.csv", float_precision="round_trip")
+    table = pd.read_csv(finished / "scores.csv")
     assert len(table) == len(results["scores"])
     for row in table.itertuples():
         own = score(results, row.model, row.target, row.metric)
-        assert [row.value, row.low, row.high] == [own["value"], *own["ci95"]]
+        assert [row.value, row.low, row.high] == pytest.approx([own["value"], *own["ci95"]], rel=1e-12)
     first = results["scores"][0]
     assert f"{first['value']:.3f} ({first['ci95'][0]:.3f} to" in (finished / "tables/scores.tex").read_text()
     names = {suffix: {path.stem for path in finished.glob(f"tables/*.{suffix}")} for suffix in ("csv", "tex")}

@@ -52,7 +52,7 @@ def test_another_target_label_or_read_out_trains_nothing(study, root, finished, 
     reused = study("reused", keys, reuse=old)
     assert (steps, snapshot(old)) == ({}, before)
     shutil.rmtree(old)
-    assert "data:image" in (reused / "report.html").read_text().partition("<h2>Training")[2].partition("<h2>")[0]
+    assert (reused / "figures/training.svg").exists()
     assert_same_results(reused, study("fresh", keys))
     assert steps["Contrastive"] > 0
 

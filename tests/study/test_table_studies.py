@@ -202,11 +202,14 @@ def test_a_row_that_the_model_cannot_trust_is_flagged_or_left_out(tmp_path):
     volumes = list(new.filter(like="volume"))
     new.loc[1, volumes] /= 1000
     new.loc[2, "age"] = None
-    new.loc[3, "sex"] = "female"
+    new.loc[0, "sex"] = {"F": "female", "M": "male"}[new.loc[0, "sex"]]
+    new.loc[3, "sex"] = "other"
     new.loc[4, "volume_1"] = "failed"
-    flags = medkdu.predict(tmp_path / "run", new, skip_bad=True)["flag"]
+    predicted = medkdu.predict(tmp_path / "run", new, skip_bad=True)
+    assert predicted["diagnosis"][0] == pytest.approx(medkdu.predict(tmp_path / "run", cohort(seed=1))["diagnosis"][0])
+    flags = predicted["flag"]
     assert flags[0] == ""
-    for flag, words in zip(flags[1:], ["outside the range", "no age", '"female" in column', '"failed"'], strict=True):
+    for flag, words in zip(flags[1:], ["outside the range", "no age", '"other" in column', '"failed"'], strict=True):
         assert words in flag
     with pytest.raises(InputError, match="volume_3"):
         medkdu.predict(tmp_path / "run", new.drop(columns="volume_3"))
