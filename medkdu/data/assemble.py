@@ -141,12 +141,15 @@ def name_sites(cohort: Cohort, label: str) -> Cohort:
 
 def doubts_about_sites(sites: Sequence[str], site_file: SiteFile, label: str) -> Iterator[str]:
     """Yield a warning for sites that may be one hospital. A site file vouches for its spellings."""
-    for a, b in [] if site_file.sites else alike_sites.misspelt(sites):
+    misspelt = [] if site_file.sites else alike_sites.misspelt(sites)
+    for a, b in misspelt:
         yield (
             f'The sites "{a}" and "{b}" are spelled alike. If they are one hospital it leaks across folds: '
             "correct the table, or give an alias in a site file."
         )
-    for names in [] if is_shipped(label) else alike_sites.samples_of_one_place(sites):
+    if is_shipped(label):
+        return
+    for names in alike_sites.samples_of_one_place(sites):
         if len({site_file.folds.get(name, name) for name in names}) > 1:
             yield (
                 f"The sites {listing(names)} may be one hospital, which would leak across folds. If so, keep one in a "

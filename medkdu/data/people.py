@@ -93,7 +93,12 @@ def _could_be_one_each(cohort: Cohort, people: pd.Series) -> bool:
 
 def _without_ending(subjects: pd.Series, ending: re.Pattern[str], most_visits: int) -> pd.Series | None:
     """Return None if that joins nobody, or so many that the ending must number the people of a site."""
-    people = each(subjects, lambda name: match[1] if (match := ending.fullmatch(name)) else name)
+
+    def person(subject: str) -> str:
+        match = ending.fullmatch(subject)
+        return match[1] if match else subject
+
+    people = each(subjects, person)
     return people if people.nunique() < subjects.nunique() <= most_visits * people.nunique() else None
 
 

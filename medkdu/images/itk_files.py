@@ -71,18 +71,29 @@ def read_itk_file(path: Path) -> tuple[np.ndarray, np.ndarray, bool]:
 def _require_all_values(path: Path, values: np.ndarray) -> None:
     """Where a GIPL or VTK file is cut short, SimpleITK says nothing, and leaves in the array what memory held."""
     name = path.name.lower()
+    is_whole = True
     if name.endswith((".gipl", ".gipl.gz")):
-        with (gzip.open if name.endswith(".gz") else open)(path, "rb") as file, suppress(EOFError, OSError, zlib.error):
-            if len(file.read(_GIPL_HEADER_BYTES + values.nbytes)) == _GIPL_HEADER_BYTES + values.nbytes:
-                return
+        is_whole = _is_whole_gipl(path, values)
     elif name.endswith(".vtk"):
-        header, *body = re.split(rb"(?m)^(?:LOOKUP_TABLE|VECTORS|COLOR_SCALARS).*\n", path.read_bytes(), maxsplit=1)
-        stored = b"".join(body)
-        if (len(stored.split()) >= values.size) if b"\nASCII" in header else (len(stored) >= values.nbytes):
-            return
-    else:
-        return
-    raise InputError(f"{path}: it is shorter than its header claims. Export or copy it again.")
+        is_whole = _is_whole_vtk(path, values)
+    if not is_whole:
+        raise InputError(f"{path}: it is shorter than its header claims. Export or copy it again.")
+
+
+def _is_whole_gipl(path: Path, values: np.ndarray) -> bool:
+    needed = _GIPL_HEADER_BYTES + values.nbytes
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as file, suppress(EOFError, OSError, zlib.error):
+        return len(file.read(needed)) == needed
+    return False
+
+
+def _is_whole_vtk(path: Path, values: np.ndarray) -> bool:
+    header, *body = re.split(rb"(?m)^(?:LOOKUP_TABLE|VECTORS|COLOR_SCALARS).*\n", path.read_bytes(), maxsplit=1)
+    stored = b"".join(body)
+    if b"\nASCII" in header:
+        return len(stored.split()) >= values.size
+    return len(stored) >= values.nbytes
 
 
 @contextmanager
@@ -104,8 +115,9 @@ def _opened(path: Path) -> Iterator[Any]:
     reader = sitk.ImageFileReader()
     reader.SetImageIO(next(name for suffix, name in _READERS.items() if path.name.lower().endswith(suffix)))
     reader.SetFileName(str(path))
+    locale_guard = _locale_kept() if path.suffix.lower() == ".vtk" else nullcontext()
     try:
-        with no_native_output, _locale_kept() if path.suffix.lower() == ".vtk" else nullcontext():
+        with no_native_output, locale_guard:
             reader.ReadImageInformation()
             limits.check_image(path, (*reader.GetSize(), reader.GetNumberOfComponents()), limits.VOXELS)
             yield reader

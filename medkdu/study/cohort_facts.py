@@ -50,11 +50,14 @@ def read_cohorts(folder: Path, results: Results, held_out: HeldOut) -> dict[str,
 def _from_hashes(seen: SeenHashes) -> CohortFacts:
     """A stored encoder keeps only hashes of its images, people and sites, which can be counted."""
     cohorts = [cohort for cohort in seen.cohorts if len(cohort.images)]  # the others are a prior's
-    scans, subjects, sites = (
-        len(np.unique(np.concatenate([getattr(cohort, name) for cohort in cohorts])))
-        for name in ("images", "people_by_study", "sites")
-    )
-    return _only_counted(scans, subjects if seen.knows_people else 0, sites)
+    scans = _count_distinct([cohort.images for cohort in cohorts])
+    subjects = _count_distinct([cohort.people_by_study for cohort in cohorts]) if seen.knows_people else 0
+    sites = _count_distinct([cohort.sites for cohort in cohorts])
+    return _only_counted(scans, subjects, sites)
+
+
+def _count_distinct(hashes: list[np.ndarray]) -> int:
+    return len(np.unique(np.concatenate(hashes)))
 
 
 def _only_counted(scans: int, subjects: int, sites: int) -> CohortFacts:

@@ -32,10 +32,9 @@ _MOST_SCANS_MAPPED = 2000
 
 
 def write_report(plan: Plan, run: RunFolder, results: Results, predictions: Predictions) -> None:
-    start = plan.training.start
-    write_cohorts(
-        run.path, _with_every_age(plan), plan.pretrain.cohort if plan.pretrain else None, start.seen if start else None
-    )
+    pretraining = plan.pretrain.cohort if plan.pretrain else None
+    seen_by_start = plan.training.start.seen if plan.training.start else None
+    write_cohorts(run.path, _with_every_age(plan), pretraining, seen_by_start)
     if plan.scans.has_images:
         views = _views(plan)
         write_tensors(run.path / _VIEWS, {"views": np.array(list(views.values()), np.float32)}, {"names": list(views)})
@@ -129,9 +128,13 @@ def _curves(run: RunFolder, results: Results) -> dict[str, dict[str, list[float]
     curves: dict[str, dict[str, list[float]]] = {}
     for fit in results["provenance"]["fits"]:
         for folder in sorted(run.fit(fit["name"]).glob("*/")):
-            history = [] if folder.name.startswith("finetune") else read_log(folder)
+            if folder.name.startswith("finetune"):
+                continue
+            history = read_log(folder)
+            if not history:
+                continue
             columns = PRIORS[folder.name].curves if folder.name in PRIORS else ("loss",)
-            for column in columns if history else ():
+            for column in columns:
                 title = folder.name if column == "loss" else f"{folder.name} {column}"
                 curves.setdefault(title, {})[fit["name"]] = [row[column] for row in history]
     return curves
@@ -140,9 +143,12 @@ def _curves(run: RunFolder, results: Results) -> dict[str, dict[str, list[float]
 def _embedding(run: RunFolder, results: Results, held_out: HeldOut) -> Embedding | None:
     """The ids of stored predictions are as a CSV file holds them."""
     fits = results["provenance"]["fits"]
-    if not (fits and (run.fit(fits[-1]["name"]) / EMBEDDING).exists()):
+    if not fits:
         return None
-    features = Features.load(run.fit(fits[-1]["name"]) / EMBEDDING)
+    path = run.fit(fits[-1]["name"]) / EMBEDDING
+    if not path.exists():
+        return None
+    features = Features.load(path)
     rows = np.arange(0, len(held_out.ids), math.ceil(len(held_out.ids) / _MOST_SCANS_MAPPED))
     positions = pd.Series(range(len(features.ids)), list(map(inert, features.ids)))
     chosen = positions[list(map(inert, held_out.ids[rows].tolist()))].to_numpy()

@@ -227,7 +227,8 @@ def _refuse_odd_names(cohort: Cohort, files: list[Path]) -> None:
     ((usual, count),) = Counter(scheme for fitting in schemes for scheme in fitting).most_common(1)
     if count < 0.9 * len(schemes):
         return
-    example = files[[usual in fitting for fitting in schemes].index(True)].relative_to(cohort.data.folder)
+    usual_file = next(file for file, fitting in zip(files, schemes, strict=True) if usual in fitting)
+    example = usual_file.relative_to(cohort.data.folder)
     remedy = "If it is the right scan, rename it or add a path column."
     problems = [
         ([where], f"{where}: only {file} matches, and it is not named as {example} and the rest are. {remedy}")

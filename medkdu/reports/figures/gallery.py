@@ -25,13 +25,10 @@ _DOTS_AN_INCH = 300
 
 @dataclass(frozen=True)
 class Drawing:
-    """`inches` is its height."""
-
     name: str
     caption: str
     svg: bytes
     pdf: bytes
-    inches: float
 
     @property
     def uri(self) -> str:
@@ -68,7 +65,7 @@ def _finished(sketch: _Sketch, content: Content) -> Drawing:
     models = findings.glossary([score["model"] for score in sketch.scores], content.results)
     caption = f"{sketch.caption} {models}".strip()
     svg, pdf = (canvas.saved(sketch.figure, kind, _DOTS_AN_INCH) for kind in ("svg", "pdf"))
-    return Drawing(sketch.name, caption, svg, pdf, sketch.figure.get_figheight())
+    return Drawing(sketch.name, caption, svg, pdf)
 
 
 def _sketches(content: Content) -> Iterator[_Sketch]:
@@ -104,7 +101,7 @@ def _across_targets(content: Content) -> Iterator[_Sketch]:
         of_models = [[row[mean["model"]] for row in rows] for mean in scores.strongest(means, len(names))]
         shown = [max(own, key=lambda score: len(score["marks"])) for own in of_models]
         caption = f"Held-out {METRIC_NAMES[metric]} for each target, with 95% intervals.{_only(shown, means)}"
-        yield _Sketch(f"targets-{metric}", caption, scores.by_target(names, of_models), shown)
+        yield _Sketch(f"targets-{metric}", caption, scores.by_target(names, shown, of_models), shown)
 
 
 def _only(shown: Sequence[Score], every: Sequence[Score]) -> str:

@@ -43,12 +43,11 @@ def by_site(scores: Sequence[Score]) -> Figure:
     return figure
 
 
-def by_target(targets: Sequence[str], of_models: Sequence[Sequence[Score]]) -> Figure:
-    """`of_models` has, for each model, its score of each target."""
+def by_target(targets: Sequence[str], models: Sequence[Score], of_models: Sequence[Sequence[Score]]) -> Figure:
+    """For each model, `models` has the score that names it in the legend, and `of_models` its score of each target."""
     values = [[score["value"] for score in scores] for scores in of_models]
     limits = [[score["ci95"] for score in scores] for scores in of_models]
-    most_marked = [max(scores, key=lambda score: len(score["marks"])) for scores in of_models]
-    return _grouped(targets, most_marked, values, limits)[0]
+    return _grouped(targets, models, values, limits)[0]
 
 
 def by_labels(rows: Mapping[str, Mapping[float, Score]], labelled: Mapping[str, Sequence[int]]) -> Figure:

@@ -1,7 +1,7 @@
 """Guesses which columns say who, where and which file, where medkdu would not find them by their headers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import pandas as pd
@@ -39,12 +39,15 @@ def guess_columns(root: Path, cells: pd.DataFrame, known: dict[str, str]) -> dic
             columns[role] = names
 
     if not taken("site"):
-        offer("site", (name for name in _matching(cells, _SITE) if _could_be_sites(cells[name])))
+        offer("site", (name for name in matching_headers(cells, _SITE) if _could_be_sites(cells[name])))
     if not taken("path"):
         finder = FileFinder(root)
-        offer("path", (name for name in _matching(cells, _PATH) if _lists_files(finder, cells[name])))
+        offer("path", (name for name in matching_headers(cells, _PATH) if _lists_files(finder, cells[name])))
     if taken("subject") in (None, taken("id")):
-        offer("subject", (name for name in _matching(cells, [NAMES_PEOPLE.pattern]) if _could_be_people(cells[name])))
+        offer(
+            "subject",
+            (name for name in matching_headers(cells, [NAMES_PEOPLE.pattern]) if _could_be_people(cells[name])),
+        )
 
     free = cells.drop(columns=[name for name in cells if name in map(taken, ROLES)])
     if not taken("subject") and not taken("id"):
@@ -54,15 +57,16 @@ def guess_columns(root: Path, cells: pd.DataFrame, known: dict[str, str]) -> dic
 
     naming = [name for name in (*map(taken, ("subject", "study", "session")), find_column(cells, "run")) if name]
     if naming and not taken("id") and cells.duplicated(naming).any():
-        visits = [name for name in _matching(free, _SESSION) if not cells.duplicated([*naming, name]).any()]
+        visits = [name for name in matching_headers(free, _SESSION) if not cells.duplicated([*naming, name]).any()]
         offer("id", (name for name in free if looks_like_an_id(name) and cells[name].is_unique))
         if not taken("id") and not taken("session"):
             offer("session", visits)
     return columns
 
 
-def _matching(cells: pd.DataFrame, patterns: Iterable[str]) -> list[str]:
-    names = [name for pattern in patterns for name in cells if re.fullmatch(pattern, header_key(name))]
+def matching_headers(headers: Collection[str], patterns: Iterable[str]) -> list[str]:
+    """Return the headers that fit a pattern, those of an earlier pattern first."""
+    names = [name for pattern in patterns for name in headers if re.fullmatch(pattern, header_key(name))]
     return list(dict.fromkeys(names))
 
 

@@ -125,9 +125,10 @@ def _find_tables(data: Data) -> list[Path]:
 
 def _with_cells(root: Path, paths: list[Path]) -> Guess:
     guess = Guess(root, table=paths[0] if len(paths) == 1 else None)
-    guess.archive = archive_of(tables.read_cells(paths[0]))
+    headers = list(tables.read_cells(paths[0]))
+    guess.archive = archive_of(headers)
     if guess.archive:
-        guess.keys = _keys_of(guess.archive, paths[0])
+        guess.keys = _keys_of(guess.archive, paths[0], headers)
     data = Data(root=root, **guess.keys)
     whole = [read_whole_table("data", data, path).cells for path in paths]
     guess.cells = pd.concat(whole, ignore_index=True).fillna("")
@@ -135,7 +136,7 @@ def _with_cells(root: Path, paths: list[Path]) -> Guess:
     return guess
 
 
-def _keys_of(archive: Archive, table: Path) -> dict[str, Any]:
+def _keys_of(archive: Archive, table: Path, headers: list[str]) -> dict[str, Any]:
     """Leave out what does not fit, as where the user has added a site column or chosen other files."""
     keys = dict(archive.data)
     beside = visible(table.parent, tables.SUFFIXES)
@@ -143,7 +144,7 @@ def _keys_of(archive: Archive, table: Path) -> dict[str, Any]:
     joins = [path for ending in archive.joins for stem, path in stems.items() if stem.endswith(ending)]
     if joins:
         keys["join"] = joins
-    if tables.find_column(tables.read_cells(table), *tables.ROLES["site"]):
+    if tables.find_column(headers, *tables.ROLES["site"]):
         keys.pop("extract", None)
     return keys
 

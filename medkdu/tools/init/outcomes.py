@@ -12,7 +12,7 @@ from medkdu.data.spelling import as_number, header_key, is_sex
 from medkdu.data.tables import find_column
 from medkdu.data.values import means_control, means_missing, one_word_a_meaning, typed
 from medkdu.errors import ProblemsError, listing
-from medkdu.tools.init.columns import present_values
+from medkdu.tools.init.columns import matching_headers, present_values
 
 # Best first.
 _OUTCOMES = (
@@ -40,8 +40,10 @@ class TargetGuess:
 def guess_targets(cells: pd.DataFrame, has_findings: bool) -> list[TargetGuess]:
     """Take the first column that is named like an outcome, or else the findings, or else age and sex."""
     varying = [name for name in cells if present_values(cells[name]).nunique() > 1]
-    for name in (name for pattern in _OUTCOMES for name in varying if re.fullmatch(pattern, header_key(name))):
-        return _listed_in(cells[name]) or [_described(cells[name])]
+    outcomes = matching_headers(varying, _OUTCOMES)
+    if outcomes:
+        column = cells[outcomes[0]]
+        return _listed_in(column) or [_described(column)]
     names = _commonest_findings(cells[varying]) if has_findings else []
     return [_described(cells[name]) for name in names or _age_and_sex(varying)]
 
