@@ -72,3 +72,13 @@ def refuse_rows(kind: str, found: Iterable[tuple[Iterable[str], str]]) -> None:
     """As `refuse`, for faults that leaving some rows out would cure. Each is those rows, and a message."""
     if problems := [Problem(kind, text, tuple(rows)) for rows, text in found]:
         raise ProblemsError(problems)
+
+
+def with_private(warning: str, details: str) -> str:
+    """Add ids or paths to a warning. They go on a second line, which only the terminal and check.html show."""
+    return f"{warning}\n  {details}"
+
+
+def shareable(warning: str) -> str:
+    """Return a warning without what `with_private` added."""
+    return warning.partition("\n")[0]
