@@ -26,6 +26,9 @@ exclude:
     values: [fail]
     reason: They failed visual quality control.
 
+# Sites with names as alike as UM_1 and UM_2 are held out together. These are hospitals of their own.
+separate: [north, south]
+
 # A fixed fold for every site. Without it, eval.folds decides.
 folds:
   north: 0

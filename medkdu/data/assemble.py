@@ -1,16 +1,15 @@
 """Builds a `Cohort` from tables: finds the columns, applies the site file, and checks the rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from medkdu.data import alike_sites
 from medkdu.data.cohort import Cohort
 from medkdu.data.completing import completed
 from medkdu.data.people import NAMES_PEOPLE, doubts_about_people, looks_like_an_id, with_rescans_as_one
 from medkdu.data.sessions import with_sessions
-from medkdu.data.sites import SiteFile, canonical_names, is_shipped, load_site_file, recognise
+from medkdu.data.sites import SiteFile, canonical_names, load_site_file, recognise
 from medkdu.data.spelling import header_key, is_missing, site_key, tidy, usual_spellings, value_key
 from medkdu.data.tables import ROLES, Table, each, find_column, need_column, read_with_notes
 from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
@@ -136,25 +135,7 @@ def name_sites(cohort: Cohort, label: str) -> Cohort:
         ),
     )
     samples["site"] = sites
-    return cohort.warn(*doubts_about_sites(sites, cohort.site_file, label))
-
-
-def doubts_about_sites(sites: Sequence[str], site_file: SiteFile, label: str) -> Iterator[str]:
-    """Yield a warning for sites that may be one hospital. A site file vouches for its spellings."""
-    misspelt = [] if site_file.sites else alike_sites.misspelt(sites)
-    for a, b in misspelt:
-        yield (
-            f'The sites "{a}" and "{b}" are spelled alike. If they are one hospital it leaks across folds: '
-            "correct the table, or give an alias in a site file."
-        )
-    if is_shipped(label):
-        return
-    for names in alike_sites.samples_of_one_place(sites):
-        if len({site_file.folds.get(name, name) for name in names}) > 1:
-            yield (
-                f"The sites {listing(names)} may be one hospital, which would leak across folds. If so, keep one in a "
-                f'site file and give the others as its spellings: "{names[0]}": ["{names[1]}"].'
-            )
+    return cohort
 
 
 def _check_ids(cohort: Cohort) -> Cohort:

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from medkdu.data.alike_sites import hospitals_of
 from medkdu.data.channels import Files
 from medkdu.data.sites import SiteFile
 from medkdu.data.tables import find_column, need_column, unify
@@ -73,6 +74,11 @@ class Cohort:
     @cached_property
     def sites(self) -> np.ndarray:
         return self.samples["site"].to_numpy(str)
+
+    @cached_property
+    def hospitals(self) -> np.ndarray:
+        """Each scan's site, with one name for the sites that may be one hospital."""
+        return self.samples["site"].map(hospitals_of(self.samples["site"].unique(), self.site_file)).to_numpy(str)
 
     @property
     def unlabelled(self) -> np.ndarray:

@@ -26,6 +26,7 @@ class SiteFile(Section):
     sites: Groups = Field(default_factory=dict)
     values: dict[str, Groups] = Field(default_factory=dict)
     exclude: tuple[Exclusion, ...] = ()
+    separate: Spellings = ()
     folds: dict[str, int] = Field(default_factory=dict)
 
     @model_validator(mode="after")

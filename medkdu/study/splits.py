@@ -21,7 +21,7 @@ _FOLDS_FOR_WEIGHING = 3
 class Split:
     """The rows that a model is fitted on and those that it is scored on, as masks over the cohort.
 
-    The saved model's `fold` is -1. `part` numbers the inner splits of a fold.
+    The saved model's `fold` is -1. `part` numbers the inner splits of a fold. `hospitals` are the cohort's.
     """
 
     fold: int
@@ -30,6 +30,12 @@ class Split:
     sites: np.ndarray
     subjects: np.ndarray
     part: int | None = None
+    hospitals: np.ndarray | None = None
+
+    @property
+    def whole_sites(self) -> np.ndarray:
+        """The sites that inner folds hold out: those that may be one hospital have one name."""
+        return self.sites if self.hospitals is None else self.hospitals
 
     @property
     def name(self) -> str:
@@ -42,7 +48,7 @@ class Split:
     def inner(self, count: int = INNER_FOLDS) -> list["Split"]:
         """Return splits of the training rows alone, to choose and calibrate by."""
         splits = []
-        masks = inner_folds(self.sites[self.train], self.subjects[self.train], count)
+        masks = inner_folds(self.whole_sites[self.train], self.subjects[self.train], count)
         for part, among_training_rows in enumerate(masks):
             held_out = np.zeros(len(self.train), bool)
             held_out[self.train] = among_training_rows
@@ -181,7 +187,9 @@ def _site_folds(config: Config, cohort: Cohort) -> tuple[Cohort, dict[str, int]]
             f'{cohort.source}: every scan is from the single site "{sites[0]}", and leaving a site out needs at '
             "least two. Add another, name a scanner column with data.columns.site, or set eval.protocol=subjects."
         )
-    _refuse_crossing(cohort, "site")
+    hospitals = dict(zip(cohort.sites.tolist(), cohort.hospitals.tolist(), strict=True))
+    cohort = _with_note_on_hospitals(cohort, hospitals)
+    _refuse_crossing(replace(cohort, samples=cohort.samples.assign(site=cohort.hospitals)), "site")
     if fixed and wanted != "site":
         count = len({fixed[site] for site in sites})
         if count < 2 or wanted not in (None, count):
@@ -190,10 +198,26 @@ def _site_folds(config: Config, cohort: Cohort) -> tuple[Cohort, dict[str, int]]
                 "Set eval.folds=null to use its folds, which must be two or more, or eval.folds=site."
             )
         return cohort, {site: fixed[site] for site in sites}
-    k = wanted if isinstance(wanted, int) else None
-    if k and k > len(sites):
-        cohort = cohort.warn(f"eval.folds is {k}, and there are only {len(sites)} sites, so each is one fold.")
-    return cohort, assign_folds(cohort.sites, k)
+    folds = assign_folds(cohort.hospitals, wanted if isinstance(wanted, int) else None)
+    if isinstance(wanted, int) and wanted > len(folds):
+        cohort = cohort.warn(f"eval.folds is {wanted}, and there are only {len(folds)} sites, so each is one fold.")
+    return cohort, {site: folds[hospitals[site]] for site in sites}
+
+
+def _with_note_on_hospitals(cohort: Cohort, hospitals: dict[str, str]) -> Cohort:
+    sets: dict[str, list[str]] = {}
+    for site, hospital in sorted(hospitals.items()):
+        sets.setdefault(hospital, []).append(site)
+    joined = listing(" = ".join(sites) for sites in sets.values() if len(sites) > 1)
+    remedy = "List any that is a hospital of its own under `separate:` in a site file (data.sites)."
+    if len(sets) == 1:
+        raise InputError(
+            f"{cohort.source}: its sites may all be one hospital ({joined}), and leaving one out needs at least two. "
+            f"{remedy} If they are one, set eval.protocol=subjects."
+        )
+    if not joined:
+        return cohort
+    return cohort.warn(f"Sites that may be one hospital are held out together: {joined}. {remedy}")
 
 
 def _split_folds(config: Config, cohort: Cohort) -> tuple[Cohort, dict[str, int]]:

@@ -1,7 +1,7 @@
 """One person or hospital under two names, and one number in two people's paths."""
 
 import pytest
-from support import editing, plan_tiny, write_cohort
+from support import editing, plan_tiny
 
 from medkdu import InputError
 
@@ -97,22 +97,6 @@ def test_a_column_that_repeats_as_a_person_would_is_named_with_a_remedy_that_wor
     mended = plan_tiny(root, data__columns__subject=header, data__columns__id="participant_id")
     assert len(set(mended.cohort.subjects)) == 34
     assert not warned(mended, "repeats")
-
-
-@pytest.mark.parametrize(
-    ("names", "is_doubtful"),
-    [
-        (("LAKE_1", "LAKE_2", "HILL"), True),
-        (("CMU_a", "CMU_b", "NYU"), True),
-        (("Oslo", "Oslo 3T", "Bergen"), True),
-        (("KKI_32ch", "KKI_8ch", "NYU"), True),
-        (("site1", "site2", "site3"), False),
-        (("Centre A", "Centre B", "Centre C"), False),
-    ],
-)
-def test_two_samples_of_one_hospital_are_named(tmp_path, names, is_doubtful):
-    plan = plan_tiny(write_cohort(tmp_path / "data", dict.fromkeys(names, (6, 6))))
-    assert warned(plan, "may be one hospital", *names[:2]) == is_doubtful
 
 
 def test_a_clean_table_gets_no_such_warning(clean_root):

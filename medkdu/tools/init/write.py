@@ -1,12 +1,15 @@
 """Writes the guesses down as a commented recipe and site file."""
 
 import json
+from collections import Counter
 from importlib.resources import files
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
 from medkdu.completion import schema_file
+from medkdu.data.alike_sites import hospitals_of
+from medkdu.data.sites import SiteFile
 from medkdu.data.spelling import site_key, usual_spellings
 from medkdu.errors import InputError, listing
 from medkdu.files import require_new, write_text
@@ -28,10 +31,13 @@ def init(folder: Path, table: Path | None, out: Path) -> str:
 
     guess = guess_folder(root, table.resolve() if table else None)
     sites = sorted(usual_spellings(guess.sites, site_key).values())
+    hospitals = hospitals_of(sites, SiteFile())
+    sizes = Counter(hospitals.values())
     context = {
         "guess": guess,
         "schema": schema_file().as_uri(),
         "sites": sites,
+        "alike": [site for site in sites if sizes[hospitals[site]] > 1],
         "grid": small_grid(guess.scans) if guess.traits.is_volume and not guess.has_heads else None,
         "arrays": any(path.suffix.lower() == ".npy" for path in guess.scans),
     }
