@@ -1,6 +1,6 @@
 """Do the 95% intervals cover, and how often is a difference found where there is none? All data are simulated.
 
-    python benchmarks/coverage.py [--studies N] [--seed N] [--out CSV]
+    python benchmarks/coverage.py [--studies N] [--unequal] [--seed N] [--out CSV]
 
 Every scenario is run in every design under every protocol. The rates are among the intervals that are shown.
 """
@@ -31,6 +31,7 @@ DESIGNS = {
     "2 × 12": [12] * 2,
     "2 × 300": [300] * 2,
     "60, 40, 20": [60, 40, 20],
+    "200, 200, 2": [200, 200, 2],
     "300, 40, 6": [300, 40, 6],
     "5 × 8": [8] * 5,
     "5 × 150": [150] * 5,
@@ -64,6 +65,8 @@ SCENARIOS = {
     "two classes, unlike sites": Scenario(2, 2.0, site_noise=UNLIKE_SITES),
     "a value, unlike sites": Scenario(0, 1.4, site_noise=UNLIKE_SITES),
     "a value, 2% of scans failed": Scenario(0, 1.4, failing=0.02),
+    "a value, a large offset": Scenario(0, 1.4, offset=7),
+    "a value, an offset and long-tailed errors": Scenario(0, 1.4, awkward=True, offset=1.5),
 }
 FITTED = {
     "fitted probes, random labels": Fitted(2, 0),
@@ -73,7 +76,7 @@ FITTED = {
     "fitted probes, r 0.65": Fitted(0, 1.0),
     "fitted logistic probes, random labels": Fitted(2, 0, logistic=True),
 }
-FITTED_DESIGNS = (("1 × 200", "subjects"), ("2 × 300", "sites"), ("12 × 15", "sites"))
+FITTED_DESIGNS = (("1 × 200", "subjects"), ("2 × 300", "sites"), ("12 × 15", "sites"), ("300, 40, 6", "sites"))
 # The interval as it would be without its allowance for cross-validation. medkdu never shows it.
 UNCORRECTED = "uncorrected"
 LEAST_COVERAGE = 0.93
@@ -87,9 +90,9 @@ def covers(interval: list[float] | None, truth: float) -> bool | None:
 
 
 def true_mean(scenario: Scenario, study: Study, scored: Scored, model_noise: float) -> float:
-    """Average the true scores over the sites that score each target, and then over the targets."""
+    """Average the sites' true scores, by the weights that their labels give them."""
     by_site = np.array([true_score(scenario, scored.metric, model_noise * noise) for noise in study.site_noise])
-    return float(np.mean([by_site[~np.isnan(draws[0].values)].mean() for draws in scored.by_target]))
+    return float(by_site @ scored.parts.shares)
 
 
 def outcomes(scenario: Scenario, study: Study) -> Iterator[Outcome]:
@@ -170,6 +173,8 @@ def summarise(table: pd.DataFrame) -> str:
     scores = table[table["check"] == "score"].groupby(["design", "protocol"], sort=False)[["shown", "studies"]].sum()
     shown = (100 * scores["shown"] / scores["studies"]).unstack(sort=False)
     parts += ["Scores that got an interval, in %:", shown.round().to_string(), ""]
+    by_design = table.pivot_table(["right", "shown"], "design", "check", "sum", sort=False)
+    parts += ["By design, in %:", (100 * by_design["right"] / by_design["shown"]).round(1).to_string(), ""]
     totals = table.groupby("check", sort=False)[["right", "shown"]].sum()
     parts += ["All cells together, in %:", (100 * totals["right"] / totals["shown"]).round(1).to_string(), ""]
     table = table[table["check"] != UNCORRECTED]
@@ -181,6 +186,7 @@ def summarise(table: pd.DataFrame) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", type=int, default=300, help="Studies in each cell.")
+    parser.add_argument("--unequal", action="store_true", help="Only the designs whose sites differ in size.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--out", type=Path, help="A CSV file for every cell's counts.")
@@ -190,6 +196,8 @@ def main() -> None:
         # Logistic probes take a hundred times as long.
         designs = FITTED_DESIGNS[:1] if scenario.logistic else FITTED_DESIGNS
         cells += [(name, *design) for design in designs]
+    if options.unequal:
+        cells = [cell for cell in cells if len(set(DESIGNS[cell[1]])) > 1]
     with ProcessPoolExecutor(options.processes) as pool:
         jobs = [pool.submit(measure_cell, *cell, options.studies, options.seed) for cell in cells]
         table = pd.DataFrame([row for job in jobs for row in job.result()])

@@ -67,7 +67,11 @@ def estimates_and_truths(
     for metric in sample.target.metrics:
         scores = [Scored.of(metric, sample.target, [predicted], sample.units) for predicted in on_sample]
         truths = [Scored.of(metric, population.target, [predicted], population.units) for predicted in on_population]
-        yield [scored.mean for scored in scores], [truth.at(scores[0].sites).value for truth in truths]
+        yield [scored.mean for scored in scores], [_true_mean(truth, scores[0]) for truth in truths]
+
+
+def _true_mean(population: Scored, sample: Scored) -> float:
+    return float(np.nan_to_num(population.by_target[0][0].values) @ sample.parts.shares)
 
 
 def _fit_folds(scenario: Fitted, sample: Sample, features: np.ndarray) -> list[Probe]:

@@ -38,6 +38,7 @@ class Scenario:
         awkward: Patients vary three times as much as controls. A value is skewed, and its errors have long tails.
         failing: The share of subjects whose predicted value is far off, as after a failed preprocessing.
         rare_class: The last of several classes is rare, and cannot be told from the rest.
+        offset: Added to every predicted value, as at a scanner that the model reads too high.
         site_noise: Each site draws one of these factors on its noise.
     """
 
@@ -52,6 +53,7 @@ class Scenario:
     draws: int = 1
     failing: float = 0
     rare_class: bool = False
+    offset: float = 0
     site_noise: tuple[float, ...] = (0.7, 0.85, 1.0, 1.15, 1.4)
 
 
@@ -156,7 +158,7 @@ def _noise(scenario: Scenario, subjects: np.ndarray, random: np.random.Generator
 
 def _predict(scenario: Scenario, truth: np.ndarray, noise: np.ndarray) -> np.ndarray:
     if not scenario.classes:
-        return truth + noise[:, 0] / scenario.signal if scenario.signal else noise[:, 0]
+        return truth + scenario.offset + noise[:, 0] / scenario.signal if scenario.signal else noise[:, 0]
     if scenario.classes > 2:
         signals = scenario.signal * np.eye(scenario.classes)
         if scenario.rare_class:

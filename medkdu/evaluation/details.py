@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit
 
 from medkdu.evaluation.intervals import interval
-from medkdu.evaluation.jackknife import Units
+from medkdu.evaluation.jackknife import SiteScores, Units, score_sites
 from medkdu.evaluation.scores import Record, Scored
 from medkdu.evaluation.targets import Target
 
@@ -39,13 +39,18 @@ def calibration(target: Target, predicted: np.ndarray) -> Record:
 
 
 def at_thresholds(target: Target, predicted: np.ndarray, thresholds: Mapping[int, float], units: Units) -> Record:
-    """`thresholds` has each fold's probability, chosen without that fold. A share of no scans is None."""
+    """`thresholds` has each fold's probability, chosen without that fold. A share of no scans is None.
+
+    Sensitivity and specificity both weight the sites as the AUC does. By their own counts they would be pooled, and
+    calling everyone positive where most people are would raise their sum.
+    """
     called = expit(predicted[:, 1]) >= np.array([thresholds[fold] for fold in units.folds])
     calls = np.column_stack([~called, called])
+    sizes = _site_scores("auc", target, calls, units).sizes
     return {
         "thresholds": {str(fold): value for fold, value in thresholds.items()},
-        "sensitivity": _score(target, calls, target.values == 1, "accuracy", units),
-        "specificity": _score(target, calls, target.values == 0, "accuracy", units),
+        "sensitivity": _score(target, calls, target.values == 1, "accuracy", units, sizes),
+        "specificity": _score(target, calls, target.values == 0, "accuracy", units, sizes),
         "ppv": _score(target, calls, called, "accuracy", units),
         "npv": _score(target, calls, ~called, "accuracy", units),
         # Calling everyone positive is right as often as people are.
@@ -61,9 +66,23 @@ def by_group(target: Target, predicted: np.ndarray, groups: Mapping[str, np.ndar
             yield {"group": name, "metric": metric, **score}
 
 
-def _score(target: Target, predicted: np.ndarray, rows: np.ndarray, metric: str, units: Units) -> Record | None:
+def _site_scores(metric: str, target: Target, predicted: np.ndarray, units: Units) -> SiteScores:
+    scores = score_sites(metric, target.values, predicted, units)
+    assert isinstance(scores, SiteScores)  # only an AUC of several classes is not
+    return scores
+
+
+def _score(
+    target: Target, predicted: np.ndarray, rows: np.ndarray, metric: str, units: Units, sizes: np.ndarray | None = None
+) -> Record | None:
+    """`sizes` weight the sites, in place of their own numbers of these rows."""
+    if sizes is not None:
+        rows = rows & (sizes > 0)[units.site_of_scan]
     part = replace(target, values=np.where(rows, target.values, np.nan))
-    scored = Scored.of(metric, part, [predicted], units)
+    if sizes is None:
+        scored = Scored.of(metric, part, [predicted], units)
+    else:
+        scored = Scored(metric, units, [[replace(_site_scores(metric, part, predicted, units), sizes=sizes)]])
     if not scored.sites:
         return None
     return {

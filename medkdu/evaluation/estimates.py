@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from medkdu.evaluation.jackknife import ClassScores, Scores, SiteScores, Units
+from medkdu.evaluation.jackknife import ClassScores, Scores, SiteScores, Units, between_sites
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,12 @@ class Estimate:
         deviations: Each subject's part in the score's error. Their squares add up to its variance, and their products
             with another score's to the covariance of the two.
         weights: Each subject's share of the score.
-        assumed: The variance if one subject's score had a variance of 1, or for an MAE the square of their site's.
+        assumed: The variance if one subject's score had a variance of 1, or for an MAE their site's squared scale.
         bias: How far the score is expected to lie from its value in a large sample.
         cross_validated: The scored subjects also trained the models of each other's folds.
         by_draw: The score for each draw of labelled subjects, if it is a mean over such draws.
         pooled: For a mean of several sites' r, the r of all their cells together.
-        site_size: The harmonic mean of the sites' numbers of subjects, where there is a `pooled`.
+        site_size: The weighted harmonic mean of the sites' numbers of subjects, where there is a `pooled`.
     """
 
     metric: str
@@ -40,25 +41,52 @@ class Estimate:
     def freedom(self) -> float:
         """Satterthwaite's degrees of freedom: about the number of subjects that the score rests on.
 
-        Those of a rare class and those of a small site weigh more, and so there are in effect fewer.
+        Those of a rare class and those with many scans weigh more, and so there are in effect fewer.
         """
         squares = self.weights**2
         return float(squares.sum() ** 2 / (squares**2).sum()) - 1
 
 
+class SiteParts(NamedTuple):
+    """Each site's part in a mean over sites. A mean of such means has the mean of their parts.
+
+    Attributes:
+        shares: Its weight. They add up to 1.
+        deviations: Its part in the error, if the sites are a sample of hospitals.
+        unweighted: Its part in the plain mean, in which every site counts equally.
+    """
+
+    shares: np.ndarray
+    deviations: np.ndarray
+    unweighted: np.ndarray
+
+
+def site_parts(scores: Scores) -> SiteParts:
+    if isinstance(scores, ClassScores):
+        return mean_parts([site_parts(each) for each in scores.by_class if each.sizes.any()])
+    shares = scores.sizes / scores.sizes.sum()
+    unweighted = np.nan_to_num(scores.values) / np.count_nonzero(shares)
+    return SiteParts(shares, shares * between_sites(scores.values, shares), unweighted)
+
+
+def mean_parts(parts: Sequence[SiteParts]) -> SiteParts:
+    return SiteParts(*np.mean(parts, axis=0))
+
+
 def over_sites(metric: str, scores: Scores, units: Units, sites: Sequence[int]) -> Estimate:
-    """Average the sites with these numbers that have a score. Each counts equally."""
+    """Average the sites with these numbers that have a score. Each counts by how much it can tell."""
     if isinstance(scores, ClassScores):
         return _over_classes(scores, units, sites)
-    chosen = ~np.isnan(scores.values) & (np.bincount(sites, minlength=len(scores.values)) > 0)
-    estimate = _mean_of_sites(metric, scores, units, chosen)
-    if scores.pooled is None or chosen.sum() == 1:
+    sizes = scores.sizes * (np.bincount(sites, minlength=len(scores.values)) > 0)
+    shares = sizes / sizes.sum()
+    estimate = _mean_of_sites(metric, scores, units, shares)
+    if scores.pooled is None or np.count_nonzero(shares) == 1:
         return estimate
-    pooled = _mean_of_sites(metric, scores.pooled, units.as_one_site, np.array([True]))
+    pooled = _mean_of_sites(metric, scores.pooled, units.as_one_site, np.ones(1))
     return replace(
         estimate,
         pooled=replace(pooled, cross_validated=estimate.cross_validated),
-        site_size=float(1 / scores.assumed[chosen].mean()),
+        site_size=float(1 / (shares @ scores.assumed)),
     )
 
 
@@ -70,18 +98,18 @@ def _over_classes(scores: ClassScores, units: Units, sites: Sequence[int]) -> Es
     return replace(mean, assumed=mean.assumed / max(len(held) - 1, 1))
 
 
-def _mean_of_sites(metric: str, scores: SiteScores, units: Units, chosen: np.ndarray) -> Estimate:
-    count = chosen.sum()
-    share_of_member = chosen[units.site_of_member] / count
+def _mean_of_sites(metric: str, scores: SiteScores, units: Units, shares: np.ndarray) -> Estimate:
+    chosen = shares > 0
+    share_of_member = shares[units.site_of_member]
     subjects = units.subject_of_scan[units.first_scan_of_member]
     folds = units.folds[units.first_scan_of_member][scores.weights * share_of_member > 0]
     return Estimate(
         metric=metric,
-        value=float(scores.values[chosen].mean()),
+        value=float(np.average(scores.values[chosen], weights=shares[chosen])),
         deviations=np.bincount(subjects, scores.deviations * share_of_member),
         weights=np.bincount(subjects, scores.weights * share_of_member),
-        assumed=float(scores.assumed[chosen].sum() / count**2),
-        bias=float(scores.biases[chosen].mean()),
+        assumed=float(shares**2 @ scores.assumed),
+        bias=float(shares @ scores.biases),
         cross_validated=bool(np.ptp(folds) > 0),
     )
 

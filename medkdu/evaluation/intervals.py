@@ -10,13 +10,15 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import betaincinv, gammaincinv, ndtr, ndtri, stdtrit
 
-from medkdu.evaluation.estimates import Estimate
+from medkdu.evaluation.estimates import Estimate, SiteParts
 
 Interval = list[float]
 
 # With fewer degrees of freedom than this, there are too few subjects to tell.
 LEAST_FREEDOM = 5
 FEWEST_SITES = 5
+# Where one or two large sites carry the mean, the others say little about hospitals.
+_FEWEST_SITES_IN_EFFECT = 3
 _TAIL = 0.025
 _SMALLEST_P = 1e-12
 # The observed variance is averaged with that of this many subjects whose errors have long tails.
@@ -42,16 +44,17 @@ def interval(estimate: Estimate) -> Interval | None:
     return _with_draws(estimate.value, low, high, estimate.by_draw, _TAIL, estimate.metric)
 
 
-def interval_over_sites(estimate: Estimate, deviations: np.ndarray, sites: int) -> Interval | None:
-    """Cover the mean score at all hospitals like these. `deviations` has each site's part in the score's error."""
+def interval_over_sites(estimate: Estimate, parts: SiteParts, sites: int) -> Interval | None:
+    """Cover the weighted mean score at all hospitals like these."""
     within = interval(estimate)
-    if within is None or sites < FEWEST_SITES:
+    sites_in_effect = 1 / (parts.shares @ parts.shares)
+    if within is None or sites < FEWEST_SITES or sites_in_effect < _FEWEST_SITES_IN_EFFECT:
         return None
-    between_sites = 1 / (_SUBJECTS_LIKE_A_SITE[estimate.metric] * sites)
+    between_sites = 1 / (_SUBJECTS_LIKE_A_SITE[estimate.metric] * sites_in_effect)
     if estimate.metric == "mae":
         between_sites *= estimate.value**2
     sample_of_sites = replace(
-        estimate, deviations=deviations, weights=np.full(sites, 1 / sites), assumed=estimate.assumed + between_sites
+        estimate, deviations=parts.deviations, weights=parts.shares, assumed=estimate.assumed + between_sites
     )
     low, high = _limits(sample_of_sites, _TAIL)
     low, high = _with_draws(estimate.value, low, high, estimate.by_draw, _TAIL, estimate.metric)

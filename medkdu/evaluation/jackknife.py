@@ -83,14 +83,17 @@ class SiteScores:
 
     Attributes:
         values: Each site's score, or NaN where it has none.
+        sizes: How much each site can tell, which is its weight in a mean over sites: its number of subjects, or for
+            an AUC n₁n₀ / (n₁ + n₀) of its two classes' numbers. It is 0 where there is no score.
         deviations: Each member's part in the error of its site's score. Their squares add up to its variance.
         weights: Each member's share of its site's score. It follows from the labels, and not from the predictions.
-        assumed: Each site's variance if one subject's score had a variance of 1, or for an MAE the square of that MAE.
+        assumed: Each site's variance if one subject's score had a variance of 1, or for an MAE its scale's square.
         biases: How far each site's score is expected to lie from its value in a large sample.
         pooled: For r, the score of all cells as if they were one site's.
     """
 
     values: np.ndarray
+    sizes: np.ndarray
     deviations: np.ndarray
     weights: np.ndarray
     assumed: np.ndarray
@@ -98,7 +101,9 @@ class SiteScores:
     pooled: "SiteScores | None" = None
 
     @classmethod
-    def of_ratio(cls, units: Units, totals: np.ndarray, counts: np.ndarray, members_in_each: int = 1) -> Self:
+    def of_ratio(
+        cls, units: Units, totals: np.ndarray, counts: np.ndarray, sizes: np.ndarray, members_in_each: int = 1
+    ) -> Self:
         """Score each site by its members' `totals` over their `counts`.
 
         What is counted is scans, which have one member in each, or pairs of scans, which have two.
@@ -112,11 +117,10 @@ class SiteScores:
 
         # Without a site's only patient the site has no score, so the jackknife holds it against the other sites.
         alone = weights > 1 - 1e-9
-        scored = np.count_nonzero(site_counts)
-        if scored > 1:
-            from_mean = (values - np.nanmean(values)) * np.sqrt(scored / (scored - 1))
+        if np.count_nonzero(sizes) > 1:
+            from_mean = between_sites(values, sizes / sizes.sum())
             deviations[alone] = (from_mean / np.sqrt(units.sum_by_site(alone).clip(1)))[sites[alone]]
-        return cls(values, deviations, weights, units.sum_by_site(weights**2), np.zeros(len(values)))
+        return cls(values, sizes, deviations, weights, units.sum_by_site(weights**2), np.zeros(len(values)))
 
 
 @dataclass(frozen=True)
@@ -139,10 +143,16 @@ def _divided(top: np.ndarray, bottom: np.ndarray, otherwise: float) -> np.ndarra
     return np.divide(top, bottom, out=np.full(np.shape(top), otherwise, float), where=bottom > 0)
 
 
+def between_sites(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Return how far each site lies from the weighted mean, allowing for its own pull on that mean."""
+    values = np.nan_to_num(values)
+    return _divided(values - shares @ values, np.sqrt(1 - shares), 0) * (shares > 0)
+
+
 def _mean_of_scans(values: np.ndarray, known: np.ndarray, units: Units) -> SiteScores:
     totals = units.sum_by_member(values, known)
     counts = units.sum_by_member(np.ones(len(values)), known)
-    return SiteScores.of_ratio(units, totals, counts)
+    return SiteScores.of_ratio(units, totals, counts, units.sum_by_site(counts > 0))
 
 
 def _accuracy(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray, units: Units) -> SiteScores:
@@ -151,7 +161,21 @@ def _accuracy(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray, units
 
 def _mae(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray, units: Units) -> SiteScores:
     scores = _mean_of_scans(np.abs(predicted - truth), known, units)
-    return replace(scores, assumed=scores.assumed * np.nan_to_num(scores.values) ** 2)
+    return replace(scores, assumed=scores.assumed * _error_scale(predicted - truth, scores, known, units) ** 2)
+
+
+def _error_scale(errors: np.ndarray, mae: SiteScores, known: np.ndarray, units: Units) -> np.ndarray:
+    """Return each site's MAE, or less where its errors share an offset, which adds to the MAE and not to its variance.
+
+    With long tails, an error's variance is 1.8 times that of its absolute value. Under an offset the two are equal.
+    """
+    sites = units.site_of_scan[known]
+    scans = np.bincount(sites, minlength=len(mae.values))
+    spread = _divided(np.bincount(sites, np.abs(_centred(errors, sites)), len(scans)), scans, 0)
+    # A few subjects' errors can lie close by chance, and equal ones say nothing of the spread.
+    caution = _divided(mae.sizes + 2, mae.sizes - 1, 0)
+    bound = spread * np.sqrt(1.8 * caution)
+    return np.minimum(np.nan_to_num(mae.values), np.where(bound > 0, bound, np.inf))
 
 
 def _wins_and_pairs(positive: np.ndarray, ranks: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -177,7 +201,10 @@ def _one_against_the_rest(positive: np.ndarray, scores: np.ndarray, known: np.nd
     in_cell = _wins_and_pairs(positive, ranks, units.cell_of_scan[known])
     in_member = _wins_and_pairs(positive, ranks, units.member_of_scan[known])
     wins, pairs = in_cell - in_member
-    return SiteScores.of_ratio(units, units.sum_by_member(wins, known), units.sum_by_member(pairs, known), 2)
+    cases = units.sum_by_site(units.sum_by_member(pairs * positive, known) > 0)
+    controls = units.sum_by_site(units.sum_by_member(pairs * ~positive, known) > 0)
+    sizes = _divided(cases * controls, cases + controls, 0)
+    return SiteScores.of_ratio(units, units.sum_by_member(wins, known), units.sum_by_member(pairs, known), sizes, 2)
 
 
 def _auc(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray, units: Units) -> Scores:
@@ -228,6 +255,7 @@ def _correlation(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray, un
     weights = _divided(scans * used, units.sum_by_site(scans)[sites], 0)
     return SiteScores(
         values=np.where(scored, values, np.nan),
+        sizes=members * scored,
         deviations=(mean_left_out[sites] - left_out) * np.sqrt(1 - weights) * used,
         weights=weights,
         assumed=units.sum_by_site(weights**2) * _divided(members, freedom, 0),

@@ -10,6 +10,8 @@ import numpy as np
 
 CHANCE = {"auc": 0.5, "r": 0.0}
 LOWER_IS_BETTER = {"mae"}
+# A metric that is taken within sites -> the one of all scans together that stands beside it.
+POOLED = {"auc": "balanced_accuracy", "accuracy": "balanced_accuracy", "mae": "mae", "r": "r2"}
 
 
 def ranked_classes(truth: np.ndarray, predicted: np.ndarray) -> list[int]:
@@ -36,6 +38,18 @@ def accuracy(truth: np.ndarray, predicted: np.ndarray) -> float:
     return float(np.mean(predicted.argmax(1) == truth))
 
 
+def balanced_accuracy(truth: np.ndarray, predicted: np.ndarray) -> float:
+    """Average, over the classes that are present, the share of scans whose likeliest class is right."""
+    classes = np.unique(truth, return_inverse=True)[1]
+    return float(np.mean(np.bincount(classes, predicted.argmax(1) == truth) / np.bincount(classes)))
+
+
+def r2(truth: np.ndarray, predicted: np.ndarray) -> float:
+    if np.ptp(truth) == 0:
+        return np.nan
+    return float(1 - np.square(predicted - truth).mean() / truth.var())
+
+
 def mae(truth: np.ndarray, predicted: np.ndarray) -> float:
     return float(np.abs(predicted - truth).mean())
 
@@ -52,7 +66,9 @@ def pearson(truth: np.ndarray, predicted: np.ndarray) -> float:
 METRICS: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
     "auc": auc,
     "accuracy": accuracy,
+    "balanced_accuracy": balanced_accuracy,
     "mae": mae,
+    "r2": r2,
     "r": pearson,
 }
 

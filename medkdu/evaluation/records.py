@@ -7,6 +7,8 @@ Limits = list[float] | None
 
 
 class Score(TypedDict):
+    """Up to scoring 2, `value` was the plain mean over sites, and the last three were not written."""
+
     model: str
     target: str
     metric: str
@@ -20,6 +22,9 @@ class Score(TypedDict):
     fold_mean: float | None
     fold_sd: float | None
     marks: list[str]
+    site_weights: NotRequired[dict[str, float]]
+    site_mean: NotRequired[float]
+    pooled: NotRequired[dict[str, float]]
 
 
 class Comparison(TypedDict):

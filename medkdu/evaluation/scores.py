@@ -1,4 +1,4 @@
-"""Every model's mean of within-site scores, and the paired differences between models, as results.json holds them."""
+"""Every model's weighted mean of within-site scores, and the paired differences, as results.json holds them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import numpy as np
 from medkdu.evaluation import estimates, intervals
 from medkdu.evaluation.estimates import Estimate
 from medkdu.evaluation.jackknife import Scores, Units, score_sites
-from medkdu.evaluation.metrics import measure
+from medkdu.evaluation.metrics import POOLED, measure
 from medkdu.evaluation.model_ids import DEMOGRAPHICS, ModelId, Variant
 from medkdu.evaluation.records import Comparison, Score
 from medkdu.evaluation.targets import Target
@@ -24,7 +24,8 @@ Predictions = dict[str, dict[ModelId, list[np.ndarray]]]
 
 MEAN = "mean"
 # The version of the statistics, which runs and models record. Those without one have version 1.
-SCORING = 2
+# Up to version 2, every site counted equally.
+SCORING = 3
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,11 @@ class Scored:
     def mean(self) -> Estimate:
         return self.at(self.sites)
 
+    @cached_property
+    def parts(self) -> estimates.SiteParts:
+        by_target = [estimates.mean_parts(list(map(estimates.site_parts, draws))) for draws in self.by_target]
+        return estimates.mean_parts(by_target)
+
     def at(self, sites: Sequence[int]) -> Estimate:
         """Average over these sites, then over draws, and then over the targets that have a score there."""
         targets = []
@@ -72,13 +78,8 @@ class Scored:
         one_cell_a_site = units.cell_of_scan.max() == units.site_of_scan.max()
         if not one_cell_a_site or np.ptp(units.folds) == 0:
             return None
-        deviations, counts = [], []
-        for draws in self.by_target:
-            values = np.mean([draw.values[self.sites] for draw in draws], axis=0)
-            count = int(np.count_nonzero(~np.isnan(values)))
-            deviations.append(np.nan_to_num(values - np.nanmean(values)) / np.sqrt(count * max(count - 1, 1)))
-            counts.append(count)
-        return intervals.interval_over_sites(self.mean, np.mean(deviations, axis=0), min(counts))
+        fewest = min(int(np.count_nonzero(~np.isnan(draws[0].values))) for draws in self.by_target)
+        return intervals.interval_over_sites(self.mean, self.parts, fewest)
 
 
 def without_a_model(metric: str, target: Target, units: Units) -> Scored:
@@ -96,7 +97,9 @@ def score_models(
     for metric in target.metrics:
         scored = {model: Scored.of(metric, target, draws, units) for model, draws in models.items()}
         for model, each in scored.items():
-            scores.append(_score(model, target.name, each, _by_fold(metric, target, models[model], units.folds)))
+            pooled = _pooled(metric, target, models[model])
+            by_fold = _by_fold(metric, target, models[model], units.folds)
+            scores.append(_score(model, target.name, each, pooled, by_fold))
         comparisons += _comparisons(target.name, scored, leads)
     return scores, comparisons
 
@@ -113,12 +116,13 @@ def score_mean(
         for model in models:
             draws = [predictions[target.name][model] for target in targets]
             scored[model] = Scored.of_mean(metric, targets, draws, units)
-            scores.append(_score(model, MEAN, scored[model]))
+            pooled = np.mean([_pooled(metric, *each) for each in zip(targets, draws, strict=True)])
+            scores.append(_score(model, MEAN, scored[model], float(pooled)))
         comparisons += _comparisons(MEAN, scored, leads)
     return scores, comparisons
 
 
-def _score(model: ModelId, target: str, scored: Scored, by_fold: Sequence[float] = ()) -> Score:
+def _score(model: ModelId, target: str, scored: Scored, pooled: float, by_fold: Sequence[float] = ()) -> Score:
     names, mean = scored.units.site_names, scored.mean
     by_site = {names[site]: scored.at([site]) for site in scored.sites}
     return {
@@ -130,8 +134,11 @@ def _score(model: ModelId, target: str, scored: Scored, by_fold: Sequence[float]
         "ci95_over_sites": scored.interval_over_sites(),
         "by_site": {site: estimate.value for site, estimate in by_site.items()},
         "by_site_ci95": {site: intervals.interval(estimate) for site, estimate in by_site.items()},
+        "site_weights": {names[site]: float(scored.parts.shares[site]) for site in scored.sites},
         "unscored_sites": [site for site in names if site not in by_site],
         "by_draw": list(mean.by_draw),
+        "site_mean": float(scored.parts.unweighted.sum()),
+        "pooled": {} if np.isnan(pooled) else {POOLED[scored.metric]: pooled},
         "fold_mean": float(np.mean(by_fold)) if by_fold else None,
         "fold_sd": float(np.std(by_fold, ddof=1)) if len(by_fold) > 1 else None,
         "marks": [],
@@ -159,6 +166,12 @@ def _comparisons(target: str, scored: Mapping[ModelId, Scored], leads: Sequence[
                 }
             )
     return comparisons
+
+
+def _pooled(metric: str, target: Target, draws: Sequence[np.ndarray]) -> float:
+    """Return the figure that other papers give in this metric's place, of all held-out scans together."""
+    known = target.known
+    return float(np.mean([measure(POOLED[metric], target.values[known], predicted[known]) for predicted in draws]))
 
 
 def _by_fold(metric: str, target: Target, draws: Sequence[np.ndarray], folds: np.ndarray) -> list[float]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from medkdu.errors import listing
 from medkdu.evaluation.metrics import CHANCE, LOWER_IS_BETTER
 from medkdu.evaluation.model_ids import DEMOGRAPHICS, RAW, SELECTED, STACK, ModelId, Variant
 from medkdu.evaluation.records import Comparison, Results, Score
@@ -251,11 +250,7 @@ def _judged(results: Results, score: Score) -> str:
     """Give a score with its interval, and how it stands against chance and the baselines."""
     metric, value = score["metric"], number(score["value"], score["metric"])
     if score["ci95"] is None:
-        text = f"{value}, but the subjects are {TOO_FEW}: there is no interval and no verdict."
-        small = [site for site, interval in score["by_site_ci95"].items() if interval is None]
-        if len(small) < len(score["by_site"]) and small:
-            text += f" Each site counts equally, so it rests on the few at {listing(small, 20)}."
-        return text
+        return f"{value}, but the subjects are {TOO_FEW}: there is no interval and no verdict."
     groups: dict[str, list[str]] = {"better than": [], "not clearly different from": [], "worse than": []}
     for comparison in results["comparisons"]:
         same = (comparison["model"], comparison["target"], comparison["metric"]) == (

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.stats import binom, binomtest, norm, pearsonr
-from sklearn.metrics import roc_auc_score
+from scipy.stats import binom, binomtest, norm, pearsonr, zscore
+from sklearn.metrics import balanced_accuracy_score, mean_absolute_error, r2_score, roc_auc_score
 from support import BIOBD_LABELS, BIOBD_SITES
 
 from medkdu.evaluation import intervals
+from medkdu.evaluation.details import at_thresholds
 from medkdu.evaluation.folds import deal_subjects
 from medkdu.evaluation.jackknife import Units, score_sites
 from medkdu.evaluation.model_ids import RAW, ModelId
@@ -117,7 +118,8 @@ def test_a_site_with_one_class_is_named_and_left_out(random):
     (score,), _ = score_models(binary(labels), {KDU: [odds(random.normal(labels))]}, left_out(BIOBD_SITES))
     assert score["unscored_sites"] == ["galway"]
     assert len(score["by_site"]) == 7
-    assert score["value"] == pytest.approx(np.mean(list(score["by_site"].values())))
+    assert score["site_mean"] == pytest.approx(np.mean(list(score["by_site"].values())))
+    assert score["site_weights"].keys() == score["by_site"].keys()
 
 
 def test_scanning_everyone_four_times_does_not_narrow_the_interval(random):
@@ -131,7 +133,7 @@ def test_the_studies_that_medkdu_is_for_get_intervals_of_a_useful_width(random):
     (biobd,), _ = score_models(
         binary(BIOBD_LABELS), {KDU: [odds(random.normal(0.6 * BIOBD_LABELS))]}, left_out(BIOBD_SITES)
     )
-    assert 0.12 < np.ptp(biobd["ci95"]) < 0.16
+    assert 0.11 < np.ptp(biobd["ci95"]) < 0.13
     assert all(biobd["by_site_ci95"].values())
     assert biobd["ci95_over_sites"][0] <= biobd["ci95"][0] < biobd["ci95"][1] <= biobd["ci95_over_sites"][1]
 
@@ -175,11 +177,73 @@ def test_too_few_subjects_get_no_interval_and_no_verdict(random):
     assert "better" not in sentence
 
 
-def test_the_headline_names_the_small_site_that_costs_a_large_study_its_interval(random):
-    labels = np.arange(304) % 2
-    units = left_out(np.repeat(["large", "tiny"], [300, 4]))
-    scores, _ = score_models(binary(labels), {KDU: [odds(random.normal(labels))]}, units)
-    assert sentences(as_results(scores, [], ["y"]))[0].endswith("so it rests on the few at tiny.")
+def test_a_site_of_two_people_hardly_moves_the_headline_or_its_interval(random):
+    labels, sites = np.arange(402) % 2, np.repeat(["a", "b", "tiny"], [200, 200, 2])
+    models = {
+        model: [odds(np.r_[random.normal(signal * labels[:400]), 1, 0])] for model, signal in ((KDU, 2), (RAW, 1))
+    }
+    (score, raw), (comparison,) = score_models(binary(labels), models, left_out(sites))
+    without = estimate("auc", binary(labels[:400]), models[KDU][0][:400], left_out(sites[:400]))
+    assert (score["by_site"]["tiny"], score["site_mean"]) == (0, pytest.approx(0.61, abs=0.02))
+    assert score["value"] == pytest.approx(without.value * 100 / 100.5)
+    assert score["ci95"] == pytest.approx(intervals.interval(without), abs=0.015)
+    assert comparison["difference"] == pytest.approx(score["value"] - raw["value"])
+    assert verdict(comparison) == "better than"
+
+
+def test_an_auc_weights_a_site_by_the_people_of_its_two_classes_and_not_by_their_scans(random):
+    labels = np.repeat([1, 0, 1, 0], [2, 198, 20, 20])
+    rows = np.r_[:240, 200:240]
+    units = left_out(np.repeat(["rare", "even"], [200, 40])[rows], rows)
+    (score,), _ = score_models(binary(labels[rows]), {KDU: [odds(random.normal(labels[rows]))]}, units)
+    assert score["site_weights"] == pytest.approx({"rare": 1.98 / 11.98, "even": 10 / 11.98})
+    assert score["value"] == pytest.approx(sum(score["by_site"][x] * w for x, w in score["site_weights"].items()))
+
+
+def test_a_value_weights_sites_by_size_and_has_scikit_learns_pooled_scores(random):
+    sites, truth = np.repeat([0, 1, 2], [100, 30, 5]), random.normal(size=135)
+    predicted = random.normal(truth + sites, 1 + sites)
+    (r, mae), _ = score_models(Target("y", truth), {KDU: [predicted]}, left_out(sites))
+    by_site = [pearsonr(truth[sites == site], predicted[sites == site]).statistic for site in range(3)]
+    assert [r["value"], r["site_mean"]] == pytest.approx([np.average(by_site, weights=[100, 30, 5]), np.mean(by_site)])
+    assert r["pooled"] == pytest.approx({"r2": r2_score(truth, predicted)})
+    assert [mae["value"], mae["pooled"]["mae"]] == pytest.approx([mean_absolute_error(truth, predicted)] * 2)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_balanced_accuracy_is_scikit_learns(random, classes):
+    labels = np.floor(classes * random.random(300) ** 2)
+    predicted = random.normal(np.eye(classes)[labels.astype(int)])
+    scores, _ = score_models(Target("y", labels, tuple("abcd"[:classes])), {KDU: [predicted]}, one_split(300))
+    expected = balanced_accuracy_score(labels, predicted.argmax(1))
+    assert scores[-1]["pooled"] == pytest.approx({"balanced_accuracy": expected})
+
+
+def test_knowing_only_the_site_earns_nothing_at_a_threshold():
+    sites, labels = np.repeat([0, 0, 1, 1, 2], [90, 10, 5, 45, 30]), np.repeat([0, 1, 0, 1, 0], [90, 10, 5, 45, 30])
+    found = at_thresholds(binary(labels), odds((sites == 1) - 0.5), dict.fromkeys(range(3), 0.5), left_out(sites))
+    assert [found[key]["value"] for key in ("sensitivity", "specificity")] == pytest.approx([1 / 3, 2 / 3])
+    assert [found[key]["value"] for key in ("ppv", "npv", "prevalence")] == pytest.approx([0.9, 120 / 130, 55 / 180])
+
+
+def test_an_offset_does_not_widen_the_interval_of_an_mae(random):
+    errors = 38.6 + 4.0 * zscore(random.normal(size=15), ddof=1)
+    low, high = intervals.interval(estimate("mae", Target("age", np.zeros(15)), errors, one_split(15)))
+    students = 2.145 * 4.0 / 15**0.5
+    assert students < 38.6 - low < high - 38.6 < 1.5 * students
+
+
+def test_equal_errors_of_a_few_people_do_not_make_an_mae_certain():
+    low, high = intervals.interval(estimate("mae", Target("y", np.zeros(8)), np.full(8, 0.3), one_split(8)))
+    assert low < 0.25 < 0.35 < high
+
+
+def test_two_large_sites_among_tiny_ones_say_nothing_of_hospitals(random):
+    sites = np.repeat(np.arange(6), [200, 200, 4, 4, 4, 4])
+    labels = np.arange(len(sites)) % 2
+    (score,), _ = score_models(binary(labels), {KDU: [odds(random.normal(labels))]}, left_out(sites))
+    assert score["ci95"] is not None
+    assert score["ci95_over_sites"] is None
 
 
 def test_a_class_that_few_sites_hold_counts_as_much_as_the_others():

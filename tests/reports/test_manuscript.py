@@ -70,14 +70,14 @@ def test_the_tables_hold_the_scores_of_the_results(finished):
     assert names["csv"] == names["tex"] >= {"scores", "comparisons", "sites", "cohort", "operating-points"}
 
 
-def test_predictive_values_are_those_of_the_predictions_within_sites(finished):
+def test_predictive_values_are_those_of_the_predictions(finished):
     thresholds = read_json(finished / "results.json")["details"]["diagnosis"]["operating"]["thresholds"]
     rows = pd.read_csv(finished / "predictions.csv").query("model == 'kdu' and target == 'diagnosis'")
     called = rows["prediction"] >= rows["fold"].astype(str).map(thresholds)
     expected = {
-        "positive predictive value": rows[called].groupby("site")["truth"].mean().mean(),
-        "negative predictive value": 1 - rows[~called].groupby("site")["truth"].mean().mean(),
-        "prevalence": rows.groupby("site")["truth"].mean().mean(),
+        "positive predictive value": rows[called]["truth"].mean(),
+        "negative predictive value": 1 - rows[~called]["truth"].mean(),
+        "prevalence": rows["truth"].mean(),
     }
     table = pd.read_csv(finished / "tables/operating-points.csv", index_col="measure")
     assert table["value"][list(expected)].to_dict() == pytest.approx(expected)

@@ -37,7 +37,10 @@ def test_scores_can_be_recomputed_from_the_predictions(finished, clean_root):
         assert rows["id"].tolist() == table_of(clean_root)["participant_id"].tolist()
         by_site = {site: metrics[found["metric"]](x["truth"], x["prediction"]) for site, x in rows.groupby("site")}
         assert found["by_site"] == pytest.approx(by_site)
-        assert [found["value"], found["fold_mean"]] == pytest.approx([np.mean(list(by_site.values()))] * 2)
+        assert [found["site_mean"], found["fold_mean"]] == pytest.approx([np.mean(list(by_site.values()))] * 2)
+        truths = rows.groupby("site")["truth"]
+        sizes = truths.size() * (truths.var(ddof=0) if found["metric"] == "auc" else 1)
+        assert found["value"] == pytest.approx(np.average(list(by_site.values()), weights=sizes))
         assert found["ci95"][0] <= found["value"] <= found["ci95"][1]
 
 
