@@ -1,6 +1,6 @@
 """Do the 95% intervals cover, and how often is a difference found where there is none? All data are simulated.
 
-    python benchmarks/coverage.py [--studies N] [--unequal] [--seed N] [--out CSV]
+    python benchmarks/coverage.py [--studies N] [--seed N] [--out CSV]
 
 Every scenario is run in every design under every protocol. The rates are among the intervals that are shown.
 """
@@ -186,7 +186,6 @@ def summarise(table: pd.DataFrame) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", type=int, default=300, help="Studies in each cell.")
-    parser.add_argument("--unequal", action="store_true", help="Only the designs whose sites differ in size.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--out", type=Path, help="A CSV file for every cell's counts.")
@@ -196,8 +195,6 @@ def main() -> None:
         # Logistic probes take a hundred times as long.
         designs = FITTED_DESIGNS[:1] if scenario.logistic else FITTED_DESIGNS
         cells += [(name, *design) for design in designs]
-    if options.unequal:
-        cells = [cell for cell in cells if len(set(DESIGNS[cell[1]])) > 1]
     with ProcessPoolExecutor(options.processes) as pool:
         jobs = [pool.submit(measure_cell, *cell, options.studies, options.seed) for cell in cells]
         table = pd.DataFrame([row for job in jobs for row in job.result()])

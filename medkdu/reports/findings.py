@@ -24,6 +24,7 @@ BASELINE_LABELS = {
     "demographics": "demographics",
     "stack": "the stack",
     "selected": "the selected candidate",
+    "best": "the model chosen inside each fold",
 }
 MARKS = {
     "supervised": "pretrained with this label",
@@ -141,7 +142,7 @@ def headline_alerts(results: Described) -> list[str]:
     """Return what must be read before the scores of a run or a saved model: how its training or predictions failed."""
     if "scoring" not in results:
         return [_EARLIER_SCORING]
-    leading = {ModelId.parse(name).base for name in (results["method"], headline_model(results), str(SELECTED))}
+    leading = {ModelId.parse(name).base for name in (results["method"], headline_model(results), str(SELECTED), "best")}
     return [alert["text"] for alert in results["alerts"] if ModelId.parse(alert["model"]).base in leading]
 
 
