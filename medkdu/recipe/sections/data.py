@@ -22,6 +22,9 @@ class Columns(Section):
     """Names each scan."""
     subject: str | None = None
     """Names the person, who is never in training and test at once."""
+    family: str | None = None
+    """Names the family, or any other group that no fold may part. Columns, ids and paths that show
+    [one person or family](data.md#who-is-who) are followed too, unless this is `none`."""
     session: str | None = None
     """Names the visit."""
     study: str | None = None
@@ -87,6 +90,9 @@ class Data(Section):
     """The column that has each role, where it has no [usual header](data.md#tables). `none` turns a role off."""
     missing: Names = ()
     """Further values that mean "not recorded", such as `-9999`."""
+    unchecked: Names = ()
+    """Columns, or patterns, whose numbers are all true: none counts as a
+    [code or failed measurement](clinical.md#failed-measurements)."""
     pattern: str | None = None
     """A glob under the root that chooses files, where there is no path column. It may hold `{channel}`."""
     stack: Path | None = None
@@ -102,7 +108,9 @@ class Data(Section):
     skip_bad: bool = False
     """Leave out [bad rows](checking.md), and list them in the report."""
     allow_near_copies: bool = False
-    """Only warn of [near-copies](checking.md#copies) across folds, sites or cohorts."""
+    """Take [near-copies](checking.md#copies) for different images. Identical ones are still found."""
+    allow_mixed_processing: bool = False
+    """MRI: score scans that were [processed differently](checking.md#scans-that-were-processed-differently)."""
     allow_shared_ids: bool = False
     """Only warn of ids that [a stored encoder or model has seen](reuse.md#the-leak-audit)."""
 
