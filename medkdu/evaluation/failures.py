@@ -20,10 +20,13 @@ _FALSE_ALARMS = 0.005
 _BORROWED_SUBJECTS = 10
 _FEWEST_SUBJECTS = 3
 SATURATED = 1e-4
+# Predictions are nearly constant if their standard deviation is below this: in units of the true values', or in log
+# odds. A sound model's are so only with a correlation under 0.15, or an AUC under 0.55.
+_LEAST_SPREAD = 0.15
 
 
 class Failure(NamedTuple):
-    """`kind` is level, range or saturated. `detail` says it with the figures, as in "are 27 too low on average"."""
+    """`kind` is level, range, saturated or constant. `detail` has the figures, as in "are 27 too low on average"."""
 
     site: str
     kind: str
@@ -69,6 +72,22 @@ def find_failures(target: Target, predicted: np.ndarray, units: Units, all_value
     else:
         failures = [*_wrong_levels(sites, all_values), *_impossible_values(sites, all_values)]
     return sorted(failures, key=lambda failure: failure.site)
+
+
+def nearly_constant(target: Target, predicted: np.ndarray, folds: np.ndarray) -> str | None:
+    """Return the `detail` of a failure, if each fold's model gives about the same answer for all its scans."""
+    predicted, folds = predicted[target.known], folds[target.known]
+
+    def spread(values: np.ndarray) -> float:
+        table = pd.DataFrame(values)
+        return float((table - table.groupby(folds).transform("mean")).std(ddof=0).max())
+
+    truth = target.values[target.known]
+    if not spread(truth) or spread(predicted) >= _LEAST_SPREAD * (1 if target.classes else spread(truth)):
+        return None
+    if target.classes:
+        return f"are nearly constant, with probabilities that vary by {spread(expit(predicted)):.1g}"
+    return f"are nearly constant: they vary by {spread(predicted):.2g}, and the true values by {spread(truth):.3g}"
 
 
 def _wrong_levels(sites: Sequence[_Site], all_values: np.ndarray) -> Iterator[Failure]:

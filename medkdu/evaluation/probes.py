@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, log_expit, softmax
+from scipy.special import expit, softmax
 from sklearn.metrics import roc_curve
 
 from medkdu.evaluation import log_odds
 from medkdu.evaluation.bases import LARGE, is_wide, rotate, scaling
 from medkdu.evaluation.folds import assign_folds
-from medkdu.evaluation.metrics import measure
+from medkdu.evaluation.merit import merit, scan_weights
 from medkdu.evaluation.platt import fit_platt
 from medkdu.evaluation.rows import Matrix, Rows, take
 from medkdu.evaluation.solvers import fit_logistic, ridge_path
@@ -36,7 +36,8 @@ class Probe:
     """((x - mean) / scale) @ weight.T + bias. With several rows of `weight`, a softmax follows.
 
     For two classes, `threshold` is the probability that parted them best in the inner folds. A probe that is not
-    linear has a `lift`, which the scaled features go through before `weight`.
+    linear has a `lift`, which the scaled features go through before `weight`. `merits` (inner folds, 2) is how
+    its penalty did in each: their `merit`, divided by the number of training rows.
     """
 
     mean: np.ndarray
@@ -46,6 +47,7 @@ class Probe:
     penalty: float
     threshold: float = 0.5
     lift: Callable[[np.ndarray], np.ndarray] | None = None
+    merits: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))
 
     def outputs(self, features: np.ndarray) -> np.ndarray:
         """Return one column of values, or a column of logits for each class."""
@@ -118,7 +120,8 @@ def fit_probe(
     if not (is_linear and isinstance(features, Rows)):
         whole = features[:]
         features = whole.astype(np.float32 if large and whole.dtype != float else float, copy=False)
-    merits = np.zeros((len(penalties), 2))
+    weights = scan_weights(truth, sites, metric if classes else "r")
+    by_fold = []
     paths: list[list[Trial]] = []
     for held in inner_folds(sites, subjects):
         if len(np.unique(truth[~held])) < 2:
@@ -132,15 +135,18 @@ def fit_probe(
         for probe in learner.path(others, truth[~held], classes, standardise, penalties):
             trials.append(Trial(probe, held, tested))
             predicted = _decide_in_float32(probe, tested) if wide else probe.decide(tested)
-            scores.append(merit(truth[held], predicted, sites[held], metric))
+            scores.append(merit(truth[held], predicted, sites[held], metric, weights[held]))
             # Light penalties are the slowest to fit, so the search ends once they only do harm.
             if large and len(scores) > 3 and (np.array(scores[-2:]) < scores[-3]).all():
                 break
-        merits += scores + [(-np.inf, -np.inf)] * (len(penalties) - len(scores))
+        by_fold.append(scores + [(-np.inf, -np.inf)] * (len(penalties) - len(scores)))
         paths.append(trials)
         del others
-    best = max(range(len(penalties)), key=lambda index: tuple(merits[index].round(9)))
+    merits = np.reshape(by_fold, (-1, len(penalties), 2))
+    totals = merits.sum(0).round(9)
+    best = max(range(len(penalties)), key=lambda index: tuple(totals[index]))
     probe = next(learner.path(features, truth, classes, standardise, [penalties[best]]))
+    probe = replace(probe, merits=merits[:, best] / len(truth))
     if not classes:
         return probe
     return calibrate(probe, [trials[best] for trials in paths], truth, sites, metric)
@@ -200,21 +206,6 @@ def youden_cut(truth: np.ndarray, margins: np.ndarray) -> float:
     false, true, cuts = roc_curve(truth, margins, drop_intermediate=False)
     best = int((true - false).argmax())
     return float(cuts[best : best + 2].mean()) if best else float(np.median(margins))
-
-
-def merit(truth: np.ndarray, predicted: np.ndarray, sites: np.ndarray, metric: str) -> tuple[float, float]:
-    """Within-site skill, then plain fit to break ties. Higher is better."""
-    skill = 0.0
-    for rows in (sites == site for site in np.unique(sites)):
-        if predicted.ndim == 2:
-            skill += np.nan_to_num(measure(metric, truth[rows], predicted[rows])) * rows.sum()
-        else:
-            # Without the site's offset, which only shrinking every prediction could reduce.
-            skill -= (predicted[rows] - truth[rows]).var() * rows.sum() / (truth.var() or 1)
-    if predicted.ndim == 2:
-        log_likelihoods = log_expit(predicted[np.arange(len(truth)), truth.astype(int)])
-        return skill, log_likelihoods.clip(np.log(1e-12)).sum()
-    return skill, -np.square(predicted - truth).sum()
 
 
 def _path(

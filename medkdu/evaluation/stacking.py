@@ -45,18 +45,22 @@ def fit_stack(
         are_independent: The members see different things, so their weights for a value may add up to more than 1.
     """
     tried = parts >= 0
-    cells = [parts[tried], sites[tried]]
     is_continuous = members[0].ndim == 1
     if is_continuous:
-        weights = _weights([each[tried] for each in members], truth[tried], cells)
+        # A member's offset at a held-out site is part of its error.
+        mean = truth.mean()
+        weights = _weights([each[tried] - mean for each in members], truth[tried] - mean)
         # A weight above 1 fits the inner folds' shrunken predictions better, and would magnify a new site's offset.
         weights = weights.clip(max=1) if are_independent else weights / max(1.0, weights.sum())
         # Each member is right on average for its training scans, and so is this sum.
-        return Stack(weights, np.array([(1 - weights.sum()) * truth.mean()]))
+        return Stack(weights, np.array([(1 - weights.sum()) * mean]))
 
     classes = members[0].shape[1]
+    # An AUC compares scans only within one site and fold.
+    cells = [parts[tried], sites[tried]]
     bounded = [each[tried].clip(-_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS) for each in members]
-    weights = _weights(bounded, np.eye(classes)[truth[tried].astype(int)], cells)
+    one_hot = np.eye(classes)[truth[tried].astype(int)]
+    weights = _weights([_centred(each, cells) for each in bounded], _centred(one_hot, cells))
     weights = weights / weights.sum()
 
     logits = _weighted_outputs(weights, members)
@@ -71,21 +75,21 @@ def _weighted_outputs(weights: np.ndarray, members: Sequence[np.ndarray]) -> np.
         return np.tensordot(weights, [log_odds.as_outputs(each) for each in members], 1)
 
 
-def _weights(members: Sequence[np.ndarray], truth: np.ndarray, cells: list[np.ndarray]) -> np.ndarray:
-    """Return non-negative least-squares weights. Rows are compared only within one site and inner fold."""
+def _centred(values: np.ndarray, cells: list[np.ndarray]) -> np.ndarray:
+    table = pd.DataFrame(values)
+    return (table - table.groupby(cells).transform("mean")).to_numpy()
 
-    def centred(values: np.ndarray) -> np.ndarray:
-        table = pd.DataFrame(values)
-        return (table - table.groupby(cells).transform("mean")).to_numpy().ravel()
 
+def _weights(members: Sequence[np.ndarray], truth: np.ndarray) -> np.ndarray:
+    """Return the non-negative least-squares weights of centred members."""
     count = len(members)
     equal = np.full(count, 1 / count)
     if not len(truth):
         return equal
-    design = np.column_stack([centred(each) for each in members])
+    design = np.column_stack([each.ravel() for each in members])
     variance = np.square(design).sum() / (len(truth) * count)
     if variance < 1e-20:
         return equal
     toward_equal = np.sqrt(_SCANS_FOR_EQUAL_WEIGHTS * variance) * (np.eye(count) - equal)
-    weights = nnls(np.vstack([design, toward_equal]), np.append(centred(truth), np.zeros(count)))[0]
+    weights = nnls(np.vstack([design, toward_equal]), np.append(truth, np.zeros(count)))[0]
     return weights if weights.sum() > 1e-9 else _LEAST_TOTAL_WEIGHT * equal

@@ -6,7 +6,7 @@ from typing import Any
 
 from medkdu.data.seen import NO_SITE
 from medkdu.errors import listing
-from medkdu.evaluation.failures import Failure, find_failures
+from medkdu.evaluation.failures import Failure, find_failures, nearly_constant
 from medkdu.evaluation.model_ids import DEMOGRAPHICS, SELECTED, ModelId
 from medkdu.evaluation.records import Alert
 from medkdu.evaluation.scores import Predictions
@@ -36,6 +36,8 @@ def prediction_alerts(labelled: LabelledScans, predictions: Predictions, method:
             if model == DEMOGRAPHICS or not model.has_all_labels:
                 continue
             failures = find_failures(target, draws[0], labelled.units, whole.values)
+            if detail := nearly_constant(target, draws[0], labelled.units.folds):
+                failures.insert(0, Failure(NO_SITE, "constant", detail))
             if failures:
                 yield {
                     "model": str(model),

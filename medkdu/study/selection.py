@@ -7,8 +7,8 @@ from functools import cache, partial
 import numpy as np
 
 from medkdu.console import say
+from medkdu.evaluation.merit import merit, scan_weights
 from medkdu.evaluation.model_ids import SELECTED
-from medkdu.evaluation.probes import merit
 from medkdu.files import read_json, write_json
 from medkdu.study import reuse
 from medkdu.study.advancing import advance_fit
@@ -82,7 +82,7 @@ def _hold_trials(plan: Plan, run: RunFolder, split: Split, trainer: _Trainer) ->
         with distributed.alone():
             for candidate, trial, folder in trials:
                 outcomes = probe_source(trial, _source(trial, folder), split, {ALL_LABELS: split}, is_judged=True)
-                merits[candidate.number] = _merit(plan, list(outcomes), split)
+                merits[candidate.number] = inner_merit(plan, list(outcomes), split)
         best_first = sorted(merits, key=merits.__getitem__, reverse=True)
         write_json(run.finalists(split.name), {"candidates": best_first[: plan.config.eval.finalists]})
     distributed.barrier()
@@ -104,7 +104,7 @@ def choose(plan: Plan, run: RunFolder, split: Split, draws: Mapping[Draw, Split]
         outcomes = keep(f"candidate-{candidate.number}", compute)
         for draw, with_labels in draws.items():
             own = [each for each in outcomes if (each.model.budget, each.draw) == draw]
-            own_merit = _merit(plan, own, with_labels)
+            own_merit = inner_merit(plan, own, with_labels)
             if draw not in best or own_merit > best[draw][0]:
                 best[draw] = own_merit, Choice(candidate, own)
     return {draw: choice for draw, (_, choice) in best.items()}
@@ -114,8 +114,8 @@ def _source(plan: Plan, folder: RunFolder) -> FeatureSource:
     return replace(encoder_sources(plan, folder)[0], model=SELECTED)
 
 
-def _merit(plan: Plan, outcomes: Sequence[Outcome], with_labels: Split) -> tuple[float, float]:
-    """Add up the targets' skill within each site and inner fold, for each scan. Their plain fit breaks ties."""
+def inner_merit(plan: Plan, outcomes: Sequence[Outcome], with_labels: Split) -> tuple[float, float]:
+    """Add up the targets' `merit` for each scan, by one model's inner predictions."""
     total = np.zeros(2)
     inner = {outcome.target: outcome.inner for outcome in outcomes if outcome.inner is not None}
     for target in plan.targets:
@@ -123,7 +123,10 @@ def _merit(plan: Plan, outcomes: Sequence[Outcome], with_labels: Split) -> tuple
         tried = (parts >= 0) & target.known[with_labels.train]
         if tried.any():
             truth = target.values[with_labels.train][tried]
-            cells = np.char.add(parts.astype(str), with_labels.sites[with_labels.train])[tried]
-            total += np.array(merit(truth, inner[target.name][tried], cells, target.metrics[0])) / tried.sum()
+            sites = with_labels.sites[with_labels.train][tried]
+            cells = np.char.add(parts[tried].astype(str), sites)
+            metric = target.metrics[0]
+            weights = scan_weights(truth, sites, metric)
+            total += np.array(merit(truth, inner[target.name][tried], cells, metric, weights)) / tried.sum()
     skill, fit = total.round(9).tolist()
     return skill, fit

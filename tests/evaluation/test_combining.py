@@ -19,13 +19,14 @@ def one_site(count):
     return np.full(count, "a"), np.arange(count).astype(str)
 
 
-def test_the_stack_weighs_by_precision_and_ignores_a_sites_offset():
+@pytest.mark.parametrize(("offset", "weights"), [(0, [0.8, 0.2, 0]), (30, [0, 1, 0])])
+def test_the_stack_weighs_by_the_whole_error_with_a_sites_offset(offset, weights):
     random = np.random.default_rng(0)
     truth = random.normal(50, 20, 6000)
     sites = np.repeat(["a", "b"], 3000)
-    members = [truth + random.normal(0, 1, 6000) + 30 * (sites == "a"), truth + random.normal(0, 2, 6000)]
+    members = [truth + random.normal(0, 1, 6000) + offset * (sites == "a"), truth + random.normal(0, 2, 6000)]
     stack = fit_stack([*members, random.normal(50, 20, 6000)], truth, np.arange(6000) % 3, sites, "r")
-    np.testing.assert_allclose(stack.weights, [0.8, 0.2, 0], atol=0.08)
+    np.testing.assert_allclose(stack.weights, weights, atol=0.08)
 
 
 def test_the_stack_does_not_magnify_what_its_members_agree_on():
