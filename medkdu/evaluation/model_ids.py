@@ -67,6 +67,8 @@ FEATURES = ModelId("features")
 BASELINES = (INITIAL, RANDOM, PRIOR, RAW, REGIONS, FEATURES, DEMOGRAPHICS)
 STACK = ModelId("stack")
 SELECTED = ModelId("selected")
+# Whichever model each fold's training scans showed to be best, where the folds differ in that.
+BEST = ModelId("best")
 
 
 def budget_name(budget: float) -> str:

@@ -2,19 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from medkdu.console import say
-from medkdu.evaluation.model_ids import DEMOGRAPHICS, SELECTED, STACK, ModelId, Variant, budget_suffix
+from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, SELECTED, STACK, ModelId, Variant, budget_suffix
 from medkdu.evaluation.neighbours import nearest_neighbours
 from medkdu.evaluation.rows import take
-from medkdu.evaluation.scores import Predictions
+from medkdu.evaluation.scores import SCORING, Predictions
 from medkdu.evaluation.targets import Target
 from medkdu.study import stages
+from medkdu.study.best import best_model
 from medkdu.study.brain_age import fold_gaps
 from medkdu.study.combining import combinations
 from medkdu.study.feature_sources import FeatureSource, all_sources
@@ -27,7 +28,7 @@ from medkdu.study.outcomes import Outcome, stored_outcomes
 from medkdu.study.plan import Candidate, Plan
 from medkdu.study.probing import save_probes
 from medkdu.study.raw import Pixels, Voxels
-from medkdu.study.selection import choose
+from medkdu.study.selection import Keeper, choose
 from medkdu.study.splits import Split
 from medkdu.training import embedding
 
@@ -36,16 +37,20 @@ from medkdu.training import embedding
 class Evaluation:
     """
     Attributes:
+        lineup: With the choice of the saved model made.
         thresholds: Target -> fold -> the headline model's threshold.
         stack_weights: Target -> fold -> each member's share of the stack's weight.
         choices: Fold -> the candidate that was chosen with all labels.
+        winners: Fold -> the contender that its training scans showed to be best.
         gaps: Each fold's brain-age gaps.
     """
 
     predictions: Predictions
+    lineup: Lineup
     thresholds: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
     stack_weights: dict[str, dict[str, dict[str, float]]] = field(default_factory=lambda: defaultdict(dict))
     choices: dict[int, Candidate] = field(default_factory=dict)
+    winners: dict[int, ModelId] = field(default_factory=dict)
     gaps: list[pd.DataFrame] = field(default_factory=list)
 
 
@@ -53,11 +58,14 @@ def cross_validate(plan: Plan, run: RunFolder, raw: Pixels | Voxels | None) -> E
     """Fit and score every model in every fold, from the embeddings and priors in the run's store."""
     sources = all_sources(plan, run, raw)
     lineup = lineup_of(plan)
-    evaluation = Evaluation({target.name: {} for target in plan.targets})
+    evaluation = Evaluation({target.name: {} for target in plan.targets}, lineup)
     for fold in np.unique(plan.units.folds).tolist():
         say(f"Fitting probes and baselines, without {plan.design.held_out(fold)}")
         split = plan.split(fold)
         outcomes, chosen = _fold_outcomes(plan, run, lineup, sources, split)
+        if lineup.contenders:
+            winner = evaluation.winners[fold] = best_model(plan, lineup, outcomes, split)
+            outcomes += [replace(each, model=BEST, probe=None) for each in outcomes if each.model == winner]
         for outcome in sorted(outcomes, key=_place_in_tables):
             _record(evaluation, plan, lineup, fold, outcome)
         if chosen:
@@ -67,7 +75,30 @@ def cross_validate(plan: Plan, run: RunFolder, raw: Pixels | Voxels | None) -> E
         first_draws = [each for each in outcomes if each.draw == 0]
         linear = {f"{x.target}/{x.model}": x.probe for x in first_draws if x.probe and not x.probe.lift}
         save_probes(run.probes(fold), linear)
+    if lineup.contenders:
+        _settle_best(evaluation, _winner_on_all_scans(plan, run, sources, evaluation))
     return evaluation
+
+
+def _winner_on_all_scans(plan: Plan, run: RunFolder, sources: list[FeatureSource], evaluation: Evaluation) -> ModelId:
+    if plan.design.protocol == "split":  # its one fold trains on the saved model's scans
+        return evaluation.winners[0]
+    say("Choosing the model to save")
+    lineup, split = evaluation.lineup, plan.final_split()
+    contending = [source for source in sources if source.model in lineup.contenders]
+    outcomes, _ = _probed_and_combined(plan, run, lineup, contending, split, {ALL_LABELS: split})
+    return best_model(plan, lineup, outcomes, split)
+
+
+def _settle_best(evaluation: Evaluation, saved: ModelId) -> None:
+    """Where every fold chose the saved model, `best` is that one. Otherwise only `best` counts the cost of choosing."""
+    winners = list(dict.fromkeys([saved, *evaluation.winners.values()]))
+    is_unanimous = len(winners) == 1
+    headline = saved if is_unanimous else BEST
+    evaluation.lineup = replace(evaluation.lineup, saved=saved, headline=headline, contenders=winners)
+    if is_unanimous:
+        for models in evaluation.predictions.values():
+            del models[BEST]
 
 
 def _record(evaluation: Evaluation, plan: Plan, lineup: Lineup, fold: int, outcome: Outcome) -> None:
@@ -89,7 +120,7 @@ def _place_in_tables(outcome: Outcome) -> tuple[float, int, int]:
     groups = {None: 0, Variant.ADAPTED: 2, Variant.COVARIATES: 3, Variant.KNN: 5, Variant.FINETUNED: 6}
     group = groups[model.variant]
     if model.variant is None:
-        group = {SELECTED.base: 1, STACK.base: 1, DEMOGRAPHICS.base: 4}.get(model.base, 0)
+        group = {BEST.base: 1, SELECTED.base: 1, STACK.base: 1, DEMOGRAPHICS.base: 4}.get(model.base, 0)
     return budget, outcome.draw, group
 
 
@@ -97,11 +128,23 @@ def _fold_outcomes(
     plan: Plan, run: RunFolder, lineup: Lineup, sources: list[FeatureSource], split: Split
 ) -> tuple[list[Outcome], Candidate | None]:
     """Return every model's outcomes, and the candidate that was chosen with all labels."""
-
-    def keep(name: str, compute: Callable[[], Iterable[Outcome]]) -> list[Outcome]:
-        return stored_outcomes(run.unfinished / split.name / f"{name}.safetensors", compute)
-
     draws = {draw: split.only(labelled(plan, split.train, draw)) for draw in label_draws(plan.config.eval)}
+    outcomes, chosen = _probed_and_combined(plan, run, lineup, sources, split, draws)
+
+    keep = _keeper(run, split)
+    method = sources[0]
+    outcomes += keep("neighbours", partial(_neighbours, plan, method, split))
+    if plan.config.eval.finetune_epochs:
+        for draw, with_labels in draws.items():
+            compute = partial(_fine_tuned, plan, run, method, with_labels, draw, list(outcomes))
+            outcomes += keep(fine_tuning_name(split, draw), compute)
+    return outcomes, chosen
+
+
+def _probed_and_combined(
+    plan: Plan, run: RunFolder, lineup: Lineup, sources: list[FeatureSource], split: Split, draws: dict[Draw, Split]
+) -> tuple[list[Outcome], Candidate | None]:
+    keep = _keeper(run, split)
     outcomes = []
     for number, source in enumerate(sources):
         compute = partial(probe_source, plan, source, split, draws, source.model in lineup.judged)
@@ -109,14 +152,17 @@ def _fold_outcomes(
     choices = choose(plan, run, split, draws, keep)
     outcomes += [outcome for choice in choices.values() for outcome in choice.outcomes]
     outcomes += combinations(lineup, plan.targets, draws, outcomes)
-
-    method = sources[0]
-    outcomes += keep("neighbours", partial(_neighbours, plan, method, split))
-    if plan.config.eval.finetune_epochs:
-        for draw, with_labels in draws.items():
-            compute = partial(_fine_tuned, plan, run, method, with_labels, draw, list(outcomes))
-            outcomes += keep(fine_tuning_name(split, draw), compute)
     return outcomes, choices[ALL_LABELS].candidate if choices else None
+
+
+def _keeper(run: RunFolder, split: Split) -> Keeper:
+    """An evaluation that another version of the scoring began is not continued."""
+    folder = run.unfinished / f"{split.name}-scoring-{SCORING}"
+
+    def keep(name: str, compute: Callable[[], Iterable[Outcome]]) -> list[Outcome]:
+        return stored_outcomes(folder / f"{name}.safetensors", compute)
+
+    return keep
 
 
 def _neighbours(plan: Plan, method: FeatureSource, split: Split) -> Iterator[Outcome]:

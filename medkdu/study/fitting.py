@@ -78,7 +78,8 @@ def probe_source(
         for target in source.targets:
             probe = _fit(source, with_labels, target, probed)
             predicted = _decide(probe, probed.values[split.held_out])
-            yield Outcome(target.name, model, draw.number, predicted, probe, probe.threshold, inner.get(target.name))
+            outcome = Outcome(target.name, model, draw.number, predicted, probe, probe.threshold)
+            yield replace(outcome, inner=inner.get(target.name), merits=probe.merits)
             if plan.config.eval.adapt and probed.adapted is not None:
                 predicted = _decide(probe, probed.adapted[split.held_out])
                 adapted = model.with_variant(Variant.ADAPTED)

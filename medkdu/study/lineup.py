@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from medkdu.errors import InputError, did_you_mean, listing
 from medkdu.evaluation.model_ids import (
+    BEST,
     DEMOGRAPHICS,
     FEATURES,
     INITIAL,
@@ -16,6 +17,7 @@ from medkdu.evaluation.model_ids import (
     ModelId,
     Variant,
 )
+from medkdu.study.checks.seen import seen_targets
 from medkdu.study.plan import Plan
 
 # In a recipe it stands for the method, whichever that is.
@@ -27,10 +29,11 @@ class Lineup:
     """
     Attributes:
         stacked: The members of the stack, or none.
-        saved: The model in `model/`.
+        saved: The model in `model/`. It is `best` until the training scans have chosen among the contenders.
         headline: The model that the report leads with.
         with_covariates: The model that is also scored together with the covariates, if any.
         judged: The models whose predictions for the training scans are needed.
+        contenders: The models that `best` is chosen from, or none.
     """
 
     stacked: list[ModelId]
@@ -38,11 +41,14 @@ class Lineup:
     headline: ModelId
     with_covariates: ModelId | None
     judged: set[ModelId]
+    contenders: list[ModelId]
 
     def members(self, model: ModelId) -> list[ModelId]:
         """Return the models that a combination is made of. Any other model has none."""
         if model.variant == Variant.COVARIATES:
             return [ModelId(model.base), DEMOGRAPHICS]
+        if model == BEST:
+            return self.contenders
         return self.stacked if model.base == STACK.base else []
 
     def leaves(self, model: ModelId) -> list[ModelId]:
@@ -57,9 +63,12 @@ def lineup_of(plan: Plan) -> Lineup:
     single = single_models(plan)
     stacked = _stacked(plan, single)
     tuned = plan.model.with_variant(Variant.FINETUNED)
+    contenders = _contenders(plan, single, stacked)
 
     saved = tuned if settings.finetune_epochs else plan.model
-    if settings.save:
+    if contenders:
+        saved = BEST
+    elif settings.save:
         choices = [*single, *([STACK] if stacked else [])]
         if settings.with_covariates:
             choices += [model.with_variant(Variant.COVARIATES) for model in choices if model != DEMOGRAPHICS]
@@ -68,21 +77,54 @@ def lineup_of(plan: Plan) -> Lineup:
         saved = _named(plan, settings.save, choices, "eval.save")
 
     headline = plan.model if saved == tuned else saved
-    with_covariates = ModelId(headline.base) if settings.with_covariates else None
+    with_covariates = None
+    if settings.with_covariates:
+        with_covariates = plan.model if contenders else ModelId(headline.base)
     if with_covariates and DEMOGRAPHICS in (with_covariates, *stacked):
         raise InputError("eval.with_covariates adds demographics to a model that has them already. Unset it.")
     judged = set(stacked)
     if with_covariates:
         judged |= {with_covariates, DEMOGRAPHICS}
     if settings.brain_age:
-        judged.add(headline)
-    lineup = Lineup(stacked, saved, headline, with_covariates, judged)
+        judged.update(contenders or [headline])
+    # A probe's own inner folds cannot judge an encoder that learned their labels, or a combination or a choice.
+    if plan.learns_from_labels or stacked or plan.candidates or settings.probe_views:
+        judged.update(contenders)
+    lineup = Lineup(stacked, saved, headline, with_covariates, judged, contenders)
     if PRIOR in lineup.leaves(saved):
         raise InputError(
             "eval.save: a prior is not stored in a form that takes new scans. Leave it out. To save a hub's model, "
             "give it as model.weights with train.epochs=0, and to save a table's features, as eval.features."
         )
     return lineup
+
+
+def _contenders(plan: Plan, single: list[ModelId], stacked: list[ModelId]) -> list[ModelId]:
+    """Return the models that take a scan alone, unless the recipe has settled what is saved."""
+    settings = plan.config.eval
+    if settings.save or settings.finetune_epochs or settings.adapt or learned_labels_elsewhere(plan):
+        return []
+    needs_more_than_a_scan = {PRIOR, FEATURES, DEMOGRAPHICS} - {plan.model}
+    contenders = [model for model in single if model not in needs_more_than_a_scan]
+    if stacked and needs_more_than_a_scan.isdisjoint(stacked):
+        contenders.append(STACK)
+    return contenders if len(contenders) > 1 else []
+
+
+def learned_labels_elsewhere(plan: Plan) -> str | None:
+    """Name what learned the training scans' labels outside this study, and so cannot be fitted without some."""
+    start = plan.training.start
+    if start and seen_targets(start.seen, plan.targets) and start.seen.same_images(plan.scans).any():
+        return f'The encoder "{start.name}"'
+    if not (plan.prior and plan.training.uses_prior and (plan.supervised or plan.config.prior.supervised)):
+        return None
+    subjects, pretrain = set(plan.cohort.subjects.tolist()), plan.pretrain
+    if pretrain and (subjects & set(pretrain.cohort.subjects) or set(pretrain.digests) & set(plan.scans.digests)):
+        return "The encoder, through pretrain_data,"
+    behind_the_prior = plan.prior.source.seen(plan.fits[-1].train.cohort)
+    if behind_the_prior.labels and subjects & behind_the_prior.subjects:
+        return "The model behind the prior"
+    return None
 
 
 def single_models(plan: Plan) -> list[ModelId]:

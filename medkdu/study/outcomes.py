@@ -1,7 +1,7 @@
 """One model's predictions for one fold. They are stored as they come, so that an evaluation resumes."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,7 @@ class Outcome:
         inner: As `predicted`, for the training rows, each from a model that was fitted without it. NaN where there is
             none.
         stack: What made them, if they combine other models'.
+        merits: As `Probe.merits`.
     """
 
     target: str
@@ -34,6 +35,7 @@ class Outcome:
     threshold: float = 0.5
     inner: np.ndarray | None = None
     stack: Stack | None = None
+    merits: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))
 
 
 def stored_outcomes(path: Path, compute: Callable[[], Iterable[Outcome]]) -> list[Outcome]:
@@ -55,6 +57,7 @@ def _save(path: Path, outcomes: list[Outcome]) -> None:
         tensors[f"{number}/cut"] = np.asarray(outcome.threshold)
         if outcome.inner is not None:
             tensors[f"{number}/inner"] = outcome.inner
+        tensors[f"{number}/merits"] = outcome.merits
         if outcome.probe and not outcome.probe.lift:
             tensors |= probe_tensors(str(number), outcome.probe)
     write_tensors(path, tensors, {"outcomes": records})
@@ -67,6 +70,6 @@ def _load(path: Path) -> list[Outcome]:
         model = ModelId(base, Variant(variant) if variant else None, share)
         probe = probe_from(tensors, str(number)) if f"{number}/weight" in tensors else None
         predicted, inner = tensors[f"{number}/predicted"], tensors.get(f"{number}/inner")
-        threshold = probe.threshold if probe else tensors.get(f"{number}/cut", np.asarray(0.5)).item()
-        outcomes.append(Outcome(target, model, draw, predicted, probe, threshold, inner))
+        threshold, merits = tensors[f"{number}/cut"].item(), tensors[f"{number}/merits"]
+        outcomes.append(Outcome(target, model, draw, predicted, probe, threshold, inner, merits=merits))
     return outcomes

@@ -17,7 +17,7 @@ from medkdu.study.checks.seen import seen_targets
 from medkdu.study.evaluate import Evaluation
 from medkdu.study.folder import RunFolder
 from medkdu.study.labels import labelled_counts
-from medkdu.study.lineup import Lineup, lineup_of
+from medkdu.study.lineup import Lineup
 from medkdu.study.plan import Fit, LabelledScans, Plan
 from medkdu.study.robustness import site_probes, target_details
 from medkdu.training.hardware import choose_hardware
@@ -26,7 +26,7 @@ _PACKAGES = ("medkdu", "torch", "monai", "torchio", "nibabel", "scikit-learn", "
 
 
 def gather_results(plan: Plan, run: RunFolder, evaluation: Evaluation, confounds: list[Confound]) -> Results:
-    predictions, lineup = evaluation.predictions, lineup_of(plan)
+    predictions, lineup = evaluation.predictions, evaluation.lineup
     scores, comparisons = score_all(plan, predictions, plan.config.eval.mean, [lineup.headline, STACK, SELECTED])
     for score in scores:
         score["marks"] = _all_marks(plan, lineup, ModelId.parse(score["model"]), score["target"])
@@ -50,11 +50,10 @@ def gather_results(plan: Plan, run: RunFolder, evaluation: Evaluation, confounds
         "shared_sites": sorted({site for each in _with_candidates(plan) for site in each.shared_sites}),
         "alerts": alerts,
         "warnings": list(dict.fromkeys([*plan.warnings, *(alert["text"] for alert in alerts)])),
-        "provenance": _provenance(plan, run),
+        "provenance": _provenance(plan, run, evaluation.winners),
         "versions": versions(),
     }
-    if lineup.headline != plan.model:
-        results["headline"] = str(lineup.headline)
+    results["headline"] = str(lineup.headline)
     if evaluation.stack_weights:
         results["stack_weights"] = dict(evaluation.stack_weights)
     if evaluation.choices:
@@ -94,7 +93,7 @@ def describe_start(plan: Plan) -> dict[str, Any] | None:
     return {"name": start.name, "gaps": list(start.seen.gaps)} if start else None
 
 
-def _provenance(plan: Plan, run: RunFolder) -> dict[str, Any]:
+def _provenance(plan: Plan, run: RunFolder, winners: dict[int, ModelId]) -> dict[str, Any]:
     config, hardware = plan.config, choose_hardware(plan.config.train)
     return {
         "data": plan.fingerprint,
@@ -104,6 +103,7 @@ def _provenance(plan: Plan, run: RunFolder) -> dict[str, Any]:
         "start": describe_start(plan),
         "fits": [_describe_fit(run, fit) for fit in plan.fits],
         "labelled": labelled_counts(plan),
+        "winners": {str(fold): str(model) for fold, model in winners.items()},
         "columns": {name: list(getattr(plan.columns, name)) for name in ("features", "removed", "kept")},
         "candidates": [candidate.name for candidate in plan.candidates],
         "probe": config.eval.probe,

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -146,12 +147,20 @@ def _evaluate(plan: Plan, run: RunFolder, confounds: list[Confound]) -> None:
     write_predictions(plan, evaluation.predictions, run.path)
     if evaluation.gaps:
         write_gaps(pd.concat(evaluation.gaps), run.path / "brain_age.csv")
+    if evaluation.winners:
+        saved = str(evaluation.lineup.saved)
+        say(f"The training scans show {saved} to be the best model, so it is saved. eval.save names another.")
+        plan = replace(plan, config=_saving(plan.config, saved))
     choice = write_model(plan, run, results, raw)
     if choice:
         results["choices"]["saved"] = choice
     write_json(run.results, results)
     write_report(plan, run, results, evaluation.predictions)
     shutil.rmtree(run.unfinished)
+
+
+def _saving(config: Config, model: str) -> Config:
+    return config.model_copy(update={"eval": config.eval.model_copy(update={"save": model})})
 
 
 def _finish_pretraining(plan: Plan, run: RunFolder) -> None:

@@ -13,10 +13,9 @@ from medkdu.evaluation.model_ids import DEMOGRAPHICS, INITIAL
 from medkdu.evaluation.nonlinear import MOST_ROWS_FOR_AN_SVM
 from medkdu.evaluation.targets import Target
 from medkdu.study.checks.leaks import targets_in_prior
-from medkdu.study.checks.seen import seen_targets
 from medkdu.study.feature_sources import covariates_for
 from medkdu.study.labels import check_label_counts
-from medkdu.study.lineup import Lineup
+from medkdu.study.lineup import Lineup, learned_labels_elsewhere
 from medkdu.study.plan import Plan
 from medkdu.study.probing import estimator_named
 
@@ -96,17 +95,7 @@ def _check_covariates(plan: Plan) -> None:
 
 def _require_an_encoder_that_can_be_judged(plan: Plan) -> None:
     """What learned from the training scans' labels elsewhere cannot be trained again without an inner fold."""
-    start, subjects = plan.training.start, set(plan.cohort.subjects.tolist())
-    learned = None
-    if start and seen_targets(start.seen, plan.targets) and start.seen.same_images(plan.scans).any():
-        learned = f'The encoder "{start.name}"'
-    if plan.prior and plan.training.uses_prior and (plan.supervised or plan.config.prior.supervised):
-        pretrain = plan.pretrain
-        if pretrain and (subjects & set(pretrain.cohort.subjects) or set(pretrain.digests) & set(plan.scans.digests)):
-            learned = "The encoder, through pretrain_data,"
-        behind_the_prior = plan.prior.source.seen(plan.fits[-1].train.cohort)
-        if behind_the_prior.labels and subjects & behind_the_prior.subjects:
-            learned = "The model behind the prior"
+    learned = learned_labels_elsewhere(plan)
     if learned:
         raise InputError(
             f"{learned} has learned from these training scans' labels, so they cannot judge it. Do without "

@@ -4,7 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from medkdu.evaluation.model_ids import DEMOGRAPHICS, FEATURES, INITIAL, PRIOR, RANDOM, RAW, REGIONS, SELECTED, ModelId
+from medkdu.evaluation.model_ids import (
+    BEST,
+    DEMOGRAPHICS,
+    FEATURES,
+    INITIAL,
+    PRIOR,
+    RANDOM,
+    RAW,
+    REGIONS,
+    SELECTED,
+    ModelId,
+)
 from medkdu.evaluation.targets import Target
 from medkdu.models.maps import occlusion_passes
 from medkdu.study.evaluate import fine_tuning_name
@@ -51,7 +62,11 @@ class EvaluationCosts:
                     yield from self._probing(model, split, draw, is_judged=model in lineup.judged)
             yield from self._fine_tunings(split, draws)
         yield from self._site_probes([model for model in models if model in (plan.model, INITIAL, RANDOM)])
-        leaves = lineup.leaves(lineup.saved.with_variant(None))
+        if lineup.contenders and plan.design.protocol != "split":
+            for model in lineup.leaves(BEST):
+                yield from self._probing(model, plan.final_split(), ALL_LABELS, is_judged=model in lineup.judged)
+        # Which contender wins is not known yet.
+        leaves = lineup.leaves(plan.model if lineup.contenders else lineup.saved.with_variant(None))
         for model in leaves:
             yield from self._probing(model, plan.final_split(), ALL_LABELS, is_judged=len(leaves) > 1)
         yield from self._fine_tunings(plan.final_split(), [ALL_LABELS])
@@ -103,7 +118,7 @@ class EvaluationCosts:
         return (trials.untrained_embedding if model in (RANDOM, INITIAL) else trials.embedding).width
 
     def _voxels(self) -> Cost:
-        """Standardised voxels need a Gram matrix for each split, and the saved model's twice."""
+        """Standardised voxels need a Gram matrix for each split, and two or three for the saved model."""
         usage = probes.voxels_usage(self.plan)
         saves_them = RAW in self.lineup.leaves(self.lineup.saved)
         count = len(self.splits) + 2 * saves_them if self.plan.config.eval.standardise_raw else 1

@@ -1,0 +1,71 @@
+"""By default, the saved model is the one that the training scans show to be best."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import plan_tiny, run_tiny, score, write_cohort
+
+import medkdu
+from medkdu.data.features import Features
+from medkdu.evaluation.metrics import auc
+from medkdu.evaluation.model_ids import BEST, RANDOM, RAW
+from medkdu.files import read_json
+from medkdu.study.best import best_model
+from medkdu.study.evaluate import Evaluation, _settle_best
+from medkdu.study.feature_sources import FeatureSource
+from medkdu.study.fitting import probe_source
+from medkdu.study.labels import ALL_LABELS
+from medkdu.study.lineup import lineup_of
+
+DEFAULT = {"prior__kind": "pca", "train__epochs": 1, "eval__save": None, "eval__targets": "diagnosis"}
+
+
+def test_the_linear_model_is_saved_where_it_beats_the_encoder_and_features_are_still_the_encoders(clean_root, tmp_path):
+    results = run_tiny(clean_root, tmp_path / "run", **DEFAULT)
+    assert score(results, "raw", "diagnosis", "auc")["value"] > score(results, "kdu", "diagnosis", "auc")["value"] + 0.1
+    assert results["headline"] == read_json(tmp_path / "run/model/model.json")["model"] == "raw"
+    assert "best" not in set(pd.read_csv(tmp_path / "run/predictions.csv")["model"])
+
+    embedding = Features.load(tmp_path / "run/fits/all-sites/embedding.safetensors")
+    with pytest.warns(UserWarning, match="not held out"):
+        features = medkdu.Embedder(tmp_path / "run").transform([clean_root / "scans/p000.nii.gz"])
+    np.testing.assert_allclose(features, embedding.rows(np.array(["p000"])), atol=1e-4)
+
+
+def test_where_the_folds_choose_differently_the_headline_is_their_choices(clean_root):
+    lineup = lineup_of(plan_tiny(clean_root, **DEFAULT))
+    evaluation = Evaluation({"diagnosis": {BEST: [], RAW: []}}, lineup, winners={0: RAW, 1: RANDOM})
+    _settle_best(evaluation, RAW)
+    assert (evaluation.lineup.saved, evaluation.lineup.headline) == (RAW, BEST)
+    assert BEST in evaluation.predictions["diagnosis"]
+
+
+def test_on_random_labels_the_chosen_model_scores_at_chance_and_the_luckiest_does_not(tmp_path):
+    root = write_cohort(tmp_path / "data", effect=0)
+    plan = plan_tiny(root, **DEFAULT)
+    lineup, (target,), split = lineup_of(plan), plan.targets, plan.split(0)
+    random = np.random.default_rng(0)
+    chosen, luckiest = [], []
+    for _ in range(40):
+        outcomes = []
+        for model in lineup.contenders:
+            noise = random.normal(size=(len(plan.cohort), 3))
+            source = FeatureSource(model, lambda split, noise=noise: noise, [target])
+            outcomes += probe_source(plan, source, split, {ALL_LABELS: split}, is_judged=False)
+        areas = {each.model: auc(target.values[split.held_out], each.predicted) for each in outcomes}
+        chosen.append(areas[best_model(plan, lineup, outcomes, split)])
+        luckiest.append(max(areas.values()))
+    assert np.mean(chosen) == pytest.approx(0.5, abs=0.07)
+    assert np.mean(luckiest) > 0.6
+
+
+def test_an_encoder_that_learns_the_labels_is_judged_without_them(clean_root):
+    plan = plan_tiny(clean_root, **DEFAULT | {"method": "supervised", "prior__kind": "none"})
+    assert plan.inner_fits
+    assert lineup_of(plan).judged == set(lineup_of(plan).contenders)
+
+
+@pytest.mark.parametrize("keys", [{"eval__save": "encoder"}, {"eval__finetune_epochs": 1}])
+def test_a_recipe_that_asks_for_the_encoder_gets_it(clean_root, keys):
+    lineup = lineup_of(plan_tiny(clean_root, **DEFAULT | keys))
+    assert (lineup.saved.base, lineup.contenders) == ("kdu", [])
