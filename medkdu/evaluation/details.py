@@ -46,7 +46,7 @@ def at_thresholds(target: Target, predicted: np.ndarray, thresholds: Mapping[int
     """
     called = expit(predicted[:, 1]) >= np.array([thresholds[fold] for fold in units.folds])
     calls = np.column_stack([~called, called])
-    sizes = _site_scores("auc", target, calls, units).sizes
+    sizes = score_sites("auc", target.values, calls, units).sizes
     return {
         "thresholds": {str(fold): value for fold, value in thresholds.items()},
         "sensitivity": _score(target, calls, target.values == 1, "accuracy", units, sizes),

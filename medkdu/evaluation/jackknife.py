@@ -135,6 +135,10 @@ class ClassScores:
         values = np.array([scores.values for scores in self.by_class])
         return _divided(np.nansum(values, axis=0), np.count_nonzero(~np.isnan(values), axis=0), np.nan)
 
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.mean([scores.sizes for scores in self.by_class], axis=0)
+
 
 Scores = SiteScores | ClassScores
 

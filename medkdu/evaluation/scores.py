@@ -97,7 +97,7 @@ def score_models(
     for metric in target.metrics:
         scored = {model: Scored.of(metric, target, draws, units) for model, draws in models.items()}
         for model, each in scored.items():
-            pooled = _pooled(metric, target, models[model])
+            pooled = pooled_score(metric, target, models[model])
             by_fold = _by_fold(metric, target, models[model], units.folds)
             scores.append(_score(model, target.name, each, pooled, by_fold))
         comparisons += _comparisons(target.name, scored, leads)
@@ -116,7 +116,7 @@ def score_mean(
         for model in models:
             draws = [predictions[target.name][model] for target in targets]
             scored[model] = Scored.of_mean(metric, targets, draws, units)
-            pooled = np.mean([_pooled(metric, *each) for each in zip(targets, draws, strict=True)])
+            pooled = np.mean([pooled_score(metric, *each) for each in zip(targets, draws, strict=True)])
             scores.append(_score(model, MEAN, scored[model], float(pooled)))
         comparisons += _comparisons(MEAN, scored, leads)
     return scores, comparisons
@@ -168,7 +168,7 @@ def _comparisons(target: str, scored: Mapping[ModelId, Scored], leads: Sequence[
     return comparisons
 
 
-def _pooled(metric: str, target: Target, draws: Sequence[np.ndarray]) -> float:
+def pooled_score(metric: str, target: Target, draws: Sequence[np.ndarray]) -> float:
     """Return the figure that other papers give in this metric's place, of all held-out scans together."""
     known = target.known
     return float(np.mean([measure(POOLED[metric], target.values[known], predicted[known]) for predicted in draws]))

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from medkdu.evaluation.metrics import LOWER_IS_BETTER
 from medkdu.reports import canvas, page
-from medkdu.reports.findings import METRIC_NAMES, SWEEP_CAUTION, Record, aligned, label, number, span
+from medkdu.reports.findings import METRIC_NAMES, POOLED_NAMES, SWEEP_CAUTION, Record, aligned, label, number, span
 from medkdu.reports.manuscript.formats import latex_row
 
 _HEADER = [
@@ -21,6 +21,8 @@ _HEADER = [
     "Minus the first",
     "p",
     "Holm's p",
+    "Plain mean",
+    "Pooled",
 ]
 
 
@@ -35,6 +37,8 @@ def _shown(row: Record) -> list[str]:
         "" if row["seed_sd"] is None else f"{row['seed_sd']:.3f}",
         f"{number(row['difference'], metric, True)} ({span(row['difference_ci95'], metric)})" if paired else "",
         *("" if row[key] is None else f"{row[key]:.2g}" for key in ("p", "p_holm")),
+        number(row["site_mean"], metric),
+        "".join(f"{POOLED_NAMES[name]} {number(value, name)}" for name, value in row["pooled"].items()),
     ]
 
 
@@ -60,19 +64,22 @@ def as_cells(content: Record) -> tuple[list[str], list[list[object]]]:
             *(x["ci95"] or [None] * 2),
             *(x["difference_ci95"] or [None] * 2),
             " ".join(x["marks"] + ["simulated"] * content["simulated"]),
+            x["site_mean"],
+            *map(x["pooled"].get, POOLED_NAMES),
         ]
         for x in content["rows"]
     ]
-    return [*keys, "low", "high", "difference_low", "difference_high", "marks"], rows
+    beside = ["site_mean", *(f"pooled_{name}" for name in POOLED_NAMES)]
+    return [*keys, "low", "high", "difference_low", "difference_high", "marks", *beside], rows
 
 
 def as_latex(content: Record) -> str:
-    lines = [r"% It needs \usepackage{booktabs}.", r"\begin{tabular}{lllrlrlrr}", r"\toprule", latex_row(_HEADER)]
+    lines = [r"% It needs \usepackage{booktabs}.", r"\begin{tabular}{lllrlrlrrrl}", r"\toprule", latex_row(_HEADER)]
     for _, rows in groupby(content["rows"], _group):
         lines += [r"\midrule", *(latex_row(_shown(row)) for row in rows)]
     lines += [
         r"\bottomrule",
-        *[r"\multicolumn{9}{l}{These data are simulated.} \\"] * content["simulated"],
+        *[r"\multicolumn{11}{l}{These data are simulated.} \\"] * content["simulated"],
         r"\end{tabular}",
     ]
     return "\n".join(lines) + "\n"

@@ -74,7 +74,6 @@ class Content:
         start: What `model.weights` were trained on, where all of that is on record.
         config, recipe: The run's recipe, and its text. A validation has none.
         saved: What its model.json holds.
-        views: Site -> a prepared scan, and two views of it.
         curves: Objective -> fit -> the loss of each epoch.
     """
 
@@ -87,7 +86,6 @@ class Content:
     config: Config | None = None
     recipe: str = ""
     saved: Record | None = None
-    views: dict[str, list[np.ndarray]] = field(default_factory=dict)
     curves: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     maps: dict[str, MeanMap] = field(default_factory=dict)
     embedding: Embedding | None = None

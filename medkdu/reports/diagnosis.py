@@ -11,11 +11,13 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from medkdu.reports import canvas, criteria, page
 from medkdu.reports.findings import Record, aligned
+from medkdu.reports.privacy import without_folders
 
 _MARK = "<!-- diagnosis -->"
 
 
 def section(content: Record) -> Markup:
+    content = without_folders(content)
     figures = [
         {"kernels": _kernels(x["kernels"]) if x["kernels"] else None, "strengths": _strengths(x["strengths"])}
         for x in content["folds"]

@@ -14,6 +14,7 @@ Record = dict[str, Any]
 Described = Mapping[str, Any]
 
 METRIC_NAMES = {"auc": "AUC", "accuracy": "accuracy", "mae": "MAE", "r": "correlation"}
+POOLED_NAMES = {"balanced_accuracy": "balanced accuracy", "mae": "MAE", "r2": "R²"}
 BASELINE_LABELS = {
     "initial": "the encoder as it was given",
     "random": "an untrained encoder",
@@ -44,10 +45,13 @@ SWEEP_CAUTION = (
     "Report them all, or score the chosen one on new data."
 )
 SCORE_AGAIN = "To score the run again, delete its results.json, and give medkdu run RUN/config.yaml --out RUN."
-_EARLIER_SCORING = (
-    "These scores were made by an earlier medkdu, whose intervals can be too narrow and whose probabilities are not "
-    f"calibrated. {SCORE_AGAIN}"
-)
+_EARLIER_RULES = "These scores were made by an earlier medkdu, by earlier rules: every site counted equally"
+_TODAYS_RULES = f"medkdu compare RUN scores its stored predictions by today's rules. {SCORE_AGAIN}"
+# The version of a run's scoring -> what stands above its scores.
+_EARLIER_SCORING = {
+    1: f"{_EARLIER_RULES}, the intervals can be too narrow, and the probabilities are not calibrated. {_TODAYS_RULES}",
+    2: f"{_EARLIER_RULES}, however small it was. {_TODAYS_RULES}",
+}
 
 
 def describe(name: str, results: Described) -> str:
@@ -99,6 +103,11 @@ def within_sites(results: Results) -> bool:
     return results["protocol"] == "sites" or any(len(score["by_site"]) > 1 for score in results["scores"])
 
 
+def is_weighted(results: Described) -> bool:
+    """Say whether sites count by how much they can tell. Up to scoring 2 they counted equally."""
+    return results.get("scoring", 1) >= 3
+
+
 def number(value: float, metric: str, signed: bool = False) -> str:
     digits = "#.3g" if metric == "mae" and abs(value) < 99.5 else ",.0f" if metric == "mae" else ".3f"
     return format(value, ("+" if signed else "") + digits).replace("-", "−")
@@ -139,11 +148,22 @@ def verdict(comparison: Comparison) -> str | None:
 
 
 def headline_alerts(results: Described) -> list[str]:
-    """Return what must be read before the scores of a run or a saved model: how its training or predictions failed."""
-    if "scoring" not in results:
-        return [_EARLIER_SCORING]
-    leading = {ModelId.parse(name).base for name in (results["method"], headline_model(results), str(SELECTED), "best")}
-    return [alert["text"] for alert in results["alerts"] if ModelId.parse(alert["model"]).base in leading]
+    """Return what must be read before the scores of a run or a saved model: their age, and how it failed."""
+    return [*earlier_scoring(results), *own_alerts(results)]
+
+
+def earlier_scoring(results: Described) -> list[str]:
+    return [] if is_weighted(results) else [_EARLIER_SCORING[results.get("scoring", 1)]]
+
+
+def own_alerts(results: Described) -> list[str]:
+    """Return how the training failed, and the predictions of the model that is saved."""
+    leading = {ModelId.parse(headline_model(results)).base, "best"}
+    return [
+        alert["text"]
+        for alert in results.get("alerts", ())
+        if ModelId.parse(alert["model"]).base in leading or {"training", "untested"}.intersection(alert["kinds"])
+    ]
 
 
 def sentences(results: Results) -> list[str]:
@@ -282,26 +302,42 @@ def summary(results: Results) -> str:
     """Return the table of scores, the findings and the alerts, for a terminal."""
     rows = [("target", "metric", "model", "score", "95% interval")]
     rows += map(_cells, results["scores"])
-    alerts = [*headline_alerts(results), *baseline_alerts(results)]
-    return "\n".join([aligned(rows), "", *sentences(results), *(f"Warning: {text}" for text in alerts)])
+    lines = [aligned(rows), "", *sentences(results)]
+    others = baseline_alerts(results)
+    failed = list(dict.fromkeys(alert["model"] for alert in results.get("alerts", ()) if alert["text"] in others))
+    if failed:
+        lines.append(f"Of the other models, {joined(failed)} failed at some site. The report says how.")
+    return "\n".join([*lines, *(f"Warning: {text}" for text in [*earlier_scoring(results), *as_one_warning(results)])])
 
 
 def baseline_alerts(results: Described) -> list[str]:
-    """Return how baselines failed, which can be all that the method's lead over them shows."""
-    own = headline_alerts(results)
+    """Return how the other models failed, which can be all that the saved model's lead over them shows."""
+    own = own_alerts(results)
     return [alert["text"] for alert in results.get("alerts", ()) if alert["text"] not in own]
 
 
+def as_one_warning(results: Described) -> list[str]:
+    """Join the saved model's alerts, if it has any."""
+    alerts = own_alerts(results)
+    return [" ".join(alerts)] if alerts else []
+
+
+def data_warnings(results: Described) -> list[str]:
+    """Return the stored warnings that repeat no alert."""
+    alerts = {alert["text"] for alert in results.get("alerts", ())}
+    return [text for text in results["warnings"] if text not in alerts]
+
+
 def all_warnings(results: Described) -> list[str]:
-    """Return every warning of a run, with the method's own alerts first."""
-    return list(dict.fromkeys([*headline_alerts(results), *results["warnings"]]))
+    """Return every warning of a run, with the saved model's own alerts first."""
+    return [*earlier_scoring(results), *as_one_warning(results), *data_warnings(results)]
 
 
 def sweep_summary(sweep: Record) -> str:
     """Return the method's scores in each finished run, and what went wrong in it."""
     rows = [("run", "target", "metric", "model", "score", "95% interval")]
     for run in sweep["runs"]:
-        shown = {score["model"] for score in run["scores"][:1]} | {str(STACK), str(SELECTED)}
+        shown = {score["model"] for score in run["scores"][:1]} | {str(STACK), str(SELECTED), run.get("headline")}
         rows += [(run["folder"], *_cells(score)) for score in run["scores"] if score["model"] in shown]
     warnings = by_run({run["folder"]: run["warnings"] for run in sweep["runs"]})
     return "\n".join([aligned(rows), "", *(f"Warning: {text}" for text in warnings), SWEEP_CAUTION])

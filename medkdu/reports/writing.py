@@ -10,11 +10,30 @@ from medkdu.reports.manuscript import texts
 from medkdu.reports.manuscript.formats import as_cells, as_latex
 from medkdu.reports.manuscript.references import bibtex
 from medkdu.reports.manuscript.tables import all_tables
+from medkdu.reports.privacy import shared_content
+
+
+def write_check_page(content: Content, folder: Path) -> None:
+    """Write a validation's private page, with the bad rows and the whole warnings."""
+    results = content.results
+    html = page.fill(
+        "check.html.j2",
+        cohort=content.cohort_rows,
+        confounds=results["confounds"],
+        faults=results["skipped"],
+        warnings=results["warnings"],
+        galleries=[],
+        simulated=results["simulated"],
+    )
+    write_text(folder / "check.html", html)
 
 
 def write_all(content: Content, folder: Path) -> None:
     """report.html comes last, since it marks a run as finished."""
+    content = shared_content(content)
     figures = draw_all(content)
+    for single_scans in folder.glob("figures/views.*"):  # which an earlier release left in a run that is scored again
+        single_scans.unlink()
     for name, figure in figures.items():
         write_bytes(folder / "figures" / f"{name}.svg", figure.svg)
         write_bytes(folder / "figures" / f"{name}.pdf", figure.pdf)

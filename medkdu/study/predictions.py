@@ -1,5 +1,6 @@
 """Writes the out-of-fold predictions as tables. Of a model with fewer labels, those hold the first draw."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,13 +10,18 @@ from scipy.special import expit
 from medkdu.evaluation.failures import saturated
 from medkdu.evaluation.scores import Predictions
 from medkdu.evaluation.targets import Target
-from medkdu.files import write_csv, write_tensors
+from medkdu.files import write_csv, write_json, write_tensors
 from medkdu.study.plan import LabelledScans
+
+COLUMNS = ("id", "subject", "site", "fold", "model", "target", "truth", "prediction")
+CHECKSUMS = "checksums.json"
+_TABLES = ("predictions.csv", "probabilities.csv", "log_odds.csv")
 
 
 def write_predictions(labelled: LabelledScans, predictions: Predictions, folder: Path) -> None:
-    header = ["id", "subject", "site", "fold", "model", "target", "truth", "prediction"]
-    write_csv(folder / "predictions.csv", header, _prediction_rows(labelled, predictions))
+    for name in (CHECKSUMS, *_TABLES[1:]):  # of an earlier scoring, whose log odds would be taken for these
+        (folder / name).unlink(missing_ok=True)
+    write_csv(folder / "predictions.csv", COLUMNS, _prediction_rows(labelled, predictions))
 
     ranked = [target for target in labelled.tested_targets if "auc" in target.metrics]
     header = ["id", "model", "target", "class"]
@@ -28,6 +34,13 @@ def write_predictions(labelled: LabelledScans, predictions: Predictions, folder:
     if extreme:
         write_csv(folder / "log_odds.csv", [*header, "log_odds"], extreme)
     _write_draws(labelled, predictions, folder / "draws.safetensors")
+    written = [name for name in _TABLES if (folder / name).exists()]
+    write_json(folder / CHECKSUMS, {"sha256": {name: checksum(folder / name) for name in written}})
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _write_draws(labelled: LabelledScans, predictions: Predictions, path: Path) -> None:

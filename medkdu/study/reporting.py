@@ -22,12 +22,9 @@ from medkdu.study.mean_maps import mean_maps
 from medkdu.study.plan import LabelledScans, Plan
 from medkdu.study.saved import SavedModel
 from medkdu.study.store import EMBEDDING
-from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import read_log
 
 _MAPS = "maps.safetensors"
-_VIEWS = "sample-views.safetensors"
-_MOST_SITES_PICTURED = 6
 _MOST_SCANS_MAPPED = 2000
 
 
@@ -36,8 +33,6 @@ def write_report(plan: Plan, run: RunFolder, results: Results, predictions: Pred
     seen_by_start = plan.training.start.seen if plan.training.start else None
     write_cohorts(run.path, _with_every_age(plan), pretraining, seen_by_start)
     if plan.scans.has_images:
-        views = _views(plan)
-        write_tensors(run.path / _VIEWS, {"views": np.array(list(views.values()), np.float32)}, {"names": list(views)})
         maps = mean_maps(plan, SavedModel.load(run.path, trust_code=True))
         if maps:
             tensors = {name: mean_map.values.astype(np.float32) for name, mean_map in maps.items()}
@@ -82,36 +77,11 @@ def content_of(run: RunFolder, results: Results, held_out: HeldOut) -> Content:
         config=config,
         saved=read_json(run.model / "model.json") if (run.model / "model.json").exists() else None,
         recipe=run.recipe.read_text("utf-8") if run.recipe.exists() else "",
-        views=_stored_views(run),
         curves=_curves(run, results),
         maps=_stored_maps(run, config.colours),
         embedding=_embedding(run, results, held_out),
         diagnosis=section(read_json(run.diagnosis)) if run.diagnosis.exists() else Markup(),
     )
-
-
-def _views(plan: Plan) -> dict[str, list[np.ndarray]]:
-    """Site -> its first scan, then two views of it. Where there is one site, a few scans by number."""
-    sites, first = np.unique(plan.cohort.sites, return_index=True)
-    names = sites.tolist()
-    if len(sites) == 1:
-        first = np.unique(np.linspace(0, len(plan.cohort) - 1, 4).astype(int))
-        names = [f"scan {row + 1}" for row in first]
-    scans = plan.scans.without_bits()
-    batches = Batches(scans, 2, plan.config.seed, 2, plan.training.augmentation)
-    pictures = {}
-    for name, row in zip(names, first[:_MOST_SITES_PICTURED], strict=False):
-        scan = scans[row].numpy()
-        views = batches.draw(0, [row])[0].numpy()
-        pictures[name] = [plan.modality.picture(image, scan) for image in (scan, *views)]
-    return pictures
-
-
-def _stored_views(run: RunFolder) -> dict[str, list[np.ndarray]]:
-    if not (run.path / _VIEWS).exists():
-        return {}
-    tensors, header = read_tensors(run.path / _VIEWS)
-    return {name: list(pictures) for name, pictures in zip(header["names"], tensors["views"], strict=True)}
 
 
 def _stored_maps(run: RunFolder, colours: int) -> dict[str, MeanMap]:

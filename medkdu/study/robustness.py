@@ -11,6 +11,7 @@ from medkdu.data.spelling import header_key, is_sex
 from medkdu.evaluation import details
 from medkdu.evaluation.harmonise import Harmoniser
 from medkdu.evaluation.model_ids import ModelId, Variant
+from medkdu.evaluation.permutation import permutation_test
 from medkdu.evaluation.records import Score
 from medkdu.evaluation.scores import Predictions
 from medkdu.evaluation.site_probes import openbhb_score, site_accuracy
@@ -85,7 +86,7 @@ def _as_probed(
 def target_details(
     labelled: LabelledScans, predictions: Predictions, model: ModelId, thresholds: Mapping[str, Mapping[int, float]]
 ) -> dict[str, dict[str, Any]]:
-    """Return a model's calibration and subgroup scores for each target. `thresholds` are by target and fold."""
+    """Return a model's calibration, subgroups and permutation test by target. `thresholds` are by target and fold."""
     units = labelled.units
     groups = {name: rows[labelled.design.tested] for name, rows in _groups(labelled.covariates)}
     by_target = {}
@@ -97,6 +98,7 @@ def target_details(
         by_target[target.name] = {
             "calibration": details.calibration(target, predicted),
             "operating": operating,
+            "permutation": permutation_test(target, predicted, units),
             "groups": list(details.by_group(target, predicted, groups, units)),
         }
     return by_target

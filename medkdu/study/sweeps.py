@@ -10,7 +10,7 @@ from medkdu.recipe.identity import FREE_BESIDE_PATHS
 from medkdu.recipe.loading import Sweep, flatten, load_recipe
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.training import PRIOR_SOURCES
-from medkdu.reports.findings import SWEEP_CAUTION, all_warnings
+from medkdu.reports.findings import SWEEP_CAUTION, all_warnings, headline_model
 from medkdu.study.folder import RunFolder
 
 
@@ -80,4 +80,5 @@ def _outcome(run: RunFolder) -> dict[str, Any]:
         return {"scores": [], "warnings": []}
     results = run.read_results()
     objective = run.objective_warning()
-    return {"scores": results["scores"], "warnings": ([objective] if objective else []) + all_warnings(results)}
+    warnings = ([objective] if objective else []) + all_warnings(results)
+    return {"headline": headline_model(results), "scores": results["scores"], "warnings": warnings}

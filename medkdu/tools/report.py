@@ -28,7 +28,7 @@ def report(path: Path, out: Path) -> Path:
     _require_outside_the_data(out, run)
 
     results = run.read_results()
-    stored = Run(run.path, {}, None, dict(results), read_predictions(run.path))
+    stored = Run(run.path, {}, None, dict(results), read_predictions(run.path, results))
     content = content_of(run, results, _held_out(stored))
     with atomic_folder(out) as scratch:
         write_all(content, scratch)

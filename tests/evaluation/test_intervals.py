@@ -334,6 +334,7 @@ def measure_cell(monkeypatch):
         ("a value, 2% of scans failed", "70 × 6", "sites"),
         ("four classes, one rare and hard", "70 × 6", "split"),
         ("a value, repeated scans", "60, 40, 20", "split"),
+        ("a value, an offset and long-tailed errors", "300, 40, 6", "split"),
     ],
     ids=", ".join,
 )

@@ -64,10 +64,15 @@ def test_the_tables_hold_the_scores_of_the_results(finished):
     for row in table.itertuples():
         own = score(results, row.model, row.target, row.metric)
         assert [row.value, row.low, row.high] == pytest.approx([own["value"], *own["ci95"]], rel=1e-12)
+        pooled = {name: getattr(row, f"pooled_{name}") for name in own["pooled"]}
+        assert (row.site_mean, pooled) == (pytest.approx(own["site_mean"]), pytest.approx(own["pooled"]))
+    assert table.filter(like="pooled_").notna().sum(axis=1).eq(1).all()
     first = results["scores"][0]
     assert f"{first['value']:.3f} ({first['ci95'][0]:.3f} to" in (finished / "tables/scores.tex").read_text()
     names = {suffix: {path.stem for path in finished.glob(f"tables/*.{suffix}")} for suffix in ("csv", "tex")}
-    assert names["csv"] == names["tex"] >= {"scores", "comparisons", "sites", "cohort", "operating-points"}
+    assert (
+        names["csv"] == names["tex"] >= {"scores", "comparisons", "sites", "cohort", "operating-points", "permutation"}
+    )
 
 
 def test_predictive_values_are_those_of_the_predictions(finished):
@@ -93,6 +98,8 @@ def test_the_methods_state_this_runs_own_facts(messy):
         "resampled linearly to 8 × 8 × 8 voxels of 2 mm",
         "trained once with the Kernel Decoupled Uniformity loss [@dufumier2023], for 3 epochs in batches of 12",
         "learning rate 0.002",
+        "Each site was weighted by its number of subjects, or for an AUC by",
+        "within each site and fold [@winkler2015]",
         "Whole sites were held out, and scored in 3 folds",
         f"PyTorch {read_json(messy / 'results.json')['versions']['torch']}",
     ]
@@ -165,7 +172,7 @@ def test_report_writes_the_same_files_from_the_folder_alone(messy, tmp_path, mon
     assert snapshot(run) == before
     first, again = written(run), written(tmp_path / "paper")
     assert first.keys() == again.keys()
-    assert [name for name in first if first[name] != again[name]] == ["report.html"]  # it quotes the recipe
+    assert [name for name in first if first[name] != again[name]] == []
 
 
 def test_a_validation_is_reported_again(finished, tmp_path):

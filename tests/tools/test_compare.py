@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from support import TINY, command, editing, run_tiny, score, write_cohort
 
-from medkdu.files import read_json
+from medkdu.files import read_json, write_json
 from medkdu.tools.compare.arms import short_names
 
 pytestmark = pytest.mark.figures
@@ -48,6 +48,8 @@ def test_the_table_follows_from_the_runs_own_scores(runs, tmp_path):
         each = [score(x, "kdu", row["target"], row["metric"])["value"] for x in seeds]
         assert row["value"] == pytest.approx(score(other, "du", row["target"], row["metric"])["value"])
         assert row["difference"] == pytest.approx(row["value"] - np.mean(each))
+        own = score(other, "du", row["target"], row["metric"])
+        assert (row["site_mean"], row["pooled"]) == (pytest.approx(own["site_mean"]), pytest.approx(own["pooled"]))
         assert 0 < row["p"] <= row["p_holm"] <= 1
     assert len(pd.read_csv(tmp_path / "comparison.csv").query("target.str.startswith('\\'=')")) == 14
     assert r"=50\% $<$b$>$\_\&" in (tmp_path / "comparison.tex").read_text()
@@ -87,13 +89,23 @@ def test_a_sweep_of_seeds_predicts_as_their_mean(runs, tmp_path):
     [
         (lambda x: x[x["id"] != "p003"], "only one of them scores p003"),
         (lambda x: x.assign(fold=x["fold"].mask(x["site"] == "beta", "7")), "the fold differs for p012"),
-        (lambda x: x.assign(truth=x["truth"].mask(x["id"] == "p003", "1")), "the truth differs for p003"),
+        (
+            lambda x: x.assign(truth=x["truth"].mask((x["id"] == "p003") & (x["target"] == "diagnosis"), "1")),
+            "the truth differs for p003",
+        ),
         (lambda x: x, "would count twice"),
     ],
 )
 def test_runs_that_cannot_be_paired_are_refused(runs, tmp_path, capsys, change, message):
     copy = shutil.copytree(runs[0] / "du", tmp_path / "copy")
-    change(pd.read_csv(copy / "predictions.csv", dtype=str)).to_csv(copy / "predictions.csv", index=False)
+    table = change(pd.read_csv(copy / "predictions.csv", dtype=str))
+    table.to_csv(copy / "predictions.csv", index=False)
+    # The copy is whole in itself, as another run would be.
+    (copy / "checksums.json").unlink()
+    results = read_json(copy / "results.json")
+    for about in results["targets"].values():
+        about["scans"] = table["id"].nunique()
+    write_json(copy / "results.json", results)
     assert command("compare", runs[0] / "du", copy) == 2
     assert message in capsys.readouterr().err
 

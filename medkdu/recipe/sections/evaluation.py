@@ -98,7 +98,8 @@ class Eval(Section):
     stack: Annotated[bool | Names | None, expecting("true, false or a list of models")] = None
     """Also score the [stack](choosing.md#the-stack), or a list of its members. By default, if it is saved."""
     save: str | None = None
-    """The [model that is saved](choosing.md#the-saved-model), such as `stack`. By default, the method."""
+    """The [model that is saved](choosing.md#the-saved-model), such as `encoder` or `stack`. By default, the one that
+    the training scans show to be best."""
     trial_epochs: NonNegativeInt = 0
     """After so many epochs, stop all [candidates](choosing.md#selecting) but the finalists."""
     finalists: PositiveInt = 2

@@ -70,9 +70,6 @@ def _finished(sketch: _Sketch, content: Content) -> Drawing:
 
 def _sketches(content: Content) -> Iterator[_Sketch]:
     yield _Sketch("flow", "The flow of scans and subjects through the study.", flow.diagram(flow_boxes(content)))
-    if content.views:
-        caption = "Scans as the encoder gets them, and two augmented views of each."
-        yield _Sketch("views", caption, training.views(content.views))
     if content.curves:
         yield _Sketch("training", "The training loss of each fit, by epoch.", training.losses(content.curves))
     yield from _across_targets(content)
@@ -111,7 +108,9 @@ def _only(shown: Sequence[Score], every: Sequence[Score]) -> str:
 def _of_scores(content: Content, target: str, subject: str) -> Iterator[_Sketch]:
     for metric in content.metrics(target):
         own = content.scores(target, metric)
-        kind = "Mean within-site" if findings.within_sites(content.results) else "Held-out"
+        kind = "Held-out"
+        if findings.within_sites(content.results):
+            kind = "Weighted mean within-site" if findings.is_weighted(content.results) else "Mean within-site"
         caption = f"{kind} {METRIC_NAMES[metric]} for {subject}, with 95% intervals."
         yield _Sketch(figure_name("scores", target, metric), caption, scores.by_model(own), own)
         sites = len(own[0]["by_site"])

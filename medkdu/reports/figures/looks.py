@@ -30,6 +30,7 @@ _LOOKS = {
     "finetuned": Look(BLACK, "X", "--"),
     "stack": Look(BLACK, "*", "-"),
     "selected": Look(GREEN, ">", "-"),
+    "best": Look(BLACK, "o", "-"),
     "covariates": Look(SKY, "d", "-."),
 }
 _METHOD = Look(BLUE, "o", "-")

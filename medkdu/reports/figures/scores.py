@@ -38,7 +38,7 @@ def by_site(scores: Sequence[Score]) -> Figure:
     sites = list(scores[0]["by_site"])
     values = [[score["value"], *(score["by_site"].get(site, np.nan) for site in sites)] for score in scores]
     limits = [[score["ci95"], *map(score["by_site_ci95"].get, sites)] for score in scores]
-    figure, axes = _grouped(["mean of sites", *sites], scores, values, limits)
+    figure, axes = _grouped(["all sites", *sites], scores, values, limits)
     axes.axhspan(-0.5, 0.5, color="#eef2f6", zorder=0)
     return figure
 

@@ -29,6 +29,7 @@ def score_facts(content: Content) -> dict[str, str]:
         "output": _output(content, has_classes, has_thresholds),
         "metrics": _metrics(content),
         "uncertainty": _uncertainty(content),
+        "permutation": _permutation(content),
         "software": _software(content),
         "explanation": "Mean occlusion maps show where the model looks (figures/map-\\*)." if content.maps else "",
         "imbalance": _imbalance(content) if has_classes else "",
@@ -91,9 +92,30 @@ def _metrics(content: Content) -> str:
     names = joined(list(dict.fromkeys(METRIC_NAMES[score["metric"]] for score in content.results["scores"])))
     names = names.replace("correlation", "Pearson correlation").replace("MAE", "mean absolute error")
     text = f"Models were scored by {names.replace('AUC', 'the area under the ROC curve')}"
-    if findings.within_sites(content.results):
-        return f"{text}, taken within each site and then averaged, with each site counting equally."
-    return f"{text}."
+    if not findings.within_sites(content.results):
+        return f"{text}."
+    text += ", taken within each site and then averaged"
+    if not findings.is_weighted(content.results):
+        return f"{text}, with each site counting equally."
+    metrics = {score["metric"] for score in content.results["scores"]}
+    by_classes = "n₁n₀ / (n₁ + n₀), where n₁ and n₀ are its numbers of subjects in a class and outside it"
+    weights = ["its number of subjects"] if metrics != {"auc"} else []
+    if "auc" in metrics:
+        weights.append(f"for an AUC by {by_classes}" if weights else by_classes)
+    return f"{text}. Each site was weighted by {', or '.join(weights)}."
+
+
+def _permutation(content: Content) -> str:
+    test = next(iter(content.results["details"].values())).get("permutation")
+    if not test:
+        return ""
+    text = (
+        f"The leading model was tested against chance by {test['permutations']:,} permutations of whole subjects' "
+        f"labels within each site and fold{cite('winkler2015')}, with its held-out predictions kept fixed."
+    )
+    if len(set(content.held_out.folds)) > 1:
+        text += " The permuted scores' variance was doubled, since the folds' models share their training data."
+    return text
 
 
 def _uncertainty(content: Content) -> str:

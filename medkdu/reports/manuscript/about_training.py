@@ -185,6 +185,11 @@ def _selection(content: Content, config: Config) -> Iterator[str]:
     if settings.finetune_epochs:
         epochs = counted(settings.finetune_epochs, "epoch")
         yield f"The encoder was also fine-tuned, for {epochs} at a learning rate of {settings.finetune_lr:g}."
+    if content.results["provenance"].get("winners"):
+        yield (
+            "The model was chosen among the scored encoders and the linear model on the images themselves, by "
+            "cross-validation inside each fold's training data."
+        )
     candidates = content.results["provenance"].get("candidates")
     if candidates:
         yield (

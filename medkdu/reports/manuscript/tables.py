@@ -22,7 +22,11 @@ def all_tables(content: Content) -> dict[str, Table]:
             "Each model's score minus each baseline's, paired over subjects, and not corrected for their number.",
             list(_comparisons(results)),
         ),
-        "sites": Table("Each site's own score.", list(_by_site(results))),
+        "permutation": Table(
+            f"One-sided tests of {leading} against chance, by permuting whole subjects within each site and fold.",
+            list(_permutation_tests(results)),
+        ),
+        "sites": Table("Each site's own score, and its weight in the mean.", list(_by_site(results))),
         "cohort": Table(
             "The cohort. Numbers are mean ± standard deviation, and uncertain labels count as missing.",
             list(_cohort(content)),
@@ -72,17 +76,29 @@ def _scores(results: Results) -> Table:
     rows = []
     for score in results["scores"]:
         over_sites = score.get("ci95_over_sites") or (None, None)
-        more = {
-            "over_sites_low": over_sites[0],
-            "over_sites_high": over_sites[1],
-            "sites": len(score["by_site"]),
+        more = {"over_sites_low": over_sites[0], "over_sites_high": over_sites[1], "sites": len(score["by_site"])}
+        beside = {
+            "site_mean": score.get("site_mean"),
             "fold_mean": score["fold_mean"],
             "fold_sd": score["fold_sd"],
+            **{f"pooled_{name}": score.get("pooled", {}).get(name) for name in findings.POOLED_NAMES},
         }
-        rows.append(_named(score) | {"value": _estimate(score), **more, "marks": _marks(score)})
+        rows.append(_named(score) | {"value": _estimate(score), **more, **beside, "marks": _marks(score)})
     bases = dict.fromkeys(str(ModelId.parse(score["model"]).with_budget(1)) for score in results["scores"])
-    kind = "Means of within-site scores" if findings.within_sites(results) else "Held-out scores"
-    return Table(f"{kind}. {findings.glossary(bases, results)}", rows, unprinted=tuple(more))
+    kind, unprinted = "Held-out scores.", (*more, "fold_sd", "site_mean")
+    if findings.within_sites(results):
+        kind, unprinted = "Means of within-site scores.", (*more, "fold_sd")
+        if findings.is_weighted(results):
+            kind = "Weighted means of within-site scores. In the site mean, every site counts equally."
+    if findings.is_weighted(results):
+        kind += " Pooled scores are of all held-out scans together."
+    return Table(f"{kind} {findings.glossary(bases, results)}", rows, unprinted)
+
+
+def _permutation_tests(results: Results) -> Iterator[Row]:
+    for target, details in results["details"].items():
+        if "permutation" in details:
+            yield {"target": target, **{key: details["permutation"][key] for key in ("metric", "permutations", "p")}}
 
 
 def _comparisons(results: Results) -> Iterator[Row]:
@@ -96,7 +112,8 @@ def _by_site(results: Results) -> Iterator[Row]:
     for score in results["scores"] if findings.within_sites(results) else ():
         for site, value in score["by_site"].items():
             estimate = Estimate(value, score["by_site_ci95"][site], score["metric"])
-            yield _named(score) | {"site": site, "value": estimate, "marks": _marks(score)}
+            weight = score.get("site_weights", {}).get(site)
+            yield _named(score) | {"site": site, "value": estimate, "weight": weight, "marks": _marks(score)}
 
 
 def _cohort(content: Content) -> Iterator[Row]:

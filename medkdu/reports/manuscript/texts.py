@@ -13,11 +13,12 @@ from medkdu.reports.manuscript.about_scores import score_facts
 from medkdu.reports.manuscript.about_training import training_facts
 from medkdu.reports.manuscript.formats import markdown_text as plain
 from medkdu.reports.manuscript.references import bibtex, cite, without_citations
+from medkdu.reports.privacy import without_folders
 
 _PARAGRAPHS = {
     "Data": ("cohort", "exclusions", "pretraining_cohort", "outcomes", "missing", "preprocessing"),
     "Models": ("model", "initialisation", "training", "selection", "ensemble", "baselines", "output"),
-    "Evaluation": ("partition", "external", "metrics", "uncertainty", "software"),
+    "Evaluation": ("partition", "external", "metrics", "uncertainty", "permutation", "software"),
 }
 _CHECKLIST_REFERENCES = {"TRIPOD+AI": "tripodai", "CLAIM": "claim"}
 
@@ -25,7 +26,7 @@ _CHECKLIST_REFERENCES = {"TRIPOD+AI": "tripodai", "CLAIM": "claim"}
 def facts_of(content: Content) -> dict[str, str]:
     """Return each topic's sentences. One that the run cannot speak of is missing."""
     facts = data_facts(content) | training_facts(content) | score_facts(content)
-    return {topic: text for topic, text in facts.items() if text}
+    return {topic: without_folders(text) for topic, text in facts.items() if text}
 
 
 def methods(content: Content, facts: Mapping[str, str]) -> str:

@@ -1,18 +1,48 @@
-"""Refuses a target that cannot be fitted or scored, and warns of what weakens its score."""
+"""Refuses a target that cannot be fitted or scored, and says in one line which scores will rest on too little."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 
 from medkdu.data.cohort import Cohort
-from medkdu.errors import InputError, listing
+from medkdu.errors import InputError, listing, refuse
 from medkdu.evaluation.intervals import enough
 from medkdu.evaluation.scores import Scored, without_a_model
 from medkdu.evaluation.targets import Target
 from medkdu.study.splits import Design
 
 
+def check_targets(targets: Sequence[Target], cohort: Cohort, design: Design) -> list[str]:
+    """Return one warning at most. Missing labels and sites without a score are in the report's tables."""
+    problems, too_few, lone_classes = [], [], []
+    for target in targets:
+        try:
+            scored = _scored(target, cohort, design)
+            unseen = [] if design.protocol == "external" else _classes_unseen_in_training(target, cohort, design)
+        except InputError as error:
+            problems.append(str(error))
+            continue
+        if not enough(scored.mean):
+            too_few.append(target)
+        if unseen:
+            lone_classes.append(f'{listing(unseen)} of "{target.name}"')
+    refuse(problems)
+
+    sentences = []
+    if too_few:
+        subjects = "subjects of a class" if all("auc" in target.metrics for target in too_few) else "subjects"
+        names = listing(f'"{target.name}"' for target in too_few)
+        sentences.append(f"For {names}, there are too few {subjects} to tell, so there is no interval and no verdict.")
+    if lone_classes:
+        sentences.append(f"One fold holds every scan of {listing(lone_classes)}, and so cannot predict that class.")
+    return [" ".join([*sentences, "Add subjects."])] if sentences else []
+
+
 def check_target(target: Target, cohort: Cohort, design: Design) -> list[str]:
+    return check_targets([target], cohort, design)
+
+
+def _scored(target: Target, cohort: Cohort, design: Design) -> Scored:
     name = f'"{target.name}"'
     tested = target.scored(design.tested)
     units = design.units(cohort)
@@ -27,28 +57,7 @@ def check_target(target: Target, cohort: Cohort, design: Design) -> list[str]:
             f"{cohort.source}: {name} does not vary among the held-out scans of any one site and fold, so it cannot "
             "be scored. Choose another split, fewer folds, or another target."
         )
-    warnings = [] if design.protocol == "external" else list(_check_training(target, cohort, design))
-    lacking = ~target.known & ~cohort.unlabelled
-    if lacking.any():
-        warnings.append(
-            f"{name} is missing or ignored for {lacking.sum()} scan(s), which are left out of its probes "
-            f"and scores: {listing(cohort.ids[lacking], 20 if lacking.sum() <= 20 else 3)}."
-        )
-    if untested := untested_classes(tested):
-        warnings.append(untested)
-    if unscored := [site for number, site in enumerate(units.site_names) if number not in scored.sites]:
-        score = "an AUC" if target.classes else "a correlation"
-        warnings.append(
-            f"{name} does not vary enough at {listing(unscored, 20)} to give {score}. "
-            f"That score is the mean over the other {len(scored.sites)} site(s)."
-        )
-    warnings += _check_numbers(name, scored)
-    if target.kind == "continuous" and enough(scored.mean):
-        # An MAE also counts the sites that are too small for a correlation.
-        mae = without_a_model("mae", tested, units)
-        if not enough(mae.mean):
-            warnings += _check_numbers(f"The MAE of {name}", mae)
-    return warnings
+    return scored
 
 
 def untested_classes(tested: Target) -> str | None:
@@ -63,26 +72,8 @@ def untested_classes(tested: Target) -> str | None:
     )
 
 
-def _check_numbers(name: str, scored: Scored) -> Iterator[str]:
-    """Say before any training which scores will have no interval."""
-    subjects = "subjects of a class" if scored.metric == "auc" else "subjects"
-    small = [scored.units.site_names[site] for site in scored.sites if not enough(scored.at([site]))]
-    if not enough(scored.mean):
-        remedy = "Add subjects."
-        if small and len(scored.sites) > 1:
-            remedy = (
-                f"Each site counts equally, so it rests on the few at {listing(small, 20)}. Add subjects, or merge or "
-                "exclude small sites in a site file."
-            )
-        yield f"{name}: there are too few {subjects} to tell, so its score gets no interval and no verdict. {remedy}"
-    elif small:
-        yield (
-            f"{name}: there are too few {subjects} at {listing(small, 20)} for a site's own interval. "
-            "Each site counts equally in the mean."
-        )
-
-
-def _check_training(target: Target, cohort: Cohort, design: Design) -> Iterator[str]:
+def _classes_unseen_in_training(target: Target, cohort: Cohort, design: Design) -> list[str]:
+    unseen = []
     for fold in np.unique(design.folds[design.tested]).tolist():
         seen, held = np.unique(target.values[target.known & (design.folds != fold)]), design.held_out(fold)
         if len(seen) < 2:
@@ -98,5 +89,6 @@ def _check_training(target: Target, cohort: Cohort, design: Design) -> Iterator[
             raise InputError(
                 f'{cohort.source}: {held} shares no class of "{target.name}" with the training split. Check its labels.'
             )
-        if unseen := [name for at, name in enumerate(target.classes) if at not in seen]:
-            yield f'"{target.name}": only {held} has {listing(unseen)}, so that fold cannot predict it.'
+        present = np.unique(target.values[target.known & (design.folds == fold)])
+        unseen += [name for at, name in enumerate(target.classes) if at in present and at not in seen]
+    return unseen

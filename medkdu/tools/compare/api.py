@@ -6,8 +6,8 @@ from pathlib import Path
 from medkdu.files import atomic_folder, require_new, write_csv, write_json, write_text
 from medkdu.reports import comparison
 from medkdu.reports.findings import by_run
-from medkdu.tools.compare.arms import named_arms
-from medkdu.tools.compare.runs import load_runs, run_names, shared_targets
+from medkdu.tools.compare.arms import named_arms, run_names
+from medkdu.tools.compare.runs import load_runs, shared_targets
 from medkdu.tools.compare.table import compare_all
 
 
@@ -18,16 +18,16 @@ def compare(paths: Sequence[Path], out: Path | None, resamples: int) -> str:
     runs = load_runs(paths)
     targets = shared_targets(runs)
     arms = named_arms(runs)
-    warnings = {name: run.warnings() for name, run in zip(run_names(runs), runs, strict=True)}
+    names = run_names(runs)
     content = {
         "simulated": any(run.results["simulated"] for run in runs),
         "protocol": runs[0].results["protocol"],
         "resamples": resamples,
-        "runs": {name: [str(run.path) for run in seeds] for name, seeds in arms.items()},
+        "runs": {name: [names[run.path] for run in seeds] for name, seeds in arms.items()},
         "rows": compare_all(arms, targets),
-        "warnings": by_run(warnings),
+        "warnings": by_run({names[run.path]: run.warnings(shared=True) for run in runs}),
     }
-    text = comparison.as_text(content)
+    text = comparison.as_text(content | {"warnings": by_run({names[run.path]: run.warnings() for run in runs})})
     if out is None:
         return f"{text}\n\nAdd --out DIR for the forest plot, CSV and LaTeX."
     with atomic_folder(out.absolute()) as scratch:

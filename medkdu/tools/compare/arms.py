@@ -1,9 +1,10 @@
 """Groups the runs that differ only in their seed into arms, and names each arm."""
 
 from collections.abc import Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from medkdu.errors import InputError
+from medkdu.reports.privacy import without_folders
 from medkdu.tools.stored_runs import Run
 
 _LONGEST_NAME = 50
@@ -30,9 +31,15 @@ def named_arms(runs: Sequence[Run]) -> dict[str, list[Run]]:
         if len(name) > _LONGEST_NAME or name in named:
             name = f"{run.method} {run.path.name}"
         if name in named:
-            name = f"{run.method} {run.path}"
+            name = f"{run.method} {run_names(runs)[run.path]}"
         named[name] = seeds
     return named
+
+
+def run_names(runs: Sequence[Run]) -> dict[Path, str]:
+    """Name each run's folder, without the folders above it that do not tell it from the others."""
+    names = short_names([str(run.path) for run in runs])
+    return {run.path: names[str(run.path)] for run in runs}
 
 
 def short_names(paths: Sequence[str]) -> dict[str, str]:
@@ -71,7 +78,7 @@ def _changed_keys(run: Run, reference: Run) -> list[str]:
     changed = []
     for key, value in run.recipe.items():
         if key not in left_out and value != reference.recipe.get(key):
-            changed.append(f"{key}={_as_typed(value)}")
+            changed.append(f"{key}={_as_typed(without_folders(value))}")
     return changed
 
 

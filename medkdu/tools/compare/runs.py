@@ -1,6 +1,5 @@
 """Finds the runs to compare, and checks that their predictions can be paired."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,12 +15,6 @@ def load_runs(paths: Sequence[Path]) -> list[Run]:
         folders += [path / run["folder"] for run in listed_runs(path)] or [path]
     distinct = dict.fromkeys(folder.resolve() for folder in folders)
     return [load_run(folder) for folder in distinct]
-
-
-def run_names(runs: Sequence[Run]) -> list[str]:
-    """Return each run's folder, counted from the folder that holds them all."""
-    common = os.path.commonpath([run.path.parent for run in runs])
-    return [str(run.path.relative_to(common)) for run in runs]
 
 
 def shared_targets(runs: Sequence[Run]) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from medkdu.evaluation import intervals, log_odds
 from medkdu.evaluation.estimates import over_seeds
 from medkdu.evaluation.jackknife import Units
+from medkdu.evaluation.metrics import POOLED
 from medkdu.evaluation.model_ids import (
     BASELINES,
     INITIAL,
@@ -19,7 +20,7 @@ from medkdu.evaluation.model_ids import (
     budget_name,
     budget_suffix,
 )
-from medkdu.evaluation.scores import Scored
+from medkdu.evaluation.scores import Scored, pooled_score
 from medkdu.evaluation.targets import Target
 from medkdu.reports.findings import headline_model
 from medkdu.tools.stored_runs import Run
@@ -62,7 +63,9 @@ def compare_entries(target: Target, entries: Sequence[Entry], units: Units) -> I
     for metric in target.metrics:
         reference = None
         for entry in entries:
-            seeds = [Scored.of(metric, target, draws, units).mean for draws in entry.predictions]
+            scored = [Scored.of(metric, target, draws, units) for draws in entry.predictions]
+            seeds = [each.mean for each in scored]
+            pooled = float(np.mean([pooled_score(metric, target, draws) for draws in entry.predictions]))
             mean = over_seeds(seeds)
             row: dict[str, Any] = {
                 "target": target.name,
@@ -72,6 +75,8 @@ def compare_entries(target: Target, entries: Sequence[Entry], units: Units) -> I
                 "seeds": len(seeds),
                 "value": mean.value,
                 "ci95": intervals.interval(mean),
+                "site_mean": float(np.mean([each.parts.unweighted.sum() for each in scored])),
+                "pooled": {} if np.isnan(pooled) else {POOLED[metric]: pooled},
                 "seed_sd": None,
                 "difference": None,
                 "difference_ci95": None,
@@ -127,10 +132,17 @@ def _arm_entries(name: str, seeds: Sequence[Run], target: Target, budget: float)
         if is_combined and model.budget == budget:
             yield _entry(f"{name}, {plain}", seeds, target, model)
 
+    # Where the seeds or their folds chose different models, the row holds each one's own choice.
+    headlines = [ModelId.parse(headline_model(run.results)) for run in seeds]
+    if method.has_all_labels and (len(set(headlines)) > 1 or headlines[0].base == "best"):
+        marks = [mark for run, own in zip(seeds, headlines, strict=True) for mark in run.marks(target.name)[str(own)]]
+        chosen = [run.draws(target, own) for run, own in zip(seeds, headlines, strict=True)]
+        yield Entry(f"{name}, best", list(dict.fromkeys(marks)), chosen)
+
     # With fewer labels each seed draws its own, so their ensemble would have had more.
     only_classes_are_stored = target.kind == "multiclass" and "auc" not in target.metrics
     if len(seeds) > 1 and method.has_all_labels and not only_classes_are_stored:
-        saved = ModelId.parse(headline_model(seeds[0].results))
+        saved = headlines[0] if len(set(headlines)) == 1 else method
         members = _entry(name if saved == method else f"{name}, {saved}", seeds, target, saved)
         ensemble = _ensemble(target, [draws[0] for draws in members.predictions])
         yield Entry(f"{members.name}, ensemble of {len(seeds)}", members.marks, [[ensemble]])
