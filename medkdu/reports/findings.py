@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from medkdu.evaluation.metrics import CHANCE, LOWER_IS_BETTER
-from medkdu.evaluation.model_ids import DEMOGRAPHICS, RAW, SELECTED, STACK, ModelId, Variant
+from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, RAW, SELECTED, STACK, ModelId, Variant
 from medkdu.evaluation.records import Comparison, Results, Score
 from medkdu.methods import METHODS
 from medkdu.recipe.traits import TRAITS
@@ -158,7 +158,7 @@ def earlier_scoring(results: Described) -> list[str]:
 
 def own_alerts(results: Described) -> list[str]:
     """Return how the training failed, and the predictions of the model that is saved."""
-    leading = {ModelId.parse(headline_model(results)).base, "best"}
+    leading = {ModelId.parse(headline_model(results)).base, BEST.base}
     return [
         alert["text"]
         for alert in results.get("alerts", ())

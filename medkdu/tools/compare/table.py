@@ -12,6 +12,7 @@ from medkdu.evaluation.jackknife import Units
 from medkdu.evaluation.metrics import POOLED
 from medkdu.evaluation.model_ids import (
     BASELINES,
+    BEST,
     INITIAL,
     SELECTED,
     STACK,
@@ -134,7 +135,7 @@ def _arm_entries(name: str, seeds: Sequence[Run], target: Target, budget: float)
 
     # Where the seeds or their folds chose different models, the row holds each one's own choice.
     headlines = [ModelId.parse(headline_model(run.results)) for run in seeds]
-    if method.has_all_labels and (len(set(headlines)) > 1 or headlines[0].base == "best"):
+    if method.has_all_labels and (len(set(headlines)) > 1 or headlines[0] == BEST):
         marks = [mark for run, own in zip(seeds, headlines, strict=True) for mark in run.marks(target.name)[str(own)]]
         chosen = [run.draws(target, own) for run, own in zip(seeds, headlines, strict=True)]
         yield Entry(f"{name}, best", list(dict.fromkeys(marks)), chosen)
