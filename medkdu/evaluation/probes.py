@@ -105,10 +105,11 @@ def fit_probe(
     standardise: bool = True,
     metric: str = "auc",
     learner: Learner | None = None,
+    hospitals: np.ndarray | None = None,
 ) -> Probe:
     """Fit a probe that is tuned for `metric`, and calibrate it unless `classes` is 0.
 
-    Without a `learner` it is ridge or logistic regression.
+    Without a `learner` it is ridge or logistic regression. Sites with one name in `hospitals` share an inner fold.
     """
     is_linear = learner is None
     learner = learner or Learner(_path, PENALTIES)
@@ -123,7 +124,7 @@ def fit_probe(
     weights = scan_weights(truth, sites, metric if classes else "r")
     by_fold = []
     paths: list[list[Trial]] = []
-    for held in inner_folds(sites, subjects):
+    for held in inner_folds(sites if hospitals is None else hospitals, subjects):
         if len(np.unique(truth[~held])) < 2:
             continue
         if wide and sum(path[0].held.sum() for path in paths) >= _ENOUGH_ROWS_TESTED:

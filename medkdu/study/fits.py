@@ -58,7 +58,7 @@ def _labels(labelled: LabelledScans, rows: np.ndarray) -> np.ndarray:
 
 
 def check_sizes(config: Config, fits: list[Fit]) -> Iterator[str]:
-    """Refuse a fit with too few scans to train on, and yield warnings."""
+    """Refuse a fit with too few scans to train on, and yield a warning of the smallest if it cannot fill a batch."""
     if not config.train.epochs:
         return
     for fit in fits:
@@ -74,5 +74,6 @@ def check_sizes(config: Config, fits: list[Fit]) -> Iterator[str]:
             raise InputError(
                 f"A batch of {smallest} is too small for {distributed.size()} processes. Each needs two samples."
             )
-        if count < config.train.batch_size:
-            yield f"{fit.name} has {count} scans, so its batch is that and not {config.train.batch_size}."
+    fewest = min(fits, key=lambda fit: len(fit.train), default=None)
+    if fewest and len(fewest.train) < config.train.batch_size:
+        yield f"{fewest.name} has {len(fewest.train)} scans, so its batch is that and not {config.train.batch_size}."

@@ -48,6 +48,7 @@ def fit_on(
             standardise,
             target.metrics[0],
             learner,
+            split.whole_sites[rows],
         )
 
 

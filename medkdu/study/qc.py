@@ -103,7 +103,9 @@ def introduce(plan: Plan) -> None:
         trainings = {
             stage.key for each in plans for stage in stages_of(each) if stage.kind == "checkpoint" and stage.epochs
         }
-        say(f"Choosing and weighing inside the folds brings the trainings to at most {len(trainings)}.")
+        line = f"Choosing and weighing inside the folds brings the trainings to at most {len(trainings)}."
+        only_to_choose_the_saved_model = not (plan.candidates or plan.config.eval.save or plan.config.eval.stack)
+        say(f"{line} With eval.save=encoder, none is chosen." if only_to_choose_the_saved_model else line)
     for warning in plan.warnings:
         say(f"Warning: {warning}", style="yellow")
 

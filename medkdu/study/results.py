@@ -32,6 +32,11 @@ def gather_results(plan: Plan, run: RunFolder, evaluation: Evaluation, confounds
         score["marks"] = _all_marks(plan, lineup, ModelId.parse(score["model"]), score["target"])
     alerts = [*prediction_alerts(plan, predictions, plan.model), *training_alerts(plan, run)]
     alerts += candidate_alerts(run, evaluation.choices)
+    own_failures = [
+        alert["text"]
+        for alert in alerts
+        if alert["model"] == str(lineup.headline) or alert["kinds"] in (["training"], ["untested"])
+    ]
     results: Results = {
         "scoring": SCORING,
         "method": plan.model.base,
@@ -49,7 +54,7 @@ def gather_results(plan: Plan, run: RunFolder, evaluation: Evaluation, confounds
         "folds": plan.design.summary,
         "shared_sites": sorted({site for each in _with_candidates(plan) for site in each.shared_sites}),
         "alerts": alerts,
-        "warnings": list(dict.fromkeys([*plan.warnings, *(alert["text"] for alert in alerts)])),
+        "warnings": list(dict.fromkeys([*plan.warnings, *own_failures])),
         "provenance": _provenance(plan, run, evaluation.winners),
         "versions": versions(),
     }

@@ -8,10 +8,10 @@ from support import plan_tiny, run_tiny, score, write_cohort
 import medkdu
 from medkdu.data.features import Features
 from medkdu.evaluation.metrics import auc
-from medkdu.evaluation.model_ids import BEST, RANDOM, RAW
+from medkdu.evaluation.model_ids import RANDOM, RAW
 from medkdu.files import read_json
+from medkdu.study import evaluate
 from medkdu.study.best import best_model
-from medkdu.study.evaluate import Evaluation, _settle_best
 from medkdu.study.feature_sources import FeatureSource
 from medkdu.study.fitting import probe_source
 from medkdu.study.labels import ALL_LABELS
@@ -32,12 +32,15 @@ def test_the_linear_model_is_saved_where_it_beats_the_encoder_and_features_are_s
     np.testing.assert_allclose(features, embedding.rows(np.array(["p000"])), atol=1e-4)
 
 
-def test_where_the_folds_choose_differently_the_headline_is_their_choices(clean_root):
-    lineup = lineup_of(plan_tiny(clean_root, **DEFAULT))
-    evaluation = Evaluation({"diagnosis": {BEST: [], RAW: []}}, lineup, winners={0: RAW, 1: RANDOM})
-    _settle_best(evaluation, RAW)
-    assert (evaluation.lineup.saved, evaluation.lineup.headline) == (RAW, BEST)
-    assert BEST in evaluation.predictions["diagnosis"]
+def test_where_the_folds_choose_differently_the_headline_is_their_choices(clean_root, tmp_path, monkeypatch):
+    winners = {0: RAW, 1: RANDOM, -1: RAW}
+    monkeypatch.setattr(evaluate, "best_model", lambda plan, lineup, outcomes, split: winners[split.fold])
+    results = run_tiny(clean_root, tmp_path, **DEFAULT, eval__folds=2)
+    about = read_json(tmp_path / "model/model.json")
+    assert (results["headline"], about["model"]) == ("best", "raw")
+    assert about["estimated_by"] == [score(results, "best", "diagnosis", "auc")]
+    table = pd.read_csv(tmp_path / "predictions.csv").pivot(index=["fold", "id"], columns="model", values="prediction")
+    assert table["best"].tolist() == [*table["raw"][0], *table["random"][1]]
 
 
 def test_on_random_labels_the_chosen_model_scores_at_chance_and_the_luckiest_does_not(tmp_path):
