@@ -33,6 +33,7 @@ from medkdu.study.keys import stages_of
 from medkdu.study.plan import LabelledScans, Plan
 from medkdu.study.planning import plan_without_bad_rows, require_sound
 from medkdu.study.probing import fit_on
+from medkdu.study.sample_views import sample_views
 
 _MOST_THUMBNAILS = 1200
 _FEWEST_PEERS = 8
@@ -180,6 +181,7 @@ def write_survey(plan: Plan, confounds: list[Confound], path: Path) -> list[str]
         faults=by_kind(plan.faults),
         warnings=plan.warnings,
         galleries=[_pictures(plan, gallery, room) for gallery in by_site],
+        views=sample_views(plan),
         simulated=plan.simulated,
     )
     write_text(path, html)
