@@ -3,7 +3,7 @@
 format: 1
 
 # Your table's headers, where they are not the usual ones.
-# Roles: id, subject, session, study, site, path.
+# Roles: id, subject, family, session, study, site, path.
 columns:
   site: hospital
 

@@ -1,16 +1,17 @@
 """Builds a `Cohort` from tables: finds the columns, applies the site file, and checks the rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from medkdu.data.cohort import Cohort
 from medkdu.data.completing import completed
-from medkdu.data.people import NAMES_PEOPLE, doubts_about_people, looks_like_an_id, with_rescans_as_one
+from medkdu.data.people import column_of_people, looks_like_an_id, with_rescans_as_one
 from medkdu.data.sessions import with_sessions
 from medkdu.data.sites import SiteFile, canonical_names, load_site_file, recognise
-from medkdu.data.spelling import header_key, is_missing, site_key, tidy, usual_spellings, value_key
+from medkdu.data.spelling import is_missing, site_key, tidy, usual_spellings, value_key
 from medkdu.data.tables import ROLES, Table, each, find_column, need_column, read_with_notes
 from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
 from medkdu.recipe.sections.data import Columns, Data
@@ -53,10 +54,10 @@ def assemble(section: str, data: Data, tables: Sequence[Table]) -> Cohort:
     cohort = cohort.sifted(_check_ids).sifted(lambda rest: name_sites(rest, label))
     cohort = cohort.take(cohort.ids.argsort())
     first = tables[0]
-    if not first.path.is_dir():  # in a listing of a folder, medkdu has named the subjects itself
-        cohort = with_rescans_as_one(cohort, is_stated=columns.subject is not None)
     roles = {role: role_column(first.path, first.cells, columns, role, section) for role in ROLES}
-    return cohort.warn(*doubts_about_people(cohort, roles))
+    cohort = replace(cohort, roles=roles)
+    # In a listing of a folder, medkdu has named the subjects itself.
+    return cohort if first.path.is_dir() or columns.family == "none" else with_rescans_as_one(cohort)
 
 
 def site_settings(data: Data) -> tuple[str, SiteFile, Columns]:
@@ -73,12 +74,6 @@ def identify(path: Path, cells: pd.DataFrame, columns: Columns, section: str) ->
             f"{path}: no column names the subjects. Call one participant_id, or set "
             f"{section}.columns.subject to one of: {listing(cells, 40)}."
         )
-    if columns.subject is None and found["subject"] in (None, found["id"]):
-        for name in filter(lambda name: NAMES_PEOPLE.fullmatch(header_key(name)) and cells[name].nunique() > 2, cells):
-            raise InputError(
-                f'{path}: "{name}" may name the people, and one person must not be in training and test at once. '
-                f'Set {section}.columns.subject to it, or to "{found["id"]}" if every row is another person.'
-            )
     found["participant"] = found.pop("subject") or found["id"]
     found["run"] = find_column(cells, "run")
     samples = pd.DataFrame({role: cells[name] if name else "" for role, name in found.items()}, dtype=object)
@@ -103,7 +98,9 @@ def identify(path: Path, cells: pd.DataFrame, columns: Columns, section: str) ->
 def role_column(path: Path, cells: pd.DataFrame, columns: Columns, role: str, section: str) -> str | None:
     name = getattr(columns, role)
     if name is None:
-        return find_column(cells, *ROLES[role])
+        usual = find_column(cells, *ROLES[role])
+        names_scans = role == "subject" and usual in (None, role_column(path, cells, columns, "id", section))
+        return (column_of_people(cells) or usual) if names_scans else usual
     return None if name == "none" else need_column(cells, name, path, f"{section}.columns.{role}")
 
 

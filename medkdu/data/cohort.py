@@ -28,7 +28,8 @@ class Cohort:
         samples: id, subject, participant, study, session, site, split and path as text, empty where unknown;
             item, the position in a stack or -1; order, the position in the data set as it came; and where,
             the table and row for messages. Where each channel has a file of its own, channel_paths holds them
-            all, and path the first.
+            all, and path the first. The subject is what no fold parts: once a design has joined a family, it
+            names them all, and person tells them apart.
         cells: The table's own columns as text, row for row with `samples`, NaN where missing.
         own_attributes: The columns that the data set itself offers as a prior.
         image_kind: Which of a folder's kinds of image was taken, where medkdu chose.
@@ -40,6 +41,8 @@ class Cohort:
         left_out: Each reason for which rows were taken out, with their number.
         rows_left_out: The same, from before a row became several scans.
         dataset: The public data set whose layout it has.
+        roles: The column that each role, such as site, was read from.
+        joined_by: What showed that several ids are one person or family, for messages.
     """
 
     section: str
@@ -59,6 +62,8 @@ class Cohort:
     left_out: tuple[tuple[str, int], ...] = ()
     rows_left_out: tuple[tuple[str, int], ...] = ()
     dataset: str = ""
+    roles: dict[str, str | None] = field(default_factory=dict)
+    joined_by: str = ""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -70,6 +75,20 @@ class Cohort:
     @cached_property
     def subjects(self) -> np.ndarray:
         return self.samples["subject"].to_numpy(str)
+
+    @cached_property
+    def people(self) -> np.ndarray:
+        """As `subjects`, with a name for each member of a family. People are counted by these."""
+        return self.samples.get("person", self.samples["subject"]).to_numpy(str)
+
+    @property
+    def names_subjects(self) -> bool:
+        """Whether a column names the people, apart from those that name the scans."""
+        return self.roles.get("subject") not in (None, self.roles.get("id"), self.roles.get("path"))
+
+    @property
+    def family_column(self) -> str | None:
+        return self.data.columns.family or self.site_file.columns.family
 
     @cached_property
     def sites(self) -> np.ndarray:

@@ -9,6 +9,7 @@ from medkdu.data.assemble import assemble, read_whole_table, role_column, site_s
 from medkdu.data.channels import as_files, without_extension
 from medkdu.data.cohort import Cohort
 from medkdu.data.listed_files import FileFinder, listed_path
+from medkdu.data.people import with_participants_from_paths
 from medkdu.data.spelling import is_missing, usual_spellings, value_key
 from medkdu.errors import InputError, listing, refuse_rows
 from medkdu.recipe.sections.data import Data
@@ -89,8 +90,8 @@ def _at_paths(cohort: Cohort, listed: Mapping[str, Iterable[str]]) -> Cohort:
     return cohort.at([as_files([paths[0] for paths in sample]) for sample in zip(*files, strict=True)])
 
 
-def table_of_pictures(section: str, data: Data, path: Path) -> tuple[Cohort, bool]:
-    """A table with a path column, and whether it names subjects. A picture's id is its path, unless it has one."""
+def table_of_pictures(section: str, data: Data, path: Path) -> Cohort:
+    """Read a table with a path column. A picture's id is its path, unless it has one."""
     table = read_whole_table(section, data, path)
     columns = site_settings(data)[2]
     found = {role: role_column(path, table.cells, columns, role, section) for role in tables.ROLES}
@@ -108,8 +109,7 @@ def table_of_pictures(section: str, data: Data, path: Path) -> tuple[Cohort, boo
     table = _one_row_a_picture(table, [name for name in dict.fromkeys(found.values()) if name], found["path"])
     with_roles = data.model_copy(update={"columns": data.columns.model_copy(update=roles)})
     cohort = assemble(section, with_roles, [table]).sifted(at_listed_paths)
-    names_subjects = bool(columns.subject or found["subject"] not in (None, found["id"]))
-    return replace(cohort, data=cohort.data.model_copy(update={"columns": data.columns})), names_subjects
+    return with_participants_from_paths(replace(cohort, data=cohort.data.model_copy(update={"columns": data.columns})))
 
 
 def _one_row_a_picture(table: tables.Table, roles: list[str], path: str) -> tables.Table:

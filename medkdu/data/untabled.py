@@ -11,6 +11,7 @@ from medkdu.data.assemble import assemble
 from medkdu.data.channels import without_extension
 from medkdu.data.cohort import Cohort
 from medkdu.data.finding import tables_in
+from medkdu.data.people import person_in_path
 from medkdu.data.spelling import TESTING_SPLITS, TRAINING_SPLITS
 from medkdu.data.tables import Table
 from medkdu.errors import InputError
@@ -19,8 +20,6 @@ from medkdu.recipe.sections.data import Columns, Data
 
 SPLIT_FOLDERS = sum(TESTING_SPLITS, TRAINING_SPLITS)
 
-# BIDS's label, or the folder that CheXpert keeps a patient's images in.
-_SUBJECT = re.compile(r"(?<![A-Za-z0-9])(sub-[A-Za-z0-9]+|patient\d+(?=/))")
 _SESSION = re.compile(r"(?<![A-Za-z0-9])(ses-[A-Za-z0-9]+)")
 
 
@@ -42,7 +41,7 @@ def cohort_of_files(section: str, data: Data, sources: Sequence[tuple[Path, int]
     # The recipe may name a stack that lies elsewhere.
     relative = [path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name for path in files["path"]]
     ids = _ids(relative, files["item"].tolist())
-    subjects = [_label(_SUBJECT, path) for path in relative]
+    subjects = list(map(person_in_path, relative))
     cells = pd.DataFrame(
         {
             "id": ids,

@@ -1,11 +1,14 @@
 """Which scans are held out together: whole sites, whole subjects, or a fixed split."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from medkdu.data.cohort import Cohort
+from medkdu.data.families import with_families_as_one
 from medkdu.data.seen import NO_SITE
 from medkdu.data.spelling import TESTING_SPLITS, TRAINING_SPLITS, value_key
 from medkdu.errors import InputError, listing, refuse_rows
@@ -89,13 +92,13 @@ class Design:
 
 
 def make_design(config: Config, cohort: Cohort) -> tuple[Cohort, Design]:
-    """The cohort comes back without the splits that are not used, and with a site for every scan."""
+    """The cohort comes back without unused splits, with a site for every scan, and a family as one subject."""
     protocol = _protocol(config, cohort)
     if config.eval.test and protocol != "split":
         raise InputError(
             f"eval.test names a split, and the protocol is {protocol}. Set eval.protocol=split, or unset it."
         )
-    cohort = _with_sites(cohort, protocol)
+    cohort = _with_sites(with_families_as_one(cohort, [spec.column for spec in config.eval.targets]), protocol)
     if protocol == "sites":
         cohort, groups = _site_folds(config, cohort)
     elif protocol == "split":
@@ -124,8 +127,9 @@ def pretraining_design(config: Config, cohort: Cohort) -> tuple[Cohort, Design]:
     return cohort, Design("none", {}, np.full(len(cohort), -1))
 
 
-def external_design(cohort: Cohort) -> tuple[Cohort, Design]:
+def external_design(cohort: Cohort, targets: Sequence[str] = ()) -> tuple[Cohort, Design]:
     """Every scan is scored, and nothing is fitted."""
+    cohort = with_families_as_one(cohort, targets)
     return _with_sites(cohort, "external"), Design("external", {}, np.zeros(len(cohort), int))
 
 
@@ -156,18 +160,20 @@ def _with_sites(cohort: Cohort, protocol: str) -> Cohort:
 def _refuse_crossing(cohort: Cohort, role: str) -> None:
     pairs = cohort.samples[["subject", role]].drop_duplicates()
     crossing = cohort.samples[cohort.samples["subject"].isin(pairs["subject"][pairs.duplicated("subject")])]
-    refuse_rows(
-        "Leaks between folds",
-        (
-            (
-                rows["where"],
-                f'{cohort.source}: subject "{subject}" is {"at" if role == "site" else "in"} several {role}s '
-                f"({listing(rows[role].unique())}), so would be in training and test at once. Keep one {role}'s "
-                "scans, or add a study column if these are two people.",
-            )
-            for subject, rows in crossing.groupby("subject")
-        ),
-    )
+
+    def problem(subject: str, rows: pd.DataFrame) -> str:
+        place = f"{'at' if role == 'site' else 'in'} several {role}s ({listing(rows[role].unique())})"
+        leak = f"{place}, so would be in training and test at once. Keep one {role}'s scans"
+        if len(rows[["study", "participant"]].drop_duplicates()) == 1 and cohort.names_subjects:
+            return f'subject "{subject}" is {leak}, or add a study column if these are two people.'
+        remedy = "If they are unrelated, set data.columns.family=none."
+        if role == "site":
+            remedy += " If each site has a numbering of its own, set data.columns.study to the sites' column."
+        evidence = cohort.joined_by or "their ids"
+        return f"by {evidence}, {listing(rows['id'], 4)} are one person or family. They are {leak}. {remedy}"
+
+    found = ((rows["where"], f"{cohort.source}: {problem(name, rows)}") for name, rows in crossing.groupby("subject"))
+    refuse_rows("Leaks between folds", found)
 
 
 def _subject_folds(config: Config, cohort: Cohort) -> dict[str, int]:

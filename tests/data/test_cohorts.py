@@ -90,11 +90,12 @@ def test_spellings_of_one_site_are_one_site(root):
     assert plan_tiny(root).design.groups == {"alpha": 0, "beta": 1, "gamma": 2}
 
 
-def test_a_misspelt_site_is_a_warning_or_with_a_site_file_an_error(root):
+def test_a_misspelt_site_shares_its_fold_or_is_with_a_site_file_an_error(root):
     with editing(root) as table:
         table["site"] = table["site"].map({"alpha": "mannheim", "beta": "udine", "gamma": "San Diego"})
         table.loc[3, "site"] = "Mannhiem"
-    assert any('"Mannhiem" and "mannheim"' in warning for warning in plan_tiny(root).warnings)
+    folds = plan_tiny(root).design.groups
+    assert folds["Mannhiem"] == folds["mannheim"]
     message = 'participants.tsv, row 5: site "Mannhiem" is not in sites/biobd.yaml. Did you mean "mannheim"?'
     for name in ("biobd", "auto"):
         with pytest.raises(InputError, match=re.escape(message)):

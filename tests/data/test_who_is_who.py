@@ -1,4 +1,4 @@
-"""One person or hospital under two names, and one number in two people's paths."""
+"""One person under two names, and one number in two people's paths."""
 
 import pytest
 from support import editing, plan_tiny
@@ -48,15 +48,6 @@ def test_person_1_is_not_the_1_in_t1(root):
     assert len(plan_tiny(root).cohort) == 36
 
 
-@pytest.mark.parametrize(
-    "pair", [("p000", "p000V2"), ("p000", "p000_12m"), ("p000", "p000 (2)"), ("V1_p000", "V2_p000")]
-)
-def test_ids_that_may_be_rescans_are_named(root, pair):
-    with editing(root) as table:
-        table.loc[:1, "participant_id"] = pair
-    assert warned(plan_tiny(root), "may be scans of one person", *pair)
-
-
 def test_a_sites_numbered_men_are_not_one_person(root):
     with editing(root) as table:
         table.loc[:11, "participant_id"] = [f"S1_M{number:02d}" for number in range(12)]
@@ -81,23 +72,10 @@ def test_rescans_are_one_subject(root, first, second):
         table.loc[1, ["participant_id", "sex"]] = [f"p000{second}", table.loc[0, "sex"]]
     plan = plan_tiny(root)
     assert len(set(plan.cohort.subjects)) == 35
-    assert warned(plan, "count", f"p000{second}")
-
-    stated = plan_tiny(root, data__columns__subject="participant_id")
-    assert len(set(stated.cohort.subjects)) == 36
-    assert warned(stated, "may be scans of one person")
-
-
-@pytest.mark.parametrize("header", ["Hospital No", "record"])
-def test_a_column_that_repeats_as_a_person_would_is_named_with_a_remedy_that_works(root, header):
-    with editing(root) as table:
-        table[header] = [f"H{number // 2:04d}" if number < 4 else f"H{number:04d}" for number in range(36)]
-        table["sex"] = ["F"] * 4 + list(table["sex"][4:])
-    assert warned(plan_tiny(root), f'"{header}" repeats', "p000 = p001")
-    mended = plan_tiny(root, data__columns__subject=header, data__columns__id="participant_id")
-    assert len(set(mended.cohort.subjects)) == 34
-    assert not warned(mended, "repeats")
+    assert warned(plan, "differ only by a visit", f"p000{second}")
+    assert len(set(plan_tiny(root, data__columns__subject="participant_id").cohort.subjects)) == 35
+    assert len(set(plan_tiny(root, data__columns__family="none").cohort.subjects)) == 36
 
 
 def test_a_clean_table_gets_no_such_warning(clean_root):
-    assert not any(warned(plan_tiny(clean_root), words) for words in ("leak", "may be", "repeats"))
+    assert not any(warned(plan_tiny(clean_root), words) for words in ("one fold", "one hospital"))

@@ -9,6 +9,7 @@ from medkdu.data import tables
 from medkdu.data.cache import cache_folder
 from medkdu.data.cohort import Cohort
 from medkdu.data.finding import find_table, require_folder, table_of_pictures, tables_in, visible
+from medkdu.data.people import with_participants_from_paths
 from medkdu.data.untabled import cohort_of_listing
 from medkdu.errors import InputError, listing
 from medkdu.files import atomic_folder
@@ -56,7 +57,7 @@ def load_cohort(section: str, config: Config) -> Cohort:
     if data.classes and layout != "folders":
         raise InputError(f"{section}.classes chooses among class folders, and {root} holds {layout}. Unset it.")
     if layout == "table":
-        return table_of_pictures(section, data, find_table(section, data, tables_in(root)))[0]
+        return table_of_pictures(section, data, find_table(section, data, tables_in(root)))
     if layout == "folders":
         found = folders(root, data.classes, needs_labels=bool(config.eval.targets))
     elif layout == "npz":
@@ -66,7 +67,8 @@ def load_cohort(section: str, config: Config) -> Cohort:
     if data.layout not in ("auto", layout):
         found = replace(found, warnings=(f"{root} holds an .npz, which stands in for {data.layout} as published.",))
     dataset = "imagenet100" if data.classes == ("imagenet100",) else layout if layout in _PUBLISHED else ""
-    return replace(_cohort(section, data, found), dataset=dataset)
+    cohort = replace(_cohort(section, data, found), dataset=dataset)
+    return with_participants_from_paths(cohort) if layout == "folders" else cohort
 
 
 def _layout(section: str, data: Data) -> str:

@@ -9,6 +9,7 @@ from medkdu.data.cohort import Cohort
 from medkdu.data.finding import find_table, require_folder, table_of_pictures, tables_in
 from medkdu.data.listed_files import walk
 from medkdu.data.modality import Modality
+from medkdu.data.people import column_of_people, people_in_paths
 from medkdu.data.preprocessing import Scan, Step
 from medkdu.data.spelling import value_key
 from medkdu.data.untabled import cohort_of_files, goes_without_table
@@ -36,8 +37,9 @@ def load_cohort(section: str, config: Config) -> Cohort:
         return _choose_views(chexpert.read(section, data, found)).sifted(chexpert.at_their_files)
     if goes_without_table(data, config):
         return _choose_views(cohort_of_files(section, data, [(path, -1) for path in _radiographs(data.folder)]))
-    cohort, names_subjects = table_of_pictures(section, data, find_table(section, data, tables_in(data.folder)))
-    if not names_subjects:
+    cohort = table_of_pictures(section, data, find_table(section, data, tables_in(data.folder)))
+    is_stated = data.columns.subject or cohort.site_file.columns.subject or column_of_people(cohort.cells.fillna(""))
+    if not (is_stated or cohort.names_subjects or people_in_paths(cohort).notna().all()):
         raise InputError(
             f"{cohort.source}: no column names the patient, so one could be in training and test at once. Call one "
             f"patient_id, or set {section}.columns.subject to one of: {listing(cohort.cells, 40)}."
