@@ -1,10 +1,13 @@
 """Table columns as a matrix: covariates, a table's features, and the `columns` prior."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Self
 
 import numpy as np
 import pandas as pd
+
+from medkdu.data.measurements import Limits
 
 
 @dataclass(frozen=True)
@@ -14,22 +17,23 @@ class Encoding:
     Attributes:
         levels: For each column its categories in small letters, or None if it holds numbers.
         means, lows, highs: Of the matrix's columns, in the rows that it was fitted on.
+        limits: For a table's features, those beyond which a measurement counted as failed.
     """
 
     levels: dict[str, list[str] | None]
     means: list[float]
     lows: list[float]
     highs: list[float]
+    limits: Limits = field(default_factory=dict)
 
     @classmethod
-    def fit(cls, train: pd.DataFrame) -> Self:
-        levels: dict[str, list[str] | None] = {}
-        for name, column in train.items():
-            is_numeric = column.dtype == float
-            levels[name] = None if is_numeric else sorted(column.dropna().astype(str).str.casefold().unique())
+    def fit(cls, train: pd.DataFrame, limits: Limits | None = None) -> Self:
+        levels: dict[str, list[str] | None] = dict.fromkeys(train.columns.tolist())
+        for name in train.columns[train.dtypes.ne(float)]:
+            levels[name] = sorted(train[name].dropna().astype(str).str.casefold().unique())
         matrix = pd.DataFrame(_with_gaps(levels, train))
         means, lows, highs = (values.fillna(0.0).tolist() for values in (matrix.mean(), matrix.min(), matrix.max()))
-        return cls(levels, means, lows, highs)
+        return cls(levels, means, lows, highs, limits or {})
 
     def __call__(self, table: pd.DataFrame) -> np.ndarray:
         """Without any column, the matrix has one of zeros, on which a probe predicts a constant."""
@@ -54,9 +58,12 @@ def encode(train: pd.DataFrame, table: pd.DataFrame) -> np.ndarray:
 
 def _with_gaps(levels: dict[str, list[str] | None], table: pd.DataFrame) -> np.ndarray:
     blocks = [np.empty((len(table), 0))]
-    for name, own in levels.items():
-        blocks.append(table[name].to_numpy(float)[:, None] if own is None else _one_hot(table[name], own))
-    return np.hstack(blocks)
+    for is_numeric, names in groupby(levels, key=lambda name: levels[name] is None):
+        if is_numeric:
+            blocks.append(table[list(names)].to_numpy(float))
+        else:
+            blocks += [_one_hot(table[name], levels[name] or []) for name in names]
+    return np.ascontiguousarray(np.hstack(blocks))
 
 
 def _one_hot(column: pd.Series, levels: list[str]) -> np.ndarray:

@@ -1,15 +1,23 @@
 """Makes one table of an archive's several: the joins of `data.join`, and the columns of `data.extract`."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
 
 from medkdu.data.people import looks_like_an_id
 from medkdu.data.spelling import header_key, is_missing, person_key, value_key
-from medkdu.data.tables import ROLES, Table, each, find_column, need_column, read_with_notes
-from medkdu.errors import InputError, listing
+from medkdu.data.tables import (
+    FREESURFER_IDS,
+    ROLES,
+    Table,
+    each,
+    find_column,
+    need_column,
+    read_with_notes,
+    require_whole_ids,
+)
+from medkdu.errors import InputError, listing, with_private
 from medkdu.recipe.sections.data import Data, Join
 
 _KEY_ROLES = ("id", "subject", "session", "study", "path")
@@ -53,6 +61,11 @@ def _joined(section: str, data: Data, table: Table, join: Join) -> Table:
     """Give each row the cells of its one partner in the other table. A row without a partner is a bad row."""
     other = read_with_notes(join.table)
     by = _key_columns(section, data, table, other, join)
+    if not join.by:
+        _require_sure_keys(section, table, other, by)
+    for own, theirs in by.items():
+        require_whole_ids(table.path, table.cells[own])
+        require_whole_ids(other.path, other.cells[theirs])
     wanted = _keys(table.cells[list(by)])
     offered = _keys(other.cells[list(by.values())])
     is_used = offered.isin(wanted) & other.cells[list(by.values())].map(is_missing).eq(False).all(axis=1)
@@ -67,36 +80,47 @@ def _joined(section: str, data: Data, table: Table, join: Join) -> Table:
         faults.append(table.fault("Joined tables", row, text))
 
     added = partners.reindex(wanted).set_axis(table.cells.index).fillna("")
-    cells = table.cells.copy()
-    notes = [*other.notes, *_doubts_about_keys(section, table, other, by, is_stated=bool(join.by))]
+    ours = {header_key(name): name for name in table.cells}
+    stated = data.columns.model_dump().values()
+    stem = other.path.name.partition(".")[0]
+    names = {}
+    differing = []
     for name in added:
-        own = find_column(table.cells, name)
+        own = ours.get(header_key(name))
         if own is None:
             # The other table's own row numbers must not become the scans' ids.
-            is_an_id = header_key(name) in ROLES["id"] and name not in data.columns.model_dump().values()
-            cells[f"{other.path.name.partition('.')[0]}.{name}" if is_an_id else name] = added[name]
-        elif ((each(added[name], value_key) != each(cells[own], value_key)) & (added[name] != "")).any():
-            renamed = f"{other.path.name.partition('.')[0]}.{name}"
-            while find_column(cells, renamed):
-                renamed += "_"
-            cells[renamed] = added[name]
-            notes.append(f'"{name}" differs between {table.path} and {other.path}. The second is called "{renamed}".')
+            names[name] = f"{stem}.{name}" if header_key(name) in ROLES["id"] and name not in stated else name
+        elif ((each(added[name], value_key) != each(table.cells[own], value_key)) & (added[name] != "")).any():
+            names[name] = f"{stem}.{name}"
+            while header_key(names[name]) in ours:
+                names[name] += "_"
+            differing.append(name)
+    notes = list(other.notes)
+    if differing:
+        note = f"The joined tables differ in {listing(differing)}. The first table's values keep the name."
+        renamed = listing(f'"{names[name]}"' for name in differing)
+        notes.append(with_private(note, f"Those of {other.path} are called {renamed}."))
+    cells = pd.concat([table.cells, added[list(names)].rename(columns=names)], axis=1)
     return table.changed(cells, notes, faults)
 
 
-def _doubts_about_keys(section: str, table: Table, other: Table, by: dict[str, str], is_stated: bool) -> Iterator[str]:
-    if is_stated:
-        return
-    remedy = f"say which columns match with `by` in {section}.join."
-    if all(header_key(name) == "id" for name in by):
-        yield f'{other.path} is joined by "id" alone. If that only numbers each table\'s rows, {remedy}'
+def _require_sure_keys(section: str, table: Table, other: Table, by: dict[str, str]) -> None:
+    """Refuse a join by shared headers that may pair the wrong rows."""
+    remedy = f"Say which columns match, as in {section}.join='[{{table: {other.path.name}, by: {{OURS: THEIRS}}}}]'."
+    keys = [*(table.cells[name] for name in by), *(other.cells[name] for name in by.values())]
+    if all(header_key(key.name) == "id" and _numbers_the_rows(key) for key in keys):
+        raise InputError(f'{other.path}: it shares only "id" with {table.path}, which numbers the rows. {remedy}')
     our_visits = [name for name in table.cells if header_key(name) in _VISITS and name not in by]
     their_visits = [name for name in other.cells if header_key(name) in _VISITS and name not in by.values()]
     if our_visits and their_visits:
-        yield (
-            f'{other.path} is joined by {listing(by)}, so every "{our_visits[0]}" gets the same row, whatever its '
-            f'"{their_visits[0]}" is. To match the visits too, {remedy}'
+        raise InputError(
+            f'{other.path}: joined by {listing(by)}, every "{our_visits[0]}" would get the same row, whatever its '
+            f'"{their_visits[0]}" is. {remedy}'
         )
+
+
+def _numbers_the_rows(column: pd.Series) -> bool:
+    return any(column.tolist() == list(map(str, range(first, first + len(column)))) for first in (0, 1))
 
 
 def _key_columns(section: str, data: Data, table: Table, other: Table, join: Join) -> dict[str, str]:
@@ -109,10 +133,14 @@ def _key_columns(section: str, data: Data, table: Table, other: Table, join: Joi
         }
     roles = [name for role in _KEY_ROLES for name in (*ROLES[role], getattr(data.columns, role) or "")]
     naming = {*map(header_key, roles), *_VISITS}
-    shared = {name: find_column(other.cells, name) for name in table.cells}
+    headers = {header_key(name): name for name in other.cells}
+    shared = {name: headers.get(header_key(name)) for name in table.cells}
     by = {
         own: theirs for own, theirs in shared.items() if theirs and (header_key(own) in naming or looks_like_an_id(own))
     }
+    subject = find_column(table.cells, data.columns.subject or "", *ROLES["subject"])
+    if not by and subject and (folders := find_column(other.cells, *FREESURFER_IDS)):
+        by = {subject: folders}
     if not by:
         raise InputError(
             f"{other.path}: it shares no id column with {table.path}. Say which columns match, as in "
@@ -129,6 +157,8 @@ def _keys(columns: pd.DataFrame) -> pd.Series:
 def _one_row_a_key(section: str, path: Path, partners: pd.DataFrame) -> pd.DataFrame:
     """Rows that repeat each other count once."""
     repeated = partners[partners.index.duplicated(keep=False)]
+    if repeated.empty:
+        return partners
     differs = repeated.groupby(level=0).nunique() > 1
     if differs.any(axis=None):
         raise InputError(

@@ -6,15 +6,14 @@ import numpy as np
 import pandas as pd
 
 from medkdu.data.cohort import Cohort
-from medkdu.data.spelling import is_missing, person_key, tidy, value_key
-from medkdu.data.tables import ROLES, find_column, read_cells
+from medkdu.data.spelling import header_key, person_key, tidy, value_key
+from medkdu.data.tables import FREESURFER_IDS, ROLES, find_column, read_cells, require_whole_ids, without_missing
 from medkdu.errors import InputError, listing
 
 
 def keys_and_cells(path: Path, cohort: Cohort) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the columns that say whose each row is, by role, and the other columns as text."""
-    cells = read_cells(path)
-    cells = cells.mask(cells.map(is_missing))
+    cells = without_missing(read_cells(path))
     custom = cohort.site_file.columns.model_dump() | cohort.data.columns.model_dump(exclude_none=True)
     found = {role: find_column(cells, *filter(None, [custom[role], *names])) for role, names in ROLES.items()}
     found["run"] = find_column(cells, "run")
@@ -23,12 +22,17 @@ def keys_and_cells(path: Path, cohort: Cohort) -> tuple[pd.DataFrame, pd.DataFra
     parts = {"participant": found["subject"]} | {role: found[role] for role in ("study", "session", "run")}
     if found["id"] and not (found["id"] == found["subject"] and found["session"]):
         parts = {"id": found["id"]}
+    elif header_key(found["subject"] or "") in FREESURFER_IDS and not found["session"]:  # a scan's or a person's
+        parts = {"id": found["subject"]}
+    for name in filter(None, parts.values()):
+        require_whole_ids(path, cells[name])
     keys = pd.DataFrame({role: cells[name].fillna("") for role, name in parts.items() if name})
     nameless = keys.eq("").all(axis=1).sum()
     if nameless > 1:
         column = found["id"] or found["subject"]
         raise InputError(f'{path}: {nameless} rows have nothing in "{column}". Fill it in, or remove those rows.')
-    return keys, cells[[name for name in cells if name not in found.values()]]
+    naming = {*found.values(), *(name for name in cells if header_key(name) in FREESURFER_IDS)}
+    return keys, cells.loc[:, ~cells.columns.isin(naming)]
 
 
 def join_rows(path: Path, keys: pd.DataFrame, samples: pd.DataFrame) -> tuple[np.ndarray, str]:

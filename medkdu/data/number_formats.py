@@ -1,22 +1,92 @@
-"""Rewrites a column's numbers from the way a spreadsheet shows them to the way Python reads them."""
+"""Rewrites a table's numbers from the way a spreadsheet shows them to the way Python reads them."""
 
 import re
+from collections.abc import Collection, Mapping
 
-from medkdu.data.spelling import as_number
+from medkdu.data.spelling import as_number, is_missing
 
 # Each thousands separator, with the decimal marks that go with it. Spreadsheets write a space as a no-break one.
 _DECIMAL_MARKS = {",": ".", ".": ",", " ": ",.", "\xa0": ",.", "\u202f": ",.", "'": ".", "’": "."}
+_SEPARATOR_BUT_THE_POINT = re.compile(r"[, \xa0\u202f'’]\d")
 _GROUPED = re.compile(
     r"[+-]?[1-9]\d{0,2}(?P<separator>[^\w+-])\d{3}(?:(?P=separator)\d{3})*"
     r"(?:(?!(?P=separator))(?P<mark>[.,])\d+)?"
 )
-_THOUSANDS_OR_DECIMAL_COMMA = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_THOUSANDS_OR_DECIMAL_POINT = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
+# Whole numbers with this mark between their thousands, and what can only be a fraction with this mark.
+_THOUSANDS = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+") for mark in ",."}
+_FRACTION = {mark: re.compile(rf"[+-]?(?:\d+[{mark}](?:\d\d?|\d{{4,}})|(?:0|\d{{4,}})[{mark}]\d+)") for mark in ",."}
+_HUNDREDS = re.compile(r"[1-9]\d\d")
+_CODES = {"777", "888", "997", "998", "999"}
+_OTHER_MARK = {",": ".", ".": ","}
 
 
-def plain_numbers(cells: list[str], delimiter: str) -> list[str]:
-    """Turn 35,8 into 35.8, and 1,412.25 into 1412.25. Where 1,234 could be read both ways, the column stays text."""
-    return _without_thousands_separators(cells) or _with_decimal_points(cells, delimiter)
+def plain_numbers(columns: Mapping[str, list[str]], delimiter: str) -> tuple[dict[str, list[str]], list[str]]:
+    """Turn 35,8 into 35.8, and 1,412.25 into 1412.25.
+
+    1,234 and 1.234 can be read two ways. The column's other cells decide, and then the other columns. Where nothing
+    does, 1,234 stays text.
+
+    Args:
+        columns: The cells under each header.
+        delimiter: That of a text file. It is empty for other files, whose numbers have a point in every language.
+
+    Returns:
+        The columns, and the names of those in which a point was taken to separate thousands.
+    """
+    decimal_mark = _usual_decimal_mark(columns.values()) if delimiter else ""
+    plain = {}
+    with_thousands_points = []
+    for name, cells in columns.items():
+        if _separates_thousands(",", cells, decimal_mark):
+            plain[name] = _without(",", cells)
+        elif delimiter and _separates_thousands(".", cells, decimal_mark):
+            plain[name] = _without(".", cells)
+            with_thousands_points.append(name)
+        elif _SEPARATOR_BUT_THE_POINT.search("\n".join(cells)):
+            # Spreadsheets put semicolons between cells where the comma is the decimal mark.
+            has_decimal_commas = decimal_mark == "," or (delimiter == ";" and not decimal_mark)
+            plain[name] = _without_thousands_separators(cells) or _with_decimal_points(cells, has_decimal_commas)
+        else:
+            plain[name] = cells
+    return plain, with_thousands_points
+
+
+def has_two_readings(text: str) -> bool:
+    """Return whether a cell that was left as text is a number such as 1,234."""
+    return bool(_THOUSANDS[","].fullmatch(text))
+
+
+def _usual_decimal_mark(columns: Collection[list[str]]) -> str:
+    """Return the mark that more columns have in a fraction, or nothing."""
+    commas, points = (
+        sum(mark in "".join(cells) and any(map(_FRACTION[mark].fullmatch, cells)) for cells in columns) for mark in ",."
+    )
+    if commas == points:
+        return ""
+    return "," if commas > points else "."
+
+
+def _separates_thousands(mark: str, cells: list[str], decimal_mark: str) -> bool:
+    """Return whether a column such as 1.197, 537, 1.020 holds whole numbers."""
+    if mark not in "".join(cells):
+        return False
+    has_thousands = False
+    for cell in cells:
+        if _THOUSANDS[mark].fullmatch(cell):
+            has_thousands = True
+        elif ("," in cell or "." in cell) and not is_missing(cell) and any(map(str.isdigit, cell)):
+            return False
+    if not has_thousands:
+        return False
+    if decimal_mark == _OTHER_MARK[mark]:
+        return True
+    # As fractions, all small values would have three decimals, and all large ones none.
+    hundreds = set(filter(_HUNDREDS.fullmatch, cells)) - _CODES
+    return len(hundreds) >= 3 and not any(_HUNDREDS.match(cell) and mark in cell for cell in cells)
+
+
+def _without(separator: str, cells: list[str]) -> list[str]:
+    return [cell.replace(separator, "") if _THOUSANDS[separator].fullmatch(cell) else cell for cell in cells]
 
 
 def _without_thousands_separators(cells: list[str]) -> list[str] | None:
@@ -49,11 +119,10 @@ def _shows_its_separator(number: re.Match[str]) -> bool:
     return separator not in ". "
 
 
-def _with_decimal_points(cells: list[str], delimiter: str) -> list[str]:
+def _with_decimal_points(cells: list[str], has_decimal_commas: bool) -> list[str]:
     with_comma = {cell for cell in cells if "," in cell and as_number(cell.replace(",", ".")) is not None}
-    # Spreadsheets put semicolons between cells where the comma is the decimal mark.
-    if delimiter != ";" and all(map(_THOUSANDS_OR_DECIMAL_COMMA.fullmatch, with_comma)):
+    if not has_decimal_commas and all(map(has_two_readings, with_comma)):
         return cells
-    if any(map(_THOUSANDS_OR_DECIMAL_POINT.fullmatch, cells)):  # 1.234 beside 987,5
+    if any(map(_THOUSANDS["."].fullmatch, cells)):  # 1.234 beside 987,5
         return cells
     return [cell.replace(",", ".") if cell in with_comma else cell for cell in cells]

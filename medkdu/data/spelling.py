@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 _MISSING = {"", "n/a", "na", "nan", "#n/a", "null", "<na>", "-", "–", "—", "?", "."}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -11,7 +12,10 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _PLAIN_SIGNS = str.maketrans("−－＋．", "--+.")
 _SYNONYMS = {"female": "f", "woman": "f", "women": "f", "male": "m", "man": "m", "men": "m"}
 _SYNONYMS |= {"yes": "y", "true": "y", "no": "n", "false": "n"}
-_SYNONYMS |= {"patients": "patient", "pat": "patient", "controls": "control", "cases": "case"}
+_SYNONYMS |= {"patients": "patient", "pat": "patient", "cases": "case"}
+_SYNONYMS |= dict.fromkeys(
+    ("controls", "ctrl", "ctl", "hc", "healthy", "healthy control", "healthy controls"), "control"
+)
 
 TRAINING_SPLITS = ("train", "training", "unlabelled", "unlabeled")
 # The first of these groups that a table has is the one that is scored.
@@ -20,9 +24,9 @@ TESTING_SPLITS = (("test", "testing"), ("valid", "val", "validation", "validate"
 
 def tidy(text: str) -> str:
     """Without stray spaces and invisible characters."""
-    visible = re.sub("[\u200b\ufeff]", "", text)
-    composed = unicodedata.normalize("NFC", visible)
-    return " ".join(composed.split())
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text))
+    return " ".join(text.split())
 
 
 def is_missing(text: str) -> bool:
@@ -37,11 +41,12 @@ def as_number(text: str) -> float | None:
 
 def value_key(text: str) -> str:
     """Equal for `F` and `f `, and for `1` and `1.0`."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", tidy(text).casefold())
+    key = tidy(text).casefold()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", key) if ".0" in key else key
 
 
 def meaning_key(text: str) -> str:
-    """As `value_key`, and equal for `F` and `female`, and for `y` and `Yes`."""
+    """As `value_key`, and equal for `F` and `female`, `y` and `Yes`, or `HC` and `control`."""
     key = value_key(text)
     return _SYNONYMS.get(key, key)
 
@@ -57,6 +62,7 @@ def is_sex(header: str) -> bool:
     return bool({"sex", "gender", "ptgender"} & set(words)) or words in (["m", "f"], ["f", "m"])
 
 
+@lru_cache(maxsize=2**18)  # every search for a column takes the key of each header
 def header_key(text: str) -> str:
     """Equal for `Participant ID` and `participant_id`, and for `PatientID` and `patient_id`."""
     key = re.sub(r"[ _-]+", "_", tidy(text).casefold())

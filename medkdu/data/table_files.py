@@ -11,7 +11,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ Sheet = list[list[str]]
 
 _DELIMITERS = ",\t;|"
 _ROWS_FOR_DELIMITER = 200
+_CHARACTERS_FOR_DELIMITER = 2**22
+_MADE_INERT = re.compile(r"'[=+@-]")  # as `files.inert` writes what a spreadsheet would take for a formula
 _CELLS_A_SHEET_ROW_COSTS = 20  # even an empty one takes memory
 
 
@@ -82,16 +84,18 @@ def text_rows(path: Path) -> tuple[Sheet, str]:
     text = table_text(path)
     check_cells(path, text.count("\n") + max(map(text.count, _DELIMITERS)))
     try:
-        delimiter = _delimiter(text)
+        delimiter = _delimiter(text[:_CHARACTERS_FOR_DELIMITER])
         check_cells(path, text.count(delimiter))
         # Most cells repeat a few values, which interning keeps once.
         rows = [list(map(sys.intern, row)) for row in _split(text, delimiter)]
     except csv.Error as error:
         raise InputError(f"{path}: not a readable table ({error}). Look for an unclosed quote.") from error
 
-    for number, row in enumerate(rows, start=1):
+    for number, row in enumerate(rows if '"' in text else [], start=1):
         if _has_unclosed_quote(row, delimiter):
             raise InputError(f"{path}, row {number}: a quote opens and does not close. Close or remove it.")
+    if _MADE_INERT.search(text):
+        rows = [[cell[1:] if _MADE_INERT.match(cell) else cell for cell in row] for row in rows]
     if _has_row_names(text, rows, delimiter):
         is_numbered = all(row[0].isdigit() for row in rows[1:] if row)
         rows[0].insert(0, "" if is_numbered else "row_names")
@@ -104,7 +108,11 @@ def _split(text: str, delimiter: str) -> Iterable[list[str]]:
 
 
 def _widths(text: str, delimiter: str) -> list[int]:
-    return [len(row) for row in islice(_split(text, delimiter), _ROWS_FOR_DELIMITER) if row]
+    widths = []
+    with suppress(csv.Error):  # with the wrong delimiter, a very wide row is a cell past the reader's limit
+        for row in filter(None, islice(_split(text, delimiter), _ROWS_FOR_DELIMITER)):
+            widths.append(len(row))
+    return widths
 
 
 def _delimiter(text: str) -> str:
@@ -184,7 +192,32 @@ def _xlsx_sheets(path: Path) -> dict[str, Sheet]:
                 check_cells(path, cells)
                 rows.append([_xlsx_text(cell) for cell in row])
             sheets[sheet.title] = rows
+    _fill_merged_xlsx(path, sheets)
     return sheets
+
+
+def _fill_merged_xlsx(path: Path, sheets: dict[str, Sheet]) -> None:
+    """Fill merged cells in place. openpyxl does not list them where it reads row by row."""
+    from python_calamine import CalamineWorkbook
+
+    with closing(CalamineWorkbook.from_path(path)) as book:
+        for name, rows in sheets.items():
+            filled = [number for number, row in enumerate(rows, start=1) if any(row)]
+            if not filled:
+                continue
+            check_cells(path, filled[-1] * max(len(rows[number - 1]) for number in filled))  # calamine holds them all
+            for (top, left), (bottom, _) in book.get_sheet_by_name(name).merged_cell_ranges or ():
+                _fill_down(rows, top, bottom + 1, left)
+
+
+def _fill_down(rows: Sheet, top: int, stop: int, column: int) -> None:
+    """Give each row the value of a cell that is merged over them. Across columns, such a cell is a title."""
+    if top >= len(rows) or column >= len(rows[top]):
+        return
+    for row in rows[top + 1 : stop]:
+        if any(row):
+            row += [""] * (column + 1 - len(row))
+            row[column] = rows[top][column]
 
 
 def _xlsx_text(cell: Any) -> str:
@@ -208,10 +241,14 @@ def _xls_sheets(path: Path) -> dict[str, Sheet]:
             return xlrd.error_text_from_code[cell.value]
         return _as_text(cell.value)
 
-    with xlrd.open_workbook(path, logfile=io.StringIO(), ragged_rows=True) as book:
+    with xlrd.open_workbook(path, logfile=io.StringIO(), ragged_rows=True, formatting_info=True) as book:
         visible = [sheet for sheet in book.sheets() if not sheet.visibility]
         check_cells(path, sum(sheet.nrows * (sheet.ncols + _CELLS_A_SHEET_ROW_COSTS) for sheet in visible))
-        return {sheet.name: [list(map(text, row)) for row in sheet.get_rows()] for sheet in visible}
+        sheets = {sheet.name: [list(map(text, row)) for row in sheet.get_rows()] for sheet in visible}
+        for sheet in visible:
+            for top, stop, left, _ in sheet.merged_cells:
+                _fill_down(sheets[sheet.name], top, stop, left)
+        return sheets
 
 
 def _other_sheets(path: Path) -> dict[str, Sheet]:

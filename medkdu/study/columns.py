@@ -1,27 +1,29 @@
 """The columns that an evaluation uses beside its targets: features, covariates to adjust for, and controls."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
-from medkdu.data.assemble import site_settings
 from medkdu.data.cache import digest
 from medkdu.data.cohort import Cohort
 from medkdu.data.facts import NO_FACTS
 from medkdu.data.joining import join_rows, keys_and_cells
+from medkdu.data.measurements import Limits
 from medkdu.data.scans import Scans
-from medkdu.data.spelling import as_number, header_key, value_key
-from medkdu.data.tables import ROLES, each, find_column
+from medkdu.data.spelling import header_key, meaning_key
+from medkdu.data.tables import each, without_missing
 from medkdu.errors import InputError, listing, refuse_rows
 from medkdu.evaluation.targets import Target
 from medkdu.recipe.schema import Config
 from medkdu.study.checks.leaks import targets_in_prior
+from medkdu.study.covariates import named_covariates
+from medkdu.study.table_features import TableFeatures, read_features
 
 # Two people can share fewer values than this by chance.
 _VALUES_THAT_IDENTIFY = 10
+_MOST_COLUMNS_AUDITED = 300
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class StudyColumns:
         groups: The column of `eval.controls`, if it is set.
         controls: A mask of the controls. Without `eval.controls`, everyone.
         ages: With `eval.brain_age`, everyone's age. The target then has only the controls'.
+        limits: Beyond these, a feature counted as a failed measurement.
+        warnings: What was left out of the columns.
     """
 
     features: pd.DataFrame
@@ -41,6 +45,8 @@ class StudyColumns:
     groups: pd.Series | None
     controls: np.ndarray
     ages: np.ndarray | None = None
+    limits: Limits = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
     def fingerprint_parts(self) -> list[object]:
         parts: list[object] = [table for table in (self.features, self.removed, self.kept) if len(table.columns)]
@@ -55,8 +61,11 @@ def with_features_table(cohort: Cohort, config: Config) -> Cohort:
     if path is None or cohort.joined_columns:
         return cohort
     keys, cells = keys_and_cells(path, cohort)
-    cells = cells.drop(columns=[name for name in cells if cohort.has(name) and not _is_named(name, config)])
-    both = [name for name in cells if cohort.has(name)]
+    ours = set(map(header_key, cohort.cells.columns.tolist()))
+    named = set(map(header_key, config.eval.features))
+    shared = [name for name in cells.columns.tolist() if header_key(name) in ours]
+    both = [name for name in shared if header_key(name) in named]
+    cells = cells.drop(columns=shared)
     if both:
         raise InputError(f"{path}: {cohort.source} has the column(s) {listing(both)} too. Rename one of each.")
     if cells.columns.empty:
@@ -71,26 +80,29 @@ def with_features_table(cohort: Cohort, config: Config) -> Cohort:
         ),
     )
     cells = cells.iloc[rows].reset_index(drop=True)
-    cells = cells.mask(cells.map(value_key, na_action="ignore").isin(list(map(value_key, cohort.data.missing))))
+    if cohort.data.missing:
+        cells = without_missing(cells, cohort.data.missing)
     joined = pd.concat([cohort.cells, cells], axis=1)
     return replace(cohort, cells=joined, joined_columns=tuple(cells), joined_source=str(path))
-
-
-def _is_named(column: str, config: Config) -> bool:
-    return header_key(column) in map(header_key, config.eval.features)
 
 
 def read_columns(config: Config, cohort: Cohort, targets: Sequence[Target], covariates: pd.DataFrame) -> StudyColumns:
     settings = config.eval
     groups, controls = _controls(config, cohort)
     others = [*(target.name for target in targets), *covariates, *settings.residualise, *settings.harmonise_keep]
-    names = _feature_names(config, cohort, [*others, *settings.controls]) if settings.has_features else []
+    features = TableFeatures(cohort.attributes((), "eval.features"), {}, [])
+    if settings.has_features:
+        is_labelled = np.any([np.zeros(len(cohort), bool), *(target.known for target in targets)], axis=0)
+        features = read_features(settings.features or ["*"], cohort, [*others, *settings.controls], is_labelled)
+    warnings = list(features.warnings)
     columns = StudyColumns(
-        features=cohort.attributes(names, "eval.features"),
-        removed=cohort.attributes(settings.residualise, "eval.residualise"),
-        kept=cohort.attributes(settings.harmonise_keep, "eval.harmonise_keep"),
+        features=features.values,
+        removed=named_covariates(cohort, settings.residualise, "eval.residualise", warnings),
+        kept=named_covariates(cohort, settings.harmonise_keep, "eval.harmonise_keep", warnings),
         groups=groups,
         controls=controls,
+        limits=features.limits,
+        warnings=tuple(warnings),
     )
     # Each of these reaches a held-out scan's features, so a target among them would be read back.
     for key, table in (
@@ -98,13 +110,37 @@ def read_columns(config: Config, cohort: Cohort, targets: Sequence[Target], cova
         ("residualise", columns.removed),
         ("harmonise_keep", columns.kept),
     ):
-        for target, part in targets_in_prior(table, targets).items():
+        for target, part in targets_in_prior(_most_telling(table, targets), targets).items():
             raise InputError(f'eval.{key}: the {part} gives away the target "{target}". Take it out of that list.')
     return columns
 
 
+def _most_telling(table: pd.DataFrame, targets: Sequence[Target]) -> pd.DataFrame:
+    """Return those of very many columns that could give a target away, by their values or by where they are missing."""
+    if len(table.columns) <= _MOST_COLUMNS_AUDITED:
+        return table
+    is_numeric = (table.dtypes.eq(float)).to_numpy()
+    values = table.loc[:, is_numeric].to_numpy(float)
+    likeness = np.zeros(values.shape[1])
+    for target in targets:
+        truth, known = target.values[target.known], values[target.known]
+        wanted = _unit_columns(truth[:, None] == np.arange(len(target.classes)) if target.classes else truth[:, None])
+        for given in (known, np.isnan(known)):
+            likeness = np.maximum(likeness, abs(wanted.T @ _unit_columns(given)).max(0))
+    is_telling = ~is_numeric
+    is_telling[np.flatnonzero(is_numeric)[np.argsort(-likeness)[:_MOST_COLUMNS_AUDITED]]] = True
+    return table.loc[:, is_telling]
+
+
+def _unit_columns(matrix: np.ndarray) -> np.ndarray:
+    """Return the columns centred and of length one, with 0 for a missing value."""
+    matrix = matrix.astype(float)
+    centred = np.nan_to_num(matrix - np.nansum(matrix, axis=0) / np.maximum((~np.isnan(matrix)).sum(0), 1))
+    return centred / np.maximum(np.linalg.norm(centred, axis=0), np.finfo(float).tiny)
+
+
 def control_mask(groups: pd.Series, values: Sequence[str]) -> np.ndarray:
-    return each(groups, value_key).isin(list(map(value_key, values))).to_numpy()
+    return each(groups, meaning_key).isin(list(map(meaning_key, values))).to_numpy()
 
 
 def _controls(config: Config, cohort: Cohort) -> tuple[pd.Series | None, np.ndarray]:
@@ -120,48 +156,8 @@ def _controls(config: Config, cohort: Cohort) -> tuple[pd.Series | None, np.ndar
     return None, np.ones(len(cohort), bool)
 
 
-def _feature_names(config: Config, cohort: Cohort, used_otherwise: Sequence[str]) -> list[str]:
-    """A pattern takes only columns of numbers that the recipe has no other use for."""
-    roles = [*filter(None, site_settings(cohort.data)[2].model_dump().values()), "run"]
-    roles += [name for names in ROLES.values() for name in names]
-    taken = set(map(header_key, [*used_otherwise, *roles]))
-    offered = [name for name in cohort.joined_columns or cohort.cells if header_key(name) not in taken]
-
-    names = []
-    for pattern in config.eval.features or ["*"]:
-        exact = find_column(cohort.cells, pattern)
-        if exact and "*" not in pattern:
-            names.append(exact)
-            continue
-        matches = [name for name in offered if fnmatchcase(name.casefold(), pattern.casefold())]
-        matches = [name for name in matches if _holds_numbers(cohort.cells[name])]
-        if not matches:
-            raise InputError(
-                f'eval.features: "{pattern}" matches no column of numbers that the recipe has no other use for. '
-                f"The columns are {listing(cohort.joined_columns or cohort.cells, 40)}."
-            )
-        names += matches
-    return list(dict.fromkeys(names))
-
-
-def _holds_numbers(column: pd.Series) -> bool:
-    """A stray word does not count here, so that it is refused later and its column is not passed over."""
-    present = column.dropna()
-    return len(present) > 0 and each(present, as_number).notna().mean() > 0.5
-
-
 def describe_features(features: pd.DataFrame) -> list[str]:
-    """Return what the user should check of the columns that were taken."""
-    if features.columns.empty:
-        return []
-    warnings = [
-        f"eval.features takes {len(features.columns)} column(s): {listing(features.columns, 8)}. The report "
-        "lists them all. One that was recorded because of the diagnosis makes the scores too good."
-    ]
-    gaps = int(features.isna().to_numpy().sum())
-    if gaps:
-        warnings.append(f"eval.features lack {gaps} value(s). The training scans' mean is used.")
-    return warnings
+    return []
 
 
 def on_controls_alone(columns: StudyColumns, targets: list[Target]) -> tuple[StudyColumns, list[Target]]:

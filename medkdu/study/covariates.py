@@ -1,9 +1,11 @@
 """Reads the covariates: those that the recipe names, or else age and sex."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 
 from medkdu.data.cohort import Cohort
-from medkdu.data.values import doubts, typed
+from medkdu.data.values import improbable_values, is_checked, refuse_free_text, typed
 from medkdu.errors import ProblemsError, listing
 from medkdu.recipe.schema import Config
 
@@ -14,35 +16,66 @@ _MOST_UNREADABLE = 0.2
 def read_covariates(config: Config, cohort: Cohort, warnings: list[str]) -> pd.DataFrame:
     """A covariate that the recipe does not name never stands in the way of a study."""
     if config.eval.covariates is not None:
-        warnings += [doubt for name in config.eval.covariates for doubt in doubts(cohort.text(name, _KEY))]
-        return cohort.attributes(config.eval.covariates, _KEY)
+        return named_covariates(cohort, config.eval.covariates, _KEY, warnings)
 
     table = cohort.attributes((), _KEY)
+    lost = []
     for name in filter(cohort.has, ("age", "sex" if cohort.has("sex") else "gender")):
-        values = _readable_values(cohort, name, warnings)
-        if values is not None:
-            table[name] = values.set_axis(table.index)
+        text = cohort.text(name, _KEY)
+        values = _readable_values(cohort, text)
+        faulty = text[values.isna()].dropna()
+        if len(faulty) > _MOST_UNREADABLE * text.count():
+            lost.append(f'all of "{name}", since {len(faulty)} row(s) hold no value')
+            continue
+        table[name] = values.set_axis(table.index)
+        if len(faulty):
+            lost.append(_described(name, faulty))
+    warnings += _warning_of(lost, cohort)
     return table
 
 
-def _readable_values(cohort: Cohort, name: str, warnings: list[str]) -> pd.Series | None:
-    """Return the column with its faulty cells as missing, or None if it has too many of them."""
-    whole = cohort.text(name, _KEY)
+def named_covariates(cohort: Cohort, names: Sequence[str], key: str, warnings: list[str]) -> pd.DataFrame:
+    """Return the columns that the recipe names under `key`. A number that nobody measured counts as missing."""
+    table = cohort.attributes(names, key)
+    lost = []
+    for name in table:
+        values = _without_improbable(table[name], cohort)
+        faulty = table[name][values.isna()].dropna()
+        if len(faulty):
+            lost.append(_described(name, faulty.map("{:g}".format)))
+            table[name] = values
+    warnings += _warning_of(lost, cohort)
+    return table
+
+
+def _readable_values(cohort: Cohort, text: pd.Series) -> pd.Series:
+    """Return the column with its faulty cells as missing."""
     places = cohort.samples["where"]
-    text = whole
     while True:
         try:
-            values = typed(text, places, cohort.missing_remedy)
-            break
+            values = typed(text, places, cohort.missing_remedy, unchecked=cohort.data.unchecked)
+            if values.dtype != float:
+                refuse_free_text(values)
+            return _without_improbable(values, cohort)
         except ProblemsError as error:
-            text = text.mask(places.isin([row for problem in error.problems for row in problem.rows]))
+            rows = [row for problem in error.problems for row in problem.rows]
+            text = text.mask(places.isin(rows or places))
 
-    faulty = whole[text.isna()].dropna()
-    examples = listing((f'"{cell}"' for cell in sorted(faulty.unique())), 5)
-    if len(faulty) > _MOST_UNREADABLE * whole.count():
-        warnings.append(f'"{name}" is not used as a covariate, since {len(faulty)} row(s) hold no value: {examples}.')
-        return None
-    if len(faulty):
-        warnings.append(f'The covariate "{name}" counts as missing in {len(faulty)} row(s), which hold {examples}.')
-    warnings += doubts(text)
-    return values
+
+def _without_improbable(values: pd.Series, cohort: Cohort) -> pd.Series:
+    if values.dtype != float or not is_checked(str(values.name), cohort.data.unchecked):
+        return values
+    return values.mask(improbable_values(values))
+
+
+def _described(name: str, faulty: pd.Series) -> str:
+    return f'{listing(sorted(faulty.unique()), 3)} in "{name}" ({len(faulty)} row(s))'
+
+
+def _warning_of(lost: list[str], cohort: Cohort) -> list[str]:
+    if not lost:
+        return []
+    return [
+        f"Among the covariates, these are codes or cannot be true, and count as missing: {'; '.join(lost)}. If the "
+        f"numbers are true, list the column under {cohort.section}.unchecked."
+    ]

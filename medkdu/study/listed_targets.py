@@ -3,18 +3,18 @@
 from medkdu.data.cohort import Cohort
 from medkdu.data.findings import is_no_finding, listed_findings
 from medkdu.data.spelling import value_key
-from medkdu.errors import listing
+from medkdu.data.values import plain_matrix
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.evaluation import Target
 
 
-def with_listed_findings(config: Config, cohort: Cohort, warnings: list[str]) -> Config:
+def with_listed_findings(config: Config, cohort: Cohort, warnings: list[str] | None = None) -> Config:
     """Return the recipe with a target for each finding, which says in which column it is listed."""
-    targets = [each for target in config.eval.targets for each in _as_findings(target, cohort, warnings)]
+    targets = [each for target in config.eval.targets for each in _as_findings(target, cohort)]
     return config.model_copy(update={"eval": config.eval.model_copy(update={"targets": tuple(targets)})})
 
 
-def _as_findings(target: Target, cohort: Cohort, warnings: list[str]) -> list[Target]:
+def _as_findings(target: Target, cohort: Cohort) -> list[Target]:
     if target.listed_in or target.classes or target.kind not in ("auto", "binary"):
         return [target]
     if not cohort.has(target.column):
@@ -27,16 +27,11 @@ def _as_findings(target: Target, cohort: Cohort, warnings: list[str]) -> list[Ta
     names = [name for name in names if value_key(name) not in ignored]
     if not names:
         return [target]
-    warnings.append(
-        f'"{target.column}" lists several findings in a cell, so each is a binary target: {listing(names, 20)}. '
-        "Name some of them in eval.targets to score fewer."
-    )
     return [Target(column=name, listed_in=target.column, ignore=target.ignore) for name in sorted(names)]
 
 
 def column_that_lists(finding: str, cohort: Cohort) -> str | None:
     """Return the one column that has this finding in its lists, if there is one."""
-    columns = [
-        name for name, cells in cohort.cells.items() if value_key(finding) in map(value_key, listed_findings(cells))
-    ]
+    cells = cohort.cells.loc[:, ~plain_matrix(cohort.cells)[1]]
+    columns = [name for name, texts in cells.items() if value_key(finding) in map(value_key, listed_findings(texts))]
     return columns[0] if len(columns) == 1 else None

@@ -1,7 +1,8 @@
 """Turns the recipe's targets into numbers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from medkdu.data.findings import has_finding
 from medkdu.data.sites import canonical_names
 from medkdu.data.spelling import as_number, header_key, is_sex, meaning_key, value_key
 from medkdu.data.tables import each
-from medkdu.data.values import doubts, means_control, means_missing, one_word_a_meaning, typed
+from medkdu.data.values import age_readings, improbable_values, is_checked, means_missing, one_word_a_meaning, typed
 from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
 from medkdu.evaluation.scores import MEAN
 from medkdu.evaluation.targets import Target
@@ -22,6 +23,9 @@ from medkdu.recipe.sections import evaluation
 # Where the recipe gives no order, these are class 0.
 _NEGATIVE = {"control", "controls", "ctrl", "ctl", "hc", "cn", "nc", "healthy", "healthy control", "normal"}
 _NEGATIVE |= {"no", "n", "false", "negative", "none", "no finding"}
+# A rare class that is spelled nearly as one this much commoner is a typing error.
+_TIMES_AS_COMMON = 5
+_MOST_CLASSES_COMPARED = 50
 
 
 def read_target(spec: evaluation.Target, config: Config, cohort: Cohort, warnings: list[str]) -> Target:
@@ -29,54 +33,109 @@ def read_target(spec: evaluation.Target, config: Config, cohort: Cohort, warning
     by_accuracy = config.traits.benchmark
     if by_accuracy and spec.kind == "auto" and header_key(spec.column) == "label":
         spec = spec.model_copy(update={"kind": "multiclass"})  # also where the class folders are numbered
-    text, guessed = _labels(spec, config, cohort, warnings)
-    if not spec.classes:
-        warnings += doubts(text)
-        text = one_word_a_meaning(text)
-    target = _read(spec, text, cohort)
+    text, guessed = _labels(spec, config, cohort)
     if not spec.classes and not by_accuracy:
-        warnings += _doubts_about_classes(target)
+        text = _as_meant(text, warnings, are_classes=spec.kind in ("binary", "multiclass"))
+    target = _read(spec, text, cohort)
+    if spec.kind == "auto" and not spec.classes and not by_accuracy:
+        _refuse_two_spellings(target, text, cohort)
     return replace(target, guessed=guessed, by_accuracy=by_accuracy)
 
 
-def _doubts_about_classes(target: Target) -> Iterator[str]:
-    name, classes = target.name, target.classes
-    unrecorded = list(filter(means_missing, classes)) if len(classes) > 2 else []
-    if unrecorded:
-        yield (
-            f'"{name}" has the class(es) {listing(unrecorded)}, which may stand for a missing value. If so, list them '
-            "under data.missing."
+def _as_meant(
+    text: pd.Series, warnings: list[str], classes: Sequence[str] = (), are_classes: bool = False
+) -> pd.Series:
+    """Return the labels with one spelling for a meaning, and without those such as `unknown`, and say so.
+
+    `classes` are a saved model's, which stay what they are.
+    """
+    kept = set(map(value_key, classes))
+    distinct = text.dropna().unique().tolist()
+    numbers = [value for value in distinct if as_number(value) is not None]
+    are_amounts = not (are_classes or classes) and len(numbers) > len(distinct) / 2
+    unrecorded = [value for value in distinct if means_missing(value) and value_key(value) not in kept]
+    if are_amounts:  # a code among them is refused
+        unrecorded = [value for value in unrecorded if as_number(value) is None]
+    if not classes and len(distinct) - len(unrecorded) < 2:  # accepted or declined
+        unrecorded = []
+    meant = text.mask(text.isin(unrecorded))
+    if not classes:
+        meant = one_word_a_meaning(meant)
+    changed = meant.notna() & (meant != text)
+    readings = sorted({f'"{old}" as "{new}"' for old, new in zip(text[changed], meant[changed], strict=True)})
+    readings += [f'"{value}" as missing' for value in sorted(unrecorded)]
+    remedy = " To read them otherwise, give the target its classes." if readings and not are_amounts else ""
+    readings += age_readings(meant)
+    if readings:
+        warnings.append(f'In the target "{text.name}", these are read: {listing(readings)}.{remedy}')
+    return meant
+
+
+def _refuse_two_spellings(target: Target, text: pd.Series, cohort: Cohort) -> None:
+    """Refuse three or more classes of which some may be one, as in two sites' ways to code them."""
+    if len(target.classes) < 3:
+        return
+    name, counts = target.name, text.value_counts()
+    numbers = [value for value in target.classes if as_number(value) is not None]
+    words = [value for value in target.classes if not any(map(str.isdigit, value))]
+    suspects = [value for value in words if value.casefold() in _NEGATIVE]
+    if min(len(numbers), len(words)) > 1 or (is_sex(name) and (numbers or sum(len(x) == 1 for x in words) > 2)):
+        suspects = [*numbers, *words]
+    for word in words if len(words) <= _MOST_CLASSES_COMPARED else ():
+        usual = [other for other in words if counts[other] >= _TIMES_AS_COMMON * counts[word]]
+        twins = [other for other in words if other != word and header_key(other) == header_key(word)]
+        if len(suspects) < 2 and (alike := twins or get_close_matches(word, usual, n=1, cutoff=0.85)):
+            suspects = [word, *alike]
+    if len(suspects) > 1:
+        raise InputError(
+            f'{cohort.source}: of the classes of "{name}", some of {listing(suspects)} may be one. Group them, as in '
+            f"eval.targets='[{{column: {name}, classes: {{first: [A, B], second: [C]}}}}]', or give the target "
+            "kind: multiclass if they all differ."
         )
-    controls = list(filter(means_control, classes))
-    if len(controls) > 1 or (is_sex(name) and len(classes) - len(unrecorded) > 2):
-        yield (
-            f'"{name}" has the classes {listing(classes)}. If some are spellings of one, group them, as in '
-            f"eval.targets='[{{column: {name}, classes: {{first: [A, B], second: [C]}}}}]'."
-        )
+
+
+def _refuse_improbable(numbers: pd.Series, text: pd.Series, cohort: Cohort) -> None:
+    """Refuse the amounts that nobody measured, such as an MMSE of 88."""
+    if not is_checked(str(text.name), cohort.data.unchecked):
+        return
+    is_odd = improbable_values(numbers)
+    others = numbers[~is_odd]
+    refuse_rows(
+        "Bad values",
+        (
+            (
+                [where],
+                f'{where}: {value} in column "{text.name}" looks like a code or a slip, beside values from '
+                f"{others.min():g} to {others.max():g}. Correct it, or if it means that there is no value, set "
+                f"eval.targets='[{{column: {text.name}, ignore: [{value}]}}]'. If it is true, list the column under "
+                f"{cohort.section}.unchecked.",
+            )
+            for where, value in zip(cohort.samples["where"][is_odd], text[is_odd], strict=True)
+        ),
+    )
 
 
 def read_fitted_target(
     spec: evaluation.Target, classes: Sequence[str], config: Config, cohort: Cohort, warnings: list[str]
 ) -> Target:
     """Read the truth for a saved model, whose `classes` keep their numbers whichever of them this cohort has."""
-    text, guessed = _labels(spec, config, cohort, warnings)
+    text, guessed = _labels(spec, config, cohort)
+    text = _as_meant(text, warnings, [*classes, *(value for values in spec.classes.values() for value in values)])
     if classes:
         aliases = {value_key(name): values for name, values in spec.classes.items()}
         if not set(aliases) <= set(map(value_key, classes)):
             raise InputError(f'The model\'s classes of "{spec.column}" are {listing(classes, 30)}. Use those names.')
         values = _class_numbers(text, {name: aliases.get(value_key(name), ()) for name in classes}, cohort)
     else:
-        numbers = typed(text, cohort.samples["where"], cohort.missing_remedy)
+        numbers = typed(text, cohort.samples["where"], cohort.missing_remedy, unchecked=cohort.data.unchecked)
         if numbers.dtype != float:
             raise InputError(f'{cohort.source}: the model predicts "{spec.column}" as a number. Give numbers.')
-        warnings += doubts(text)
+        _refuse_improbable(numbers, text, cohort)
         values = numbers.to_numpy(float)
     return Target(spec.column, values, tuple(classes), guessed, config.traits.benchmark)
 
 
-def _labels(
-    spec: evaluation.Target, config: Config, cohort: Cohort, warnings: list[str]
-) -> tuple[pd.Series, np.ndarray | None]:
+def _labels(spec: evaluation.Target, config: Config, cohort: Cohort) -> tuple[pd.Series, np.ndarray | None]:
     """Return the column without its ignored rows, and for a finding a mask of the uncertain labels."""
     text = cohort.text(spec.listed_in or spec.column, "eval.targets")
     keys = each(text, value_key)
@@ -85,7 +144,7 @@ def _labels(
         text = keys = has_finding(text, spec.column)
     is_finding = not spec.classes and spec.kind in ("auto", "binary") and set(keys.dropna()) <= {"1", "0", "-1"}
     if is_finding and (config.traits.findings or config.eval.uncertain or config.eval.unmentioned):
-        text = _apply_policies(keys[~ignored], config.eval, cohort, warnings).reindex(keys.index)
+        text = _apply_policies(keys[~ignored], config.eval, cohort).reindex(keys.index)
         return text, (keys == "-1").to_numpy()
     return text.mask(ignored), None
 
@@ -103,7 +162,7 @@ def check_together(config: Config, cohort: Cohort, targets: list[Target]) -> Non
         raise InputError(f'eval.mean needs targets of one kind, none of them called "{MEAN}". Set eval.mean=false.')
 
 
-def _apply_policies(keys: pd.Series, settings: evaluation.Eval, cohort: Cohort, warnings: list[str]) -> pd.Series:
+def _apply_policies(keys: pd.Series, settings: evaluation.Eval, cohort: Cohort) -> pd.Series:
     """A finding is 1, 0, -1 for uncertain, or empty for unmentioned. Neither of the last two is guessed at."""
     for rows, name, choices in (
         (keys == "-1", "uncertain", "ignore, positive or negative"),
@@ -115,8 +174,6 @@ def _apply_policies(keys: pd.Series, settings: evaluation.Eval, cohort: Cohort, 
                 f'{cohort.source}: "{keys.name}" is {"-1" if name == "uncertain" else "empty"} in {rows.sum()} row(s). '
                 f"Say how {name} labels count: set eval.{name} to {choices}."
             )
-        if rows.any() and policy != "ignore":
-            warnings.append(f'"{keys.name}": {rows.sum()} {name} label(s) count as {policy}, by eval.{name}.')
         keys = keys.astype(object).mask(rows, {"positive": "1", "negative": "0"}.get(policy, "-1"))
     return keys.mask(keys == "-1")
 
@@ -127,7 +184,7 @@ def _read(spec: evaluation.Target, text: pd.Series, cohort: Cohort) -> Target:
     if text.nunique() < 2:
         raise InputError(f"{where} has fewer than two values, so there is nothing to predict. Choose another.")
     if spec.kind in ("auto", "continuous") and not spec.classes:
-        numbers = typed(text, cohort.samples["where"], cohort.missing_remedy)
+        numbers = typed(text, cohort.samples["where"], cohort.missing_remedy, unchecked=cohort.data.unchecked)
         if numbers.dtype == float:
             few = numbers.nunique() <= 10 and numbers.count() >= 3 * numbers.nunique()
             if spec.kind == "auto" and numbers.nunique() > 2 and few and not is_age(spec.column):
@@ -136,6 +193,7 @@ def _read(spec: evaluation.Target, text: pd.Series, cohort: Cohort) -> Target:
                     f"amounts. Say which: {example}kind: multiclass}}]', or kind: continuous."
                 )
             if spec.kind == "continuous" or numbers.nunique() > 2:
+                _refuse_improbable(numbers, text, cohort)
                 return Target(spec.column, numbers.to_numpy(float))
     if spec.kind == "continuous":
         raise InputError(f"{where} is continuous, so it needs numbers and no classes. Correct its kind.")

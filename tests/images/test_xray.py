@@ -136,13 +136,13 @@ def test_an_images_id_is_never_taken_for_its_patient(tmp_path, header, message):
         assert len(set(plan_tiny(**small("xray", tmp_path)).cohort.subjects)) == 24
 
 
-def test_a_policy_says_what_it_filled_and_leaves_unlabelled_rows_alone(tmp_path):
+def test_a_policy_fills_what_is_unmentioned_and_leaves_unlabelled_rows_alone(tmp_path):
     table = pd.read_csv(write_radiographs(tmp_path) / "labels.csv", dtype=str)
     table.loc[:2, "Edema"], table.loc[:1, "split"] = "", "unlabelled"
     table.to_csv(tmp_path / "labels.csv", index=False)
     plan = plan_tiny(**small("xray", tmp_path, eval__unmentioned="negative"))
     assert (~plan.targets[0].known).sum() == 2
-    assert any("1 unmentioned label(s) count as negative" in warning for warning in plan.warnings)
+    assert plan.targets[0].values[plan.cohort.samples["order"] == 2].tolist() == [0]
 
 
 def test_three_means_repeat_the_grey_for_weights_made_in_colour(tmp_path):

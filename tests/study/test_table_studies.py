@@ -110,7 +110,7 @@ def test_a_fault_in_the_separate_table_names_that_file(tmp_path, column, value, 
         (lambda table: table, {"eval.features": "thickness*"}, "matches no column"),
         (lambda table: table.assign(volume_3=["failed", *table["volume_3"][1:]]), {}, '"failed" in column'),
         (lambda table: pd.concat([table, table[:1].assign(participant_id="q", site="x")]), {}, "the same"),
-        (lambda table: table, {"eval.brain_age": True, "eval.controls.diagnosis": "HC"}, "no row has HC"),
+        (lambda table: table, {"eval.brain_age": True, "eval.controls.diagnosis": "CU"}, "no row has CU"),
     ],
 )
 def test_leaks_and_mistakes_are_refused(tmp_path, change, keys, message):

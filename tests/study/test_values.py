@@ -21,15 +21,44 @@ def test_small_negative_codes_are_named_and_can_be_declared(root):
     assert plan_tiny(root, eval__targets="MMSE", data__missing="-1,-4").targets[0].known.sum() == 34
 
 
-def test_a_code_that_could_be_a_value_gets_a_warning(root):
-    plan = plan_tiny(with_column(root, "score", ["-1"], range(14)), eval__targets="score")
-    assert any("-1 (1 row(s)) may be a code" in warning for warning in plan.warnings)
+@pytest.mark.parametrize(
+    ("name", "cell", "others"),
+    [
+        ("MMSE", "88", range(15, 31)),
+        ("moca_total", "35", range(15, 31)),
+        ("education", "99", range(8, 21)),
+        ("score", "-1", range(14)),
+        ("TIV", "0", range(60, 90)),
+        ("IQ", "450", range(85, 120)),
+    ],
+)
+def test_a_value_that_nobody_measured_is_refused_in_a_target_and_missing_in_a_covariate(root, name, cell, others):
+    with_column(root, name, [cell], others)
+    with pytest.raises(InputError, match=f'row 2: {cell} in column "{name}" looks like a code'):
+        plan_tiny(root, eval__targets=name)
+    plan = plan_tiny(root, eval__targets="diagnosis", eval__covariates=name)
+    assert np.flatnonzero(plan.covariates[name].isna()).tolist() == [0]
+    assert any(f'{cell} in "{name}" (1 row(s))' in warning for warning in plan.warnings)
 
 
-@pytest.mark.parametrize(("name", "cell", "words"), [("TIV", "0", "0 (1 row(s))"), ("age", "18 months", "into 1.5")])
-def test_a_value_far_from_the_rest_or_in_another_unit_is_named(root, name, cell, words):
-    plan = plan_tiny(with_column(root, name, [cell], range(60, 90)), eval__targets=name)
-    assert any(words in warning for warning in plan.warnings)
+def test_such_a_value_can_be_ignored_or_vouched_for(root):
+    with_column(root, "MMSE", ["88"], range(15, 31))
+    assert plan_tiny(root, eval__targets=[{"column": "MMSE", "ignore": [88]}]).targets[0].known.sum() == 35
+    assert plan_tiny(root, eval__targets="MMSE", data__unchecked="MMSE").targets[0].values[0] == 88
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "others"),
+    [("age", "77", range(18, 30)), ("stay", "88", [1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7, 9, 14, 21, 40])],
+)
+def test_a_true_value_far_above_the_rest_is_scored(root, name, cell, others):
+    assert plan_tiny(with_column(root, name, [cell], others), eval__targets=name).targets[0].values[0] == int(cell)
+
+
+def test_an_age_in_another_unit_is_converted_and_named(root):
+    plan = plan_tiny(with_column(root, "age", ["18 months"], range(1, 9)), eval__targets="age")
+    assert plan.targets[0].values[0] == 1.5
+    assert any('"18 months" as 1.5' in warning for warning in plan.warnings)
 
 
 def test_a_signed_score_is_left_alone(root):
@@ -76,7 +105,25 @@ def test_spellings_of_a_sex_are_one_class(root):
     assert plan.targets[0].values[:4].tolist() == [0, 1, 0, 1]
 
 
-@pytest.mark.parametrize(("third", "words"), [("unknown", "may stand for a missing"), ("HC", "spellings of one")])
-def test_a_doubtful_class_is_named(root, third, words):
-    with_column(root, "diagnosis", ["control"], ["control", "patient", third])
-    assert any(words in warning for warning in plan_tiny(root, eval__targets="diagnosis").warnings)
+def test_spellings_of_a_control_are_one_class_and_unknown_is_none(root):
+    with_column(root, "diagnosis", ["control"], ["control", "patient", "HC", "patient", "control", "unknown"])
+    plan = plan_tiny(root, eval__targets="diagnosis")
+    assert plan.targets[0].classes == ("control", "patient")
+    np.testing.assert_array_equal(plan.targets[0].values[:6], [0, 1, 0, 1, 0, np.nan])
+    assert any('"HC" as "control", "unknown" as missing' in warning for warning in plan.warnings)
+
+
+@pytest.mark.parametrize(
+    ("first_cells", "others"),
+    [
+        (["control"], ["control", "patient", "CN"]),
+        (["0", "1"] * 4, ["control", "patient"]),
+        (["patinet"] * 2, ["control", "patient"]),
+    ],
+)
+def test_classes_that_may_be_one_are_refused_until_the_recipe_decides(root, first_cells, others):
+    with_column(root, "diagnosis", first_cells, others)
+    with pytest.raises(InputError, match="may be one"):
+        plan_tiny(root, eval__targets="diagnosis")
+    target = {"column": "diagnosis", "kind": "multiclass"}
+    assert set(plan_tiny(root, eval__targets=[target]).targets[0].classes) == {*first_cells, *others}
