@@ -15,7 +15,10 @@ def keys_and_cells(path: Path, cohort: Cohort) -> tuple[pd.DataFrame, pd.DataFra
     """Return the columns that say whose each row is, by role, and the other columns as text."""
     cells = without_missing(read_cells(path))
     custom = cohort.site_file.columns.model_dump() | cohort.data.columns.model_dump(exclude_none=True)
-    found = {role: find_column(cells, *filter(None, [custom[role], *names])) for role, names in ROLES.items()}
+    found = {
+        role: find_column(cells, *filter(None, [custom[role], *names, cohort.roles.get(role)]))
+        for role, names in ROLES.items()
+    }
     found["run"] = find_column(cells, "run")
     if not found["id"] and not found["subject"]:
         raise InputError(f"{path}: no column says whose each row is. Call one id or participant_id.")

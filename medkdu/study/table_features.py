@@ -12,6 +12,7 @@ from medkdu.data.assemble import site_settings
 from medkdu.data.cohort import Cohort
 from medkdu.data.measurements import Limits, failed_cells, masked, measurement_limits, unmeasured_rows
 from medkdu.data.number_formats import has_two_readings
+from medkdu.data.people import NAMES_FAMILIES
 from medkdu.data.spelling import as_number, header_key, words_of
 from medkdu.data.tables import ROLES
 from medkdu.data.values import codes_in_columns, is_checked, is_date, is_day_and_month, plain_matrix
@@ -20,7 +21,7 @@ from medkdu.errors import InputError, listing, refuse, refuse_rows, with_private
 # Headers of what says who, when or which row: whole ones, and last words.
 _BOOKKEEPING = re.compile(
     r"unnamed:?_?\d*|index|level_\d|_?n_|#|nr\.?|\.{3}\d+|row.?(names?|id|no|nr|num|number|index)?|(acq|scan).?time"
-    r"|(sub(j|ject)?|pat(ient)?|pt|participant|person|case|record|scan|image|study|family|fam|sample|visit)"
+    r"|(sub(j|ject)?|pat(ient)?|pt|participant|person|case|record|scan|image|study|sample|visit)"
     r".?(id|no\.?|nr\.?|num|number|code|key|index)?|[er]id|batch|fold|order|redcap_.*|.*serial.?(no|nr|number)"
 )
 _LAST_WORDS = {"id", "uid", "uuid", "idx", "mrn", "accession", "identifier", "date", "datetime", "timestamp", "dob"}
@@ -65,9 +66,9 @@ def read_features(
 
 def _choose(patterns: Sequence[str], cohort: Cohort, used_otherwise: Sequence[str]) -> tuple[list[str], list[str]]:
     """Return the columns to take, and those that a pattern matches, that hold digits and that are no measurements."""
-    roles = [*filter(None, site_settings(cohort.data)[2].model_dump().values()), "run"]
+    roles = [*site_settings(cohort.data)[2].model_dump().values(), *cohort.roles.values(), cohort.family_column, "run"]
     roles += [name for names in ROLES.values() for name in names]
-    taken = set(map(header_key, [*used_otherwise, *roles]))
+    taken = set(map(header_key, [*used_otherwise, *filter(None, roles)]))
     headers = {header_key(name): name for name in cohort.cells.columns.tolist()}
     offered = [name for name in cohort.joined_columns or headers.values() if header_key(name) not in taken]
 
@@ -134,7 +135,10 @@ def _damage(texts: list[str], share_of_numbers: float) -> str:
 
 
 def _is_bookkeeping(header: str) -> bool:
-    return bool(_BOOKKEEPING.fullmatch(header_key(header))) or not _LAST_WORDS.isdisjoint(words_of(header)[-1:])
+    key = header_key(header)
+    return bool(_BOOKKEEPING.fullmatch(key) or NAMES_FAMILIES.fullmatch(key)) or not _LAST_WORDS.isdisjoint(
+        words_of(header)[-1:]
+    )
 
 
 def _are_counters(numbers: np.ndarray, cohort: Cohort) -> np.ndarray:
