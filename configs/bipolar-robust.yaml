@@ -2,8 +2,7 @@
 #   medkdu run bipolar-robust data.root=BIOBD pretrain_data.root=BHB --out runs/robust
 extends: ixi-best
 
-data: { sites: auto, orientation: LAS, voxel_mm: 1.5 }
-pretrain_data: { orientation: LAS, voxel_mm: 1.5 }
+data: { sites: auto }
 
 image: # Grey-matter maps have no shading or contrast to take out, and their values are the signal.
   centre: [0, -18, 18]

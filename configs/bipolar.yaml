@@ -10,13 +10,9 @@ data:
   root: null
   table: null
   sites: auto # sites/biobd.yaml if the table has BIOBD's sites
-  orientation: LAS # of .npy files only
-  voxel_mm: 1.5
 pretrain_data:
   root: null # without it, pretraining is repeated for each fold on its training sites
   table: null
-  orientation: LAS
-  voxel_mm: 1.5
 
 image: # CAT12's 121×145×121 grid, cropped and padded to 128³, z-scored over all voxels †
   shape: [128, 128, 128]

@@ -12,8 +12,17 @@ from medkdu.data.people import column_of_people, looks_like_an_id, with_rescans_
 from medkdu.data.sessions import with_sessions
 from medkdu.data.sites import SiteFile, canonical_names, load_site_file, recognise
 from medkdu.data.spelling import is_missing, site_key, tidy, usual_spellings, value_key
-from medkdu.data.tables import ROLES, Table, each, find_column, need_column, read_with_notes
-from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
+from medkdu.data.tables import (
+    ROLES,
+    Table,
+    each,
+    find_column,
+    need_column,
+    read_with_notes,
+    require_whole_ids,
+    without_missing,
+)
+from medkdu.errors import InputError, did_you_mean, listing, refuse_rows, with_private
 from medkdu.recipe.sections.data import Columns, Data
 
 
@@ -35,13 +44,7 @@ def assemble(section: str, data: Data, tables: Sequence[Table]) -> Cohort:
     if data.sites == "auto":
         return assemble(section, data.model_copy(update={"sites": recognise(samples["site"])}), tables)
     source = listing((table.path for table in tables), 3)
-    cells = pd.concat([table.cells for table in tables], ignore_index=True).fillna("")
-    declared = set(map(value_key, data.missing))
-
-    def blank(text: str) -> bool:
-        return is_missing(text) or (bool(declared) and value_key(text) in declared)
-
-    cells = cells.mask(cells.apply(each, args=(blank,)))
+    cells = without_missing(pd.concat([table.cells for table in tables], ignore_index=True), data.missing)
     samples["order"] = range(len(samples))
     for name, groups in site_file.values.items():
         if column := find_column(cells, name):
@@ -74,6 +77,8 @@ def identify(path: Path, cells: pd.DataFrame, columns: Columns, section: str) ->
             f"{path}: no column names the subjects. Call one participant_id, or set "
             f"{section}.columns.subject to one of: {listing(cells, 40)}."
         )
+    for name in filter(None, (found["id"], found["subject"])):
+        require_whole_ids(path, cells[name])
     found["participant"] = found.pop("subject") or found["id"]
     found["run"] = find_column(cells, "run")
     samples = pd.DataFrame({role: cells[name] if name else "" for role, name in found.items()}, dtype=object)
@@ -109,7 +114,10 @@ def _exclude(cohort: Cohort, label: str) -> Cohort:
         column = cohort.text(rule.column, f"exclude, in {label}").fillna("")
         out = column.map(value_key).isin([value_key(value) for value in rule.values]).to_numpy()
         if out.any():
-            note = f"{label} excludes {out.sum()} scan(s) ({listing(sorted(cohort.ids[out]))}): {rule.reason}"
+            note = with_private(
+                f"The site file excludes {out.sum()} scan(s): {tidy(rule.reason)}",
+                f"{label}: {listing(sorted(cohort.ids[out]))}.",
+            )
             cohort = cohort.excluding(out, rule.reason.rstrip(".")).warn(note)
     if not len(cohort):
         raise InputError(f"{cohort.source}: {label} excludes every row. Check its `exclude` list.")

@@ -13,7 +13,7 @@ from medkdu.data.alike_sites import hospitals_of
 from medkdu.data.channels import Files
 from medkdu.data.sites import SiteFile
 from medkdu.data.tables import find_column, need_column, unify
-from medkdu.data.values import typed
+from medkdu.data.values import typed_columns
 from medkdu.errors import Problem, ProblemsError
 from medkdu.recipe.sections.data import Data
 
@@ -173,11 +173,13 @@ class Cohort:
 
     def values(self, name: str, key: str) -> pd.Series:
         """A column as floats if it holds numbers, and otherwise as text."""
-        column = self.text(name, key)
-        other_table = self.joined_source if column.name in self.joined_columns else ""
-        return typed(column, self.samples["where"], self.missing_remedy, other_table)
+        column = need_column(self.cells, name, self.source, key)
+        return self.attributes([column], key)[column].set_axis(self.samples.index)
 
     def attributes(self, names: Sequence[str], key: str) -> pd.DataFrame:
         """Several such columns, indexed by id."""
-        table = pd.DataFrame({name: self.values(name, key) for name in names}, self.samples.index)
+        columns = {name: need_column(self.cells, name, self.source, key) for name in names}
+        cells = self.cells[list(columns.values())].set_axis(list(columns), axis=1)
+        others = dict.fromkeys(self.joined_columns, self.joined_source)
+        table = typed_columns(cells, self.samples["where"], self.missing_remedy, others, self.data.unchecked)
         return table.set_axis(self.samples["id"].tolist())  # an index of numpy's strings would be five times as large

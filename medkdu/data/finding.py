@@ -123,7 +123,7 @@ def _one_row_a_picture(table: tables.Table, roles: list[str], path: str) -> tabl
     cells = table.cells.drop(index=pictures.index.difference(first_rows.index))
     differing = [name for name in cells if (merged[name].to_numpy() != cells.loc[first_rows.index, name]).any()]
     cells.loc[first_rows.index] = merged.to_numpy()
-    note = f"{table.path}: {len(merged)} image(s) have several rows, and count once."
+    note = f"{len(merged)} image(s) have several rows, and count once."
     if differing:
         note += f" Their rows differ in {listing(differing)}, so those cells list all values, as in a|b."
     return table.changed(cells, [note])

@@ -7,7 +7,7 @@ import pandas as pd
 
 from medkdu.data.spelling import header_key, is_missing, meaning_key, person_key
 from medkdu.data.tables import ROLES, Table, find_column, need_column, read_with_notes
-from medkdu.errors import InputError, listing
+from medkdu.errors import InputError, listing, with_private
 
 # A session's label -> its cells, by their headers' keys.
 Visits = dict[str, dict[str, str]]
@@ -55,12 +55,11 @@ def with_sessions(table: Table, root: Path, roles: dict[str, str | None]) -> Tab
 
     columns = list(dict.fromkeys([*table.cells, "session_id", *names.values()]))
     cells = pd.DataFrame(rows.values(), pd.Index(rows, dtype=object), columns, dtype=object).fillna("")
-    notes = [f"Each visit's {listing(headers.values())} is read from the sessions.tsv files under {root}."]
+    note = f"Each visit's {listing(headers.values())} is read from the sessions.tsv files."
     if unscanned:
-        notes.append(
-            f"{len(unscanned)} listed visit(s) have no anat folder, and are left out: {listing(unscanned, 5)}."
-        )
-    return table.changed(cells, notes)
+        note += f" {len(unscanned)} listed visit(s) have no anat folder, and are left out."
+        note = with_private(note, f"{listing(unscanned, 5)}.")
+    return table.changed(cells, [note])
 
 
 def _read_visits(root: Path, folders: dict[str, Path]) -> tuple[dict[str, Visits], dict[str, str]]:
@@ -94,26 +93,31 @@ def _scanned_sessions(folder: Path | None) -> list[str]:
 def _with_columns(
     table: Table, visits: dict[str, Visits], headers: dict[str, str], roles: dict[str, str | None]
 ) -> Table:
-    """Add the columns that the table lacks. One that would take a role, such as the site, would change its design."""
+    """Add the columns that the table lacks, and give each row its visit's values where it has its person's.
+
+    No column is added that would take a role, such as the split, since that would change the design.
+    """
     taken = {header_key(name) for name in table.cells} | {name for names in ROLES.values() for name in names}
     new = {key: name for key, name in headers.items() if key not in taken or (key == "site" and not roles["site"])}
     if roles["session"]:
         labels = list(table.cells[roles["session"]])
     else:
         labels = ["".join(re.findall(r"ses-[A-Za-z0-9]+", path)[:1]) for path in table.cells[roles["path"]]]
+    cells = table.cells.assign(**dict.fromkeys(new.values(), ""))
+    people = cells[roles["subject"]]
+    # A column that differs between one person's rows was written visit by visit, and stands.
     shared = {key: name for key in headers if (name := find_column(table.cells, key))}
-    rows = []
-    differing = set()
-    for (_, own), person, label in zip(table.cells.iterrows(), table.cells[roles["subject"]], labels, strict=True):
-        listed = {person_key(session): cells for session, cells in visits.get(person_key(person), {}).items()}
-        visit = listed.get(person_key(label), {})
-        rows.append([visit.get(key, "") for key in new])
-        given = {key: text for key, text in visit.items() if key in shared and not is_missing(text)}
-        differing |= {shared[key] for key, text in given.items() if meaning_key(text) != meaning_key(own[shared[key]])}
-    added = pd.DataFrame(rows, table.cells.index, list(new.values()), dtype=object)
-    notes = [
-        f'At some visits, "{name}" differs between {table.path} and the sessions.tsv files. The table\'s is used. For '
-        "each visit's own, remove that column from the table."
-        for name in sorted(differing)
-    ]
-    return table.changed(pd.concat([table.cells, added], axis=1), notes)
+    shared = {key: name for key, name in shared.items() if cells[name].groupby(people).nunique().max() == 1}
+    replaced = set()
+    for row, person, label in zip(cells.index, people, labels, strict=True):
+        listed = {person_key(session): visit for session, visit in visits.get(person_key(person), {}).items()}
+        for key, text in listed.get(person_key(label), {}).items():
+            if key in new:
+                cells.loc[row, new[key]] = text
+            elif (
+                key in shared and not is_missing(text) and meaning_key(text) != meaning_key(cells.loc[row, shared[key]])
+            ):
+                cells.loc[row, shared[key]] = text
+                replaced.add(shared[key])
+    note = f"Each visit's {listing(sorted(replaced))} is read from the sessions.tsv files, where the table differs."
+    return table.changed(cells, [note] if replaced else [])

@@ -51,12 +51,14 @@ def cohort_of_files(section: str, data: Data, sources: Sequence[tuple[Path, int]
         },
         dtype=object,
     )
-    note = f"{root} has no table, so each of its {len(files)} scan(s) is a sample"
-    note += "." if data.site_from_dicom else ", with no site."
     knows_people = all(subjects)
-    if not knows_people:
-        note += " Where a path names no subject, as sub-01 does, a later leak audit knows the scan and not the person."
-    return replace(cohort_of_listing(section, data, cells, files), knows_people=knows_people).warn(note)
+    cohort = replace(cohort_of_listing(section, data, cells, files), knows_people=knows_people)
+    if knows_people:
+        return cohort
+    return cohort.warn(
+        f"{section}.root has no table. Where a path names no subject, as sub-01 does, a later leak audit knows the "
+        "scan and not the person."
+    )
 
 
 def cohort_of_listing(section: str, data: Data, cells: pd.DataFrame, files: pd.DataFrame) -> Cohort:

@@ -14,7 +14,9 @@ from medkdu.images import itk_files
 from medkdu.images.dicom import decoding, is_dicom, open_dicom
 from medkdu.images.image2d.pictures import read_picture
 from medkdu.images.mri import formats, volumes
+from medkdu.images.mri.headers import Stated
 from medkdu.images.xray.dicom import read_dicom
+from medkdu.recipe.sections.data import as_orientation
 
 
 def modality_named(name: str) -> Modality:
@@ -46,11 +48,11 @@ def modality_of_file(path: Path, of_patients: bool) -> str:
     return "natural"
 
 
-def read_image(path: str | Path) -> torch.Tensor:
+def read_image(path: str | Path, orientation: str | None = None) -> torch.Tensor:
     """A file, or the folder of a DICOM series, as a float32 tensor, channels first, neither resampled nor normalised.
 
     A volume is (1, X, Y, Z), turned to RAS. A radiograph is (1, H, W) in 0..1, with bone bright.
-    A picture in colour is (3, H, W) in 0..1.
+    A picture in colour is (3, H, W) in 0..1. `orientation`, such as `RAS`, is for a volume whose header gives none.
     """
     path = Path(path)
     if path.suffix.lower() == ".npy":
@@ -60,7 +62,7 @@ def read_image(path: str | Path) -> torch.Tensor:
         raise InputError(f"{path}: no such file. Check the path.")
     if not is_volume(path):
         return torch.from_numpy(read_dicom(path) if is_dicom(path) else read_picture(path))
-    volume = volumes.read_volume(path)
+    volume = volumes.read_volume(path, Stated(as_orientation(orientation)))
     for note, detail in volume.notes.items():
         warnings.warn(f"{path}: {detail} {note}" if detail else f"{path}: {note}", stacklevel=2)
     return torch.from_numpy(volume.voxels)[None]

@@ -189,7 +189,7 @@ def test_controls_are_class_zero_and_number_codes_are_not_guessed(root):
 
 def test_the_cache_is_keyed_on_file_and_settings(root, monkeypatch):
     read, original = [], preparing.read_volume
-    monkeypatch.setattr(preparing, "read_volume", lambda path: read.append(path.name) or original(path))
+    monkeypatch.setattr(preparing, "read_volume", lambda path, *rest: read.append(path.name) or original(path, *rest))
     before = snapshot(root)
     first = plan_tiny(root)
     assert isinstance(first.scans.mapped(0), np.memmap)

@@ -15,6 +15,7 @@ from support import editing, plan_tiny, save
 
 from medkdu import InputError, limits, read_image
 from medkdu.data.cache import stamp
+from medkdu.images.mri.headers import Stated
 from medkdu.images.mri.volumes import read_volume
 
 VOXELS = np.random.default_rng(0).integers(0, 3000, (6, 7, 8)).astype(np.float32)
@@ -47,11 +48,12 @@ def test_itk_formats_equal_their_nifti(tmp_path, suffix):
 
 
 @pytest.mark.parametrize("suffix", ["gipl", "vtk"])
-def test_a_format_without_an_orientation_says_so(tmp_path, suffix):
+def test_a_format_without_an_orientation_must_be_given_one(tmp_path, suffix):
     sitk.WriteImage(sitk.GetImageFromArray(VOXELS[::-1, ::-1].T.copy()), tmp_path / f"scan.{suffix}")
     before = locale.setlocale(locale.LC_ALL)
-    with pytest.warns(UserWarning, match="LPS was assumed"):
-        np.testing.assert_array_equal(read_image(tmp_path / f"scan.{suffix}")[0], VOXELS)
+    with pytest.raises(InputError, match="no orientation"):
+        read_image(tmp_path / f"scan.{suffix}")
+    np.testing.assert_array_equal(read_image(tmp_path / f"scan.{suffix}", "LPS")[0], VOXELS)
     assert locale.setlocale(locale.LC_ALL) == before
 
 
@@ -141,7 +143,9 @@ def test_par_rec_is_read_by_either_name(tmp_path):
         read_image(tmp_path / "scan.PAR")
 
 
-@pytest.mark.parametrize(("code", "axes"), [(0, "LAS"), (1, "LSA"), (2, "ASL"), (3, "LPS"), (4, "LIA"), (5, "ASR")])
+@pytest.mark.parametrize(
+    ("code", "axes"), [(0, "LAS"), (0, "RAS"), (1, "LSA"), (2, "ASL"), (3, "LPS"), (4, "LIA"), (5, "ASR")]
+)
 def test_analyze_is_turned_by_its_orientation_code(tmp_path, code, axes):
     turn = nib.orientations.ornt_transform(*map(nib.orientations.axcodes2ornt, ("RAS", axes)))
     turned = nib.Nifti1Image(VOXELS, RAS).as_reoriented(turn)
@@ -149,14 +153,12 @@ def test_analyze_is_turned_by_its_orientation_code(tmp_path, code, axes):
     image.header.set_zooms(turned.header.get_zooms())
     image.header["orient"] = bytes([code])
     image.to_filename(tmp_path / "scan.hdr")
-    if code == 5:
-        with pytest.raises(InputError, match="sagittal flipped"):
+    if code in (0, 5):
+        with pytest.raises(InputError, match="no orientation"):
             read_image(tmp_path / "scan.hdr")
-        return
-    volume = read_volume(tmp_path / "scan.img")
+    volume = read_volume(tmp_path / "scan.img", Stated(axes if code in (0, 5) else "RPI"))
     np.testing.assert_array_equal(volume.voxels, VOXELS)
     np.testing.assert_allclose(volume.affine[:3, :3], RAS[:3, :3])
-    assert axes in "".join(volume.notes)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from layouts import write_radiographs
 from support import TINY, editing, plan_tiny, table_of
 
 import medkdu
@@ -59,20 +60,23 @@ def test_each_visit_has_its_own_diagnosis_and_age(tmp_path):
     assert [path.parts[-3] for path, _ in plan.cohort.sources(rows)] == ["ses-1", "ses-2"]
 
 
-def test_a_table_of_visits_that_contradicts_the_sessions_files_is_named(tmp_path):
+def test_a_visits_own_value_replaces_that_of_its_person(tmp_path):
     archives.bids(root := tmp_path / "data")
     with editing(root) as table:
         table[["session", "diagnosis"]] = ["ses-2", "control"]
-    assert any('"diagnosis" differs' in warning for warning in plan_tiny(root, eval__targets="age").warnings)
+    plan = plan_tiny(root)
+    assert plan.targets[0].values[plan.cohort.subjects == "sub-02"].tolist() == [1]
+    assert any("diagnosis is read from the sessions.tsv files" in warning for warning in plan.warnings)
 
 
-def test_a_join_that_leaves_the_visits_unmatched_says_so(root):
+def test_a_join_that_leaves_the_visits_unmatched_must_be_asked_for(root):
     with editing(root) as table:
         table["session"] = "m24"
     table[["participant_id"]].assign(ID=range(36), VISCODE="bl").to_csv(root / "labels.csv", index=False)
-    plan = plan_tiny(root, data__join="labels.csv")
+    with pytest.raises(InputError, match='whatever its "VISCODE"'):
+        plan_tiny(root, data__join="labels.csv")
+    plan = plan_tiny(root, data__join=[{"table": "labels.csv", "by": {"participant_id": "participant_id"}}])
     assert plan.cohort.ids[0] == "p000/m24"
-    assert any('whatever its "VISCODE"' in warning for warning in plan.warnings)
 
 
 def test_each_adni_row_gets_its_own_image(tmp_path):
@@ -177,3 +181,40 @@ def test_init_finds_the_column_of_visits(root, tmp_path):
         table["Visit"] = "baseline"
         table.loc[1, ["participant_id", "Visit"]] = ["p000", "m12"]
     assert facts(initialised(root, tmp_path)[1])[:2] == (36, 35)
+
+
+@pytest.mark.parametrize(
+    ("cells", "prevalence"),
+    [
+        (["1", "", "", "", "0", "", "-1", "", "", "1", "", ""], 2 / 11),
+        (["1", "", "", ""], 1 / 4),
+        (["1", "0"] * 2, 0.5),
+    ],
+)
+def test_a_finding_that_a_report_does_not_mention_is_absent(tmp_path, cells, prevalence):
+    table = pd.read_csv(write_radiographs(root := tmp_path / "data") / "labels.csv")[["path", "patient_id"]]
+    findings = {"Edema": np.resize(cells, 48), "Mass": np.resize(cells[::-1], 48)}
+    table.assign(**findings).to_csv(root / "labels.csv", index=False)
+    targets = initialised(root, tmp_path)[1].targets
+    assert [np.nanmean(target.values) for target in targets] == pytest.approx([prevalence] * 2)
+
+
+def test_init_asks_what_a_few_empty_labels_mean(tmp_path):
+    table = pd.read_csv(write_radiographs(root := tmp_path / "data") / "labels.csv")[["path", "patient_id"]]
+    table.assign(Edema=np.resize(["1", "0", "0", "1", "0", ""], 48)).to_csv(root / "labels.csv", index=False)
+    assert "set eval.unmentioned" in init(root, None, tmp_path / "study")
+
+
+def test_init_does_not_vouch_for_classes_that_may_be_one(root, tmp_path):
+    with editing(root) as table:
+        table.loc[:2, "diagnosis"] = "CN"
+    assert "may be one" in init(root, None, tmp_path / "study")
+
+
+def test_init_keeps_a_family_together(root, tmp_path):
+    with editing(root) as table:
+        table["family_id"] = [row // 2 for row in range(36)]
+        table["sub_id"] = table.pop("participant_id")
+    said, plan = initialised(root, tmp_path)
+    assert (len(set(plan.cohort.subjects)), len(set(plan.cohort.people))) == (18, 36)
+    assert "kept in one fold" in said

@@ -39,11 +39,7 @@ def with_sites_from_tags(cohort: Cohort) -> Cohort:
         return cohort
     label = site_settings(cohort.data)[0]
     cohort = replace(cohort, samples=cohort.samples.assign(site=sites)).sifted(lambda rest: name_sites(rest, label))
-    return cohort.warn(
-        f"{cohort.source} gives no site, so it was taken from DICOM's {listing(keywords)}: "
-        f"{listing(sorted(set(cohort.sites) - {''}))}. Two names for one hospital would leak across folds: join "
-        "them in a site file."
-    )
+    return cohort.warn(f"The table gives no site, so the sites were taken from DICOM's {listing(keywords)}.")
 
 
 def _tags(path: Path) -> dict[str, str]:

@@ -35,19 +35,19 @@ def preferring_usual(scans: list[Path]) -> list[Path]:
     return [path for path in scans if not path.name.lower().endswith(OTHER_SUFFIXES)] or scans
 
 
-def read_file(path: Path, spatial_shape: ShapeCheck) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
-    """Return the (X, Y, Z, volumes) voxels in float32, the affine, and notes on what was assumed."""
+def read_file(path: Path, spatial_shape: ShapeCheck, stated: headers.Stated) -> tuple[np.ndarray, np.ndarray]:
+    """Return the (X, Y, Z, volumes) voxels in float32, and the affine."""
     require_fetched(path)
     if not path.exists():
         raise InputError(f"{path}: no such file. Check the path.")
     if itk_files.is_itk_file(path):
         voxels, affine, is_oriented = itk_files.read_itk_file(path)
         shape = spatial_shape(voxels.shape, voxels.dtype)
-        notes = {} if is_oriented else {headers.assumed("LPS"): ""}
-        return voxels.astype(np.float32).reshape(*shape, -1), affine, notes
+        affine = affine if is_oriented else headers.as_stated(path, affine, stated)
+        return voxels.astype(np.float32).reshape(*shape, -1), affine
     try:
         with no_warnings:
-            return _read_with_nibabel(path, spatial_shape)
+            return _read_with_nibabel(path, spatial_shape, stated)
     except InputError:
         raise
     except FileNotFoundError as error:
@@ -58,19 +58,19 @@ def read_file(path: Path, spatial_shape: ShapeCheck) -> tuple[np.ndarray, np.nda
         raise InputError(f"{path}: not a whole volume ({cause}). Export or copy it again.") from error
 
 
-def _read_with_nibabel(path: Path, spatial_shape: ShapeCheck) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
-    image, notes = _open(path)
+def _read_with_nibabel(path: Path, spatial_shape: ShapeCheck, stated: headers.Stated) -> tuple[np.ndarray, np.ndarray]:
+    image, has_voxel_size = _open(path)
     dtype = image.get_data_dtype()
     shape = spatial_shape(image.shape, dtype)
     if not isinstance(image, nib.Minc2Image):  # which is compressed inside
         _check_length(Path(image.file_map["image"].filename or path), math.prod(map(int, image.shape)) * dtype.itemsize)
     voxels = image.get_fdata(dtype=np.float32).reshape(*shape, -1)
-    affine, more_notes = headers.affine_of(path, image)
-    return voxels, affine, notes | more_notes
+    affine = headers.affine_of(path, image, stated)
+    return voxels, affine if has_voxel_size else headers.with_voxel_size(path, affine, stated)
 
 
-def _open(path: Path) -> tuple[Any, dict[str, str]]:
-    """First check what nibabel would act on while it is still opening the file."""
+def _open(path: Path) -> tuple[Any, bool]:
+    """Return the image and whether it gives a voxel size. First check what nibabel would act on while opening it."""
     with ImageOpener(str(path)) as file:
         start = file.read(nib.Nifti2Header.sizeof_hdr)
         size = 0
@@ -80,19 +80,18 @@ def _open(path: Path) -> tuple[Any, dict[str, str]]:
     if path.suffix.lower() in (".mgz", ".mgh"):
         limits.check_image(path, np.frombuffer(start[4:20], ">i4").tolist(), limits.VOXELS)
 
-    notes = {}
+    has_voxel_size = True
     for header_class, image_class in _NIFTI:
         if not header_class.may_contain_header(start):
             continue
         header = header_class(start[: header_class.sizeof_hdr], check=False)
         if header["vox_offset"] > limits.HEADER_BYTES:
             raise ValueError(f"its header is past the limit of {limits.HEADER_BYTES >> 20} MiB")
-        if not header["sform_code"] and not header["pixdim"][1:4].all():
-            notes["its header lacks a voxel size, so 1 mm was assumed. Check it."] = ""
+        has_voxel_size = bool(header["sform_code"] or header["pixdim"][1:4].all())
         if header["magic"] == header.single_magic and headers.mend_quaternion(header):
             mended = header_class(header.binaryblock)
-            return image_class(ArrayProxy(str(path), mended, mmap=False), None, mended), notes
-    return nib.load(path, mmap=False), notes
+            return image_class(ArrayProxy(str(path), mended, mmap=False), None, mended), has_voxel_size
+    return nib.load(path, mmap=False), has_voxel_size
 
 
 def _check_length(path: Path, needed: int) -> None:

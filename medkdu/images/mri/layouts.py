@@ -20,10 +20,11 @@ from medkdu.data.finding import (
     visible,
 )
 from medkdu.data.untabled import cohort_of_files, goes_without_table
-from medkdu.errors import InputError, listing, refuse_rows
+from medkdu.errors import InputError, listing, refuse_rows, with_private
 from medkdu.files import open_array
 from medkdu.images.mri.dicom_sites import with_sites_from_tags
 from medkdu.images.mri.formats import preferring_usual
+from medkdu.images.mri.headers import Stated, array_layout
 from medkdu.images.mri.matching import find_scans, matched_by_id
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.data import Data
@@ -42,10 +43,8 @@ def load_cohort(section: str, config: Config) -> Cohort:
 
     arrays = (file for path, _ in cohort.sources() for file in each_file(path) if file.suffix.lower() == ".npy")
     if not (data.orientation and data.voxel_mm) and (array := next(arrays, None)):
-        raise InputError(
-            f"{array}: an .npy file has no header, so the recipe must describe it. For BHB, BIOBD and "
-            f"OpenBHB, add {section}.orientation=LAS {section}.voxel_mm=1.5."
-        )
+        # Asked once here, and not for each of a stack's scans.
+        array_layout(array, open_array(array).shape, Stated(data.orientation, data.voxel_mm))
     if data.site_from_dicom:
         cohort = with_sites_from_tags(cohort)
     return replace(cohort, channels=config.image.channels)
@@ -80,7 +79,8 @@ def _without_table(section: str, data: Data, stacks: list[Path], channels: Seque
     others = sorted(set(found.files[""]) - set(files))
     if others:
         names = listing((path.name for path in others), 3)
-        cohort = cohort.warn(f"{len(others)} file(s) of other formats are not used ({names}). List all in a table.")
+        note = f"{len(others)} file(s) of other formats are not used. To use them, list all in a table."
+        cohort = cohort.warn(with_private(note, f"{names}."))
     return replace(cohort, image_kind=found.kind).warn(*found.warnings)
 
 

@@ -13,7 +13,7 @@ from medkdu.data.channels import CAT12_PREFIX, as_files, each_file, is_named_for
 from medkdu.data.cohort import Cohort
 from medkdu.data.listed_files import require_all_fetched, walk
 from medkdu.data.spelling import person_key
-from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
+from medkdu.errors import InputError, did_you_mean, listing, refuse_rows, with_private
 from medkdu.images.dicom import is_dicom, may_be_an_image
 from medkdu.images.mri import formats
 from medkdu.images.mri.id_index import VISIT, IdIndex, Sample
@@ -78,7 +78,7 @@ def find_scans(section: str, data: Data, channels: Sequence[str] = ()) -> Found:
     if channels:
         return Found({channel: _by_name(root, every, channel, channels) for channel in channels})
     kind, files = usual_kind(root, every)
-    warning = f"Of the images under {root}, {kind} are used. {section}.pattern chooses others."
+    warning = f"Of the images under {section}.root, {kind} are used. {section}.pattern chooses others."
     return Found({"": files}, kind.replace(" derived", ""), (warning,) if len(files) < len(every) else ())
 
 
@@ -130,10 +130,7 @@ def matched_by_id(cohort: Cohort, channels: Sequence[str] = ()) -> Cohort:
     samples = list(cohort.samples.itertuples())
     indexes = {channel: IdIndex(root, files, samples) for channel, files in found.files.items()}
     if not all(index.by_participant for index in indexes.values()):
-        cohort = cohort.warn(
-            f"The paths under {root} do not name the subjects, so each row's scan was found by its id alone. Check "
-            "that the files are numbered as the table is."
-        )
+        cohort = cohort.warn("The paths do not name the subjects, so each row's scan was found by its id alone.")
     cohort = cohort.sifted(lambda rest: _at_each_visit(rest, indexes))
     if len(indexes) > 1:
         cohort = cohort.sifted(lambda rest: _at_each_channel(rest, indexes))
@@ -141,7 +138,11 @@ def matched_by_id(cohort: Cohort, channels: Sequence[str] = ()) -> Cohort:
     used = {file for path, _ in cohort.sources() for file in each_file(path)}
     every = {file for files in found.files.values() for file in files}
     spare = [file.relative_to(root) for file in sorted(every - used)]
-    return cohort.warn(f"{len(spare)} scan(s) under {root} are not used: {listing(spare, 5)}.") if spare else cohort
+    if not spare:
+        return cohort
+    return cohort.warn(
+        with_private(f"{len(spare)} scan(s) under {section}.root are not used.", f"{listing(spare, 5)}.")
+    )
 
 
 def _at_each_visit(cohort: Cohort, indexes: dict[str, IdIndex]) -> Cohort:

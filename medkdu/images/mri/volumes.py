@@ -15,7 +15,7 @@ from medkdu.errors import InputError, listing
 from medkdu.files import open_array
 from medkdu.images.dicom import is_dicom
 from medkdu.images.mri import formats
-from medkdu.images.mri.headers import is_a_grid
+from medkdu.images.mri.headers import Stated, array_layout, is_a_grid
 from medkdu.images.mri.series import read_series
 
 # How the description in a NIfTI header starts, in the tissue maps that `medkdu prepare` writes.
@@ -43,23 +43,27 @@ class Selection(NamedTuple):
     wanted: tuple[str, ...]
 
 
-def read_volume(path: Path) -> Volume:
+def read_volume(path: Path, stated: Stated | None = None) -> Volume:
     if is_series(path):
-        return _oriented(str(path), *read_series(path), {})
-    voxels, affine, notes = _read_file(path, None)
-    return _oriented(str(path), voxels[..., 0], affine, notes)
+        return _oriented(str(path), *read_series(path))
+    voxels, affine = _read_file(path, None, stated or Stated())
+    return _oriented(str(path), voxels[..., 0], affine)
 
 
-def read_channels(path: Path, selection: Selection) -> list[Volume]:
+def read_channels(path: Path, selection: Selection, stated: Stated | None = None) -> list[Volume]:
     """Read the wanted volumes of a 4D file."""
     if is_series(path):
         raise InputError(f"{path}: a DICOM series is one volume, and the recipe declares 4D files. Give a 4D file.")
-    voxels, affine, notes = _read_file(path, selection)
-    return _selected(str(path), np.moveaxis(voxels, 3, 0), selection, affine, notes)
+    voxels, affine = _read_file(path, selection, stated or Stated())
+    return _selected(str(path), np.moveaxis(voxels, 3, 0), selection, affine)
 
 
 def read_array(
-    path: Path, item: int, orientation: str, voxel_mm: tuple[float, ...], selection: Selection | None = None
+    path: Path,
+    item: int,
+    orientation: str | None,
+    voxel_mm: tuple[float, ...] | None,
+    selection: Selection | None = None,
 ) -> list[Volume]:
     """Read one sample of a stack, or with `item` -1 a file's only one. Its channels, if any, come first.
 
@@ -75,6 +79,7 @@ def read_array(
     channels_last = (*array.shape[-3:], *array.shape[:-3])
     shape = _spatial_shape(source, channels_last if selection else array.shape, array.dtype, selection)
 
+    orientation, voxel_mm = array_layout(path, shape, Stated(orientation, voxel_mm))
     affine = np.eye(4)
     affine[:3, :3] = 0
     for axis, (world_axis, sign) in enumerate(orientations.axcodes2ornt(tuple(orientation))):
@@ -82,8 +87,8 @@ def read_array(
     affine[:3, 3] = -affine[:3, :3] @ (np.array(shape) - 1) / 2
     voxels = np.array(array, np.float32).reshape(-1, *shape)
     if selection is None:
-        return [_oriented(source, voxels[0], affine, {})]
-    return _selected(source, voxels, selection, affine, {})
+        return [_oriented(source, voxels[0], affine)]
+    return _selected(source, voxels, selection, affine)
 
 
 def is_our_map(path: Path) -> bool:
@@ -101,16 +106,14 @@ def is_series(path: Path) -> bool:
     return path.is_dir() or (not path.name.lower().endswith(formats.SUFFIXES) and is_dicom(path))
 
 
-def _read_file(path: Path, selection: Selection | None) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
-    return formats.read_file(path, lambda shape, dtype: _spatial_shape(str(path), shape, dtype, selection))
+def _read_file(path: Path, selection: Selection | None, stated: Stated) -> tuple[np.ndarray, np.ndarray]:
+    return formats.read_file(path, lambda shape, dtype: _spatial_shape(str(path), shape, dtype, selection), stated)
 
 
-def _selected(
-    source: str, voxels: np.ndarray, selection: Selection, affine: np.ndarray, notes: dict[str, str]
-) -> list[Volume]:
+def _selected(source: str, voxels: np.ndarray, selection: Selection, affine: np.ndarray) -> list[Volume]:
     """Return the wanted volumes of (volumes, X, Y, Z) voxels."""
     return [
-        _oriented(f"{source}, channel {name}", voxels[selection.stored.index(name)], affine, notes)
+        _oriented(f"{source}, channel {name}", voxels[selection.stored.index(name)], affine)
         for name in selection.wanted
     ]
 
@@ -137,17 +140,18 @@ def _spatial_shape(name: str, shape: tuple[int, ...], dtype: np.dtype, selection
     return shape[:3]
 
 
-def _oriented(name: str, voxels: np.ndarray, affine: np.ndarray, notes: dict[str, str]) -> Volume:
+def _oriented(name: str, voxels: np.ndarray, affine: np.ndarray) -> Volume:
     if not is_a_grid(affine):
         raise InputError(f"{name}: its affine does not describe a 3D grid. Repair the header.")
     if np.isinf(voxels).any():
         raise InputError(f"{name}: {np.isinf(voxels).sum()} voxels are infinite. Repair or remove the scan.")
+    notes = {}
     blank = np.isnan(voxels)
     if blank.all():
         raise InputError(f"{name}: every voxel is NaN. Process the scan again, or remove its row.")
     if blank.any():
         voxels = np.where(blank, np.float32(0), voxels)
-        notes = {**notes, "NaN voxels were set to 0.": str(blank.sum())}
+        notes["NaN voxels were set to 0."] = str(blank.sum())
     if voxels.min() == voxels.max():
         raise InputError(f"{name}: every voxel is {voxels.flat[0]:g}. Process the scan again, or remove its row.")
     turn = orientations.io_orientation(affine)

@@ -9,7 +9,7 @@ import pandas as pd
 from medkdu.data.finding import visible
 from medkdu.data.tables import need_column, read_cells
 from medkdu.data.untabled import SPLIT_FOLDERS
-from medkdu.errors import InputError, listing
+from medkdu.errors import InputError, listing, with_private
 from medkdu.images.image2d.pictures import SUFFIXES
 from medkdu.images.natural.listing import Listing
 
@@ -27,11 +27,14 @@ def folders(root: Path, classes: Sequence[str], needs_labels: bool = True) -> Li
     others = [path.name for path in inner if path not in splits]
     warnings = []
     if splits and others:
-        warnings.append(f"{home}: the folders {listing(others)} are no split, and are not used.")
+        warnings.append(
+            with_private(f"{len(others)} folder(s) are no split, and are not used.", f"{home}: {listing(others)}.")
+        )
     if needs_labels and not splits:
         _refuse_two_levels(home, inner)
 
     rows = []
+    unused: list[Path] = []
     for folder in splits or [home]:
         split = folder.name.lower() if splits else ""
         labelled = [path for path in _subfolders(folder) if not classes or path.name in classes]
@@ -44,12 +47,15 @@ def folders(root: Path, classes: Sequence[str], needs_labels: bool = True) -> Li
             found += [(file, labels.get(file.stem, "")) for file in loose]
         elif not needs_labels and not classes:
             found += [(file, "") for file in loose]
-        elif loose:
-            warnings.append(f"{folder}: {len(loose)} image(s) lie in no class's folder, and are not used.")
+        else:
+            unused += loose
         for file, label in found:
             if not classes or not label or label in classes:
                 rows.append((file.relative_to(home).as_posix(), file, -1, label, split))
 
+    if unused:
+        note = f"{len(unused)} image(s) lie in no class's folder, and are not used."
+        warnings.append(with_private(note, f"{listing(unused, 3)}."))
     table = pd.DataFrame(rows, columns=["id", "path", "item", "label", "split"])
     if table.empty:
         raise InputError(f"{root}: no images were found. Put them in train/CLASS/ and test/CLASS/, or name a table.")

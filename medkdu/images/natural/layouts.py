@@ -65,7 +65,9 @@ def load_cohort(section: str, config: Config) -> Cohort:
     else:
         found = _PUBLISHED[layout].read(_PUBLISHED[layout].find(root) or root)
     if data.layout not in ("auto", layout):
-        found = replace(found, warnings=(f"{root} holds an .npz, which stands in for {data.layout} as published.",))
+        found = replace(
+            found, warnings=(f"{section}.root holds an .npz, which stands in for {data.layout} as published.",)
+        )
     dataset = "imagenet100" if data.classes == ("imagenet100",) else layout if layout in _PUBLISHED else ""
     cohort = replace(_cohort(section, data, found), dataset=dataset)
     return with_participants_from_paths(cohort) if layout == "folders" else cohort

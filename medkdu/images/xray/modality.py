@@ -24,8 +24,8 @@ from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
 
-_GROUPS = {"frontal": {"frontal", "ap", "pa"}, "lateral": {"lateral", "ll", "rl"}}
-_VIEW_COLUMNS = ("frontal/lateral", "ap/pa", "view", "view position", "viewposition")
+_GROUPS = {"frontal": {"frontal", "ap", "pa"}, "lateral": {"lateral", "lat", "l", "ll", "rl"}}
+_VIEW_COLUMNS = ("frontal/lateral", "frontal_lateral", "ap/pa", "ap_pa", "view", "view position", "viewposition")
 
 
 def load_cohort(section: str, config: Config) -> Cohort:
@@ -58,6 +58,7 @@ def _choose_views(cohort: Cohort) -> Cohort:
     if not views or "all" in views:
         return cohort
     columns = [cohort.text(name, key).str.casefold() for name in _VIEW_COLUMNS if cohort.has(name)]
+    columns += [column.str.replace(r"[ _-].*", "", regex=True) for column in columns]  # AP_horizontal is AP
     if not columns:
         raise InputError(f"{cohort.source}: no column gives the view. Call one view, or set {key}=all.")
     present = {view for column in columns for view in column.dropna().unique()}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     field_validator,
@@ -65,6 +66,13 @@ class Extract(Section):
         return pattern
 
 
+def as_orientation(code: str | None) -> str | None:
+    """Return a code such as `ras` in capitals, if it has one letter for each axis."""
+    if code is not None and (len(code) != 3 or not all(set(code.upper()) & set(axis) for axis in ("LR", "AP", "SI"))):
+        raise ValueError(f'"{code}" is no orientation. Give where each axis points, such as LAS or RAS.')
+    return code and code.upper()
+
+
 class Data(Section):
     root: Path | None = None
     """The folder of scans. By default, the table's."""
@@ -99,10 +107,10 @@ class Data(Section):
     """The stacked `.npy` that the table describes row for row. By default, those in the root."""
     volumes: ChannelNames = ()
     """MRI: the names of the volumes in each 4D file, in the file's order. `image.channels` takes from them."""
-    orientation: str | None = None
-    """Where the axes of `.npy` files point, such as `LAS`. They have no header to say it."""
+    orientation: Annotated[str | None, AfterValidator(as_orientation)] = None
+    """Where the axes point, such as `RAS`, in `.npy` files and [others that do not say](data.md#orientation)."""
     voxel_mm: Spacing | None = None
-    """The voxel size of `.npy` files."""
+    """The voxel size of `.npy` files, and of NIfTI files whose header gives none."""
     simulated: bool = False
     """Marks every output as simulated. So does a `simulated` column that holds `yes`."""
     skip_bad: bool = False
@@ -121,13 +129,3 @@ class Data(Section):
     @property
     def folder(self) -> Path:
         return self.root or (self.table.parent if self.table else Path())
-
-    @field_validator("orientation")
-    @classmethod
-    def _one_letter_an_axis(cls, code: str | None) -> str | None:
-        if code is None:
-            return None
-        code = code.upper()
-        if len(code) != 3 or not all(set(code) & set(axis) for axis in ("LR", "AP", "SI")):
-            raise ValueError(f'"{code}" is no orientation. Give where each axis points, such as LAS or RAS.')
-        return code

@@ -8,15 +8,20 @@ from nibabel.affines import voxel_sizes
 
 from medkdu.errors import InputError
 from medkdu.files import open_array
+from medkdu.images.mri.headers import Stated
 from medkdu.images.mri.volumes import read_volume
 
 _VOXELS_FOR_A_CPU = 80_000
-_ARRAY_VOXEL_MM = 1.5  # an .npy file does not say, and the written recipe assumes this too
+# What a first look at a file takes for granted where its header is silent. The recipe asks for the truth.
+STAND_IN = Stated("LAS", (1.5, 1.5, 1.5))
 _SIDE_MULTIPLE = 4
 
 
-def small_grid(scans: Sequence[Path]) -> tuple[list[int], float]:
-    """Return a shape and spacing that take in the typical scan, at a size that two CPU cores can train on."""
+def small_grid(scans: Sequence[Path], as_cube: bool) -> tuple[list[int], float]:
+    """Return a shape and spacing that take in the typical scan, at a size that two CPU cores can train on.
+
+    Only a cube is sure to take in a scan whose axes may point anywhere.
+    """
     extents_mm = []
     voxels_mm = []
     faults = []
@@ -32,6 +37,8 @@ def small_grid(scans: Sequence[Path]) -> tuple[list[int], float]:
         raise InputError(f"None of the {len(scans)} scans that were tried can be read. {faults[0]}")
 
     extent_mm = np.median(extents_mm, axis=0)
+    if as_cube:
+        extent_mm = np.full(3, extent_mm.max())
     finest_mm = np.median(voxels_mm, axis=0).min()
     affordable_mm = (extent_mm.prod() / _VOXELS_FOR_A_CPU) ** (1 / 3)
     spacing = max(0.1, round(float(max(finest_mm, affordable_mm)), 1))
@@ -44,6 +51,6 @@ def small_grid(scans: Sequence[Path]) -> tuple[list[int], float]:
 
 def _shape_and_voxel_size(path: Path) -> tuple[tuple[int, ...], np.ndarray]:
     if path.suffix.lower() == ".npy":
-        return open_array(path).shape[-3:], np.full(3, _ARRAY_VOXEL_MM)
-    volume = read_volume(path)
+        return open_array(path).shape[-3:], np.array(STAND_IN.voxel_mm)
+    volume = read_volume(path, STAND_IN)
     return volume.voxels.shape, voxel_sizes(volume.affine)

@@ -14,9 +14,11 @@ from medkdu.data.channels import without_extension
 from medkdu.data.finding import find_table, lists_participants, require_folder, tables_in, visible
 from medkdu.data.listed_files import FileFinder, require_all_fetched
 from medkdu.errors import InputError, listing
+from medkdu.files import open_array
 from medkdu.images.modalities import modality_of_file
 from medkdu.images.mri.anatomy.steps import inspect
 from medkdu.images.mri.dicom_sites import sites_in_tags
+from medkdu.images.mri.headers import UndescribedError
 from medkdu.images.mri.matching import find_scans, scans_under
 from medkdu.images.mri.prepare import load
 from medkdu.images.xray import chexpert
@@ -24,7 +26,8 @@ from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
 from medkdu.recipe.traits import TRAITS, Traits
 from medkdu.tools.init.columns import guess_columns, present_values
-from medkdu.tools.init.outcomes import TargetGuess, guess_covariates, guess_targets
+from medkdu.tools.init.grid import STAND_IN
+from medkdu.tools.init.outcomes import TargetGuess, guess_covariates, guess_targets, unmentioned_policy
 from medkdu.tools.prepare.recipe import RECIPE, RECORD
 
 _SCANS_SAMPLED = 12
@@ -44,6 +47,8 @@ class Guess:
         covariates: None where medkdu finds them by itself.
         scans: A sample of the scans.
         has_heads: Whether the scans are heads with their skulls.
+        undescribed: The keys that must say what the scans' headers do not.
+        unmentioned: The policy for empty findings, where the table shows which is meant.
         site_tags: The DICOM tags that the sites come from, where the table has none.
         doubts: What could not be told.
     """
@@ -61,6 +66,8 @@ class Guess:
     scans: list[Path] = field(default_factory=list)
     is_chexpert: bool = False
     has_heads: bool = False
+    undescribed: set[str] = field(default_factory=set)
+    unmentioned: str | None = None
     site_tags: tuple[str, ...] = ()
     doubts: list[str] = field(default_factory=list)
 
@@ -187,7 +194,7 @@ def _modality(guess: Guess) -> str:
 
 
 def _guess_about_volumes(guess: Guess, paths: list[Path]) -> None:
-    guess.has_heads = _are_heads(guess.scans)
+    _look_at_volumes(guess)
     if not guess.sites:
         sites, tags = sites_in_tags(paths)
         guess.sites = sorted(set(sites) - {""})
@@ -198,13 +205,22 @@ def _guess_about_volumes(guess: Guess, paths: list[Path]) -> None:
         guess.columns["id"] = [path]
 
 
-def _are_heads(scans: list[Path]) -> bool:
+def _look_at_volumes(guess: Guess) -> None:
     """One site of heads among stripped ones is enough to need a brain mask."""
     heads = 0
-    for path in scans:
+    for path in guess.scans:
+        is_array = path.suffix.lower() == ".npy"
         with suppress(InputError):
-            heads += bool(inspect(load(path, -1, Data(), Image()), Image()).facts.has_skull)
-    return heads >= _LEAST_SHARE_OF_HEADS * len(scans)
+            item = 0 if is_array and open_array(path).ndim > 3 else -1
+            try:
+                scan = load(path, item, Data(), Image())
+            except UndescribedError as error:
+                if not guess.undescribed:
+                    guess.doubts.append(str(error))
+                guess.undescribed |= {"orientation", "voxel_mm"} if is_array else {"orientation"}
+                scan = load(path, item, Data(**STAND_IN._asdict()), Image())
+            heads += not is_array and bool(inspect(scan, Image()).facts.has_skull)
+    guess.has_heads = heads >= _LEAST_SHARE_OF_HEADS * len(guess.scans)
 
 
 def _guess_outcomes(guess: Guess) -> None:
@@ -215,10 +231,11 @@ def _guess_outcomes(guess: Guess) -> None:
         guess.targets = [TargetGuess(**guess.archive.target)]
     else:
         guess.targets = guess_targets(cells, guess.traits.findings)
+    guess.unmentioned = unmentioned_policy(cells) if guess.traits.findings else None
     if not guess.targets:
         guess.doubts.append(f"No column looks like an outcome. Name one in eval.targets, from: {listing(cells, 20)}.")
     if "id" in guess.columns and not guess.column("subject"):
         guess.doubts.append(
-            f'No column is headed as the subjects\' is, so each "{guess.column("id")}" counts as another person. If '
-            "anyone was scanned twice, set data.columns.subject."
+            f'No column is headed as the subjects\' is, so each "{guess.column("id")}" counts as another person, '
+            "unless ids, paths or a column show otherwise. If anyone was scanned twice, set data.columns.subject."
         )

@@ -10,7 +10,7 @@ from medkdu.data.ages import is_age
 from medkdu.data.findings import is_no_finding, listed_findings
 from medkdu.data.spelling import as_number, header_key, is_sex
 from medkdu.data.tables import find_column
-from medkdu.data.values import means_control, means_missing, one_word_a_meaning, typed
+from medkdu.data.values import means_missing, one_word_a_meaning, typed
 from medkdu.errors import ProblemsError, listing
 from medkdu.tools.init.columns import matching_headers, present_values
 
@@ -33,8 +33,8 @@ class TargetGuess:
     column: str
     listed_in: str = ""
     classes: dict[str, list[str]] = field(default_factory=dict)
-    ignore: list[str] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
+    are_codes: bool = False
 
 
 def guess_targets(cells: pd.DataFrame, has_findings: bool) -> list[TargetGuess]:
@@ -44,7 +44,7 @@ def guess_targets(cells: pd.DataFrame, has_findings: bool) -> list[TargetGuess]:
     if outcomes:
         column = cells[outcomes[0]]
         return _listed_in(column) or [_described(column)]
-    names = _commonest_findings(cells[varying]) if has_findings else []
+    names = _commonest_findings(cells) if has_findings else []
     return [_described(cells[name]) for name in names or _age_and_sex(varying)]
 
 
@@ -95,21 +95,32 @@ def _described(column: pd.Series) -> TargetGuess:
     if is_numeric and (len(counts) > _MOST_NUMERIC_CLASSES or is_age(column.name)):
         return target
 
-    unrecorded = list(filter(means_missing, counts))
-    if len(counts) - len(unrecorded) > 1:
-        target.ignore = unrecorded
-    target.counts = {value: count for value, count in counts.items() if value not in target.ignore}
-    controls = list(filter(means_control, target.counts))
-    if 1 < len(controls) < len(target.counts):
-        target.classes = {"control": controls} | {value: [] for value in target.counts if value not in controls}
+    target.counts = {value: count for value, count in counts.items() if not means_missing(value)}
+    # A kind would vouch for the classes, so it is written only where numbers would be taken for amounts.
+    target.are_codes = all(as_number(value) is not None for value in target.counts)
     return target
 
 
+def unmentioned_policy(cells: pd.DataFrame) -> str | None:
+    """Return `negative` for labels that were read from reports, and None where an empty cell may be a missing label.
+
+    A report seldom says that a finding is absent, so its labeller leaves more cells empty than it gives zeros.
+    """
+    findings = _findings(cells).values()
+    empty = sum(len(cells) - len(numbers) for numbers in findings)
+    zeros, uncertain = (sum((numbers == value).sum() for numbers in findings) for value in (0, -1))
+    is_from_reports = (uncertain and zeros) or (len(findings) > 1 and empty > zeros)
+    return "negative" if empty and is_from_reports else None
+
+
+def _findings(cells: pd.DataFrame) -> dict[str, pd.Series]:
+    """Return the filled cells of each column that holds only 1 (present), 0 (absent) and -1 (uncertain)."""
+    columns = {name: present_values(column).map(as_number) for name, column in cells.items()}
+    return {name: numbers for name, numbers in columns.items() if len(numbers) and set(numbers) <= {-1, 0, 1}}
+
+
 def _commonest_findings(cells: pd.DataFrame) -> list[str]:
-    """A finding's column holds only 1 (present), 0 (absent) and -1 (uncertain)."""
-    positives = {}
-    for name, column in cells.items():
-        numbers = present_values(column).map(as_number)
-        if set(numbers) <= {-1, 0, 1}:
-            positives[name] = (numbers == 1).sum()
-    return sorted(positives, key=lambda name: -positives[name])[:_MOST_FINDINGS]
+    """A column that holds only ones is a finding too, if its other cells are empty."""
+    positives = {name: (numbers == 1).sum() for name, numbers in _findings(cells).items()}
+    varying = [name for name, count in positives.items() if 0 < count < len(cells)]
+    return sorted(varying, key=lambda name: -positives[name])[:_MOST_FINDINGS]

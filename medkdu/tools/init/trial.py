@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from medkdu.errors import InputError, ProblemsError
+from medkdu.errors import InputError, Problem, ProblemsError
 from medkdu.images.modalities import modality_named
 from medkdu.recipe.loading import load_recipe
+from medkdu.study.splits import make_design
 from medkdu.study.targets import read_target
 
 _MOST_PROBLEMS = 3
@@ -16,8 +17,14 @@ def try_on_the_table(recipe: Path) -> list[str]:
     try:
         config = load_recipe(recipe, {})
         cohort = modality_named(config.modality).load_cohort("data", config)
-        messages += cohort.warnings
         problems = list(cohort.faults)
+        try:
+            cohort = make_design(config, cohort)[0]
+        except ProblemsError as error:
+            problems += error.problems
+        except InputError as error:
+            problems.append(Problem("Design", str(error)))
+        messages += cohort.warnings
         for target in config.eval.targets:
             try:
                 read_target(target, config, cohort, messages)

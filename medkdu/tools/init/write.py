@@ -38,8 +38,9 @@ def init(folder: Path, table: Path | None, out: Path) -> str:
         "schema": schema_file().as_uri(),
         "sites": sites,
         "alike": [site for site in sites if sizes[hospitals[site]] > 1],
-        "grid": small_grid(guess.scans) if guess.traits.is_volume and not guess.has_heads else None,
-        "arrays": any(path.suffix.lower() == ".npy" for path in guess.scans),
+        "grid": small_grid(guess.scans, bool(guess.undescribed))
+        if guess.traits.is_volume and not guess.has_heads
+        else None,
     }
     names = [_SITES, _RECIPE] if sites else [_RECIPE]
     texts = {out / name: _render(name, context) for name in names}
@@ -62,7 +63,7 @@ def init(folder: Path, table: Path | None, out: Path) -> str:
     if not guess.cells.empty:
         doubts += try_on_the_table(out / _RECIPE)
     if doubts:
-        lines += ["To look into:", *(f"  - {doubt}" for doubt in doubts)]
+        lines += ["To look into:", *(f"  - {doubt}" for doubt in dict.fromkeys(doubts))]
     return "\n".join([*lines, f"Read {listing(texts)}, then run: medkdu check {out / _RECIPE}"])
 
 
