@@ -5,6 +5,7 @@ reads a few hundred files for a cohort of any size, and a stop loses one shard's
 """
 
 import hashlib
+import io
 import json
 import math
 import os
@@ -12,8 +13,8 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -24,7 +25,7 @@ import pandas as pd
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from medkdu.console import progress, warn_once
+from medkdu.console import progress, say, warn_once
 from medkdu.data.channels import each_file
 from medkdu.data.cohort import Cohort
 from medkdu.data.facts import NO_FACTS, Facts
@@ -32,14 +33,14 @@ from medkdu.data.modality import Modality, Prepared
 from medkdu.data.preprocessing import ANATOMY_VERSION
 from medkdu.data.reading import read_each
 from medkdu.data.scans import Scans
-from medkdu.errors import InputError, listing, refuse_rows
-from medkdu.files import PARTIAL, atomic, read_json, write_json
+from medkdu.errors import InputError, listing, refuse_rows, with_private
+from medkdu.files import PARTIAL, open_array, read_json, read_tensors, write_bytes, write_json, write_tensors
 from medkdu.recipe.schema import Config
 
 # Part of the folders' names. Raise it whenever a shard's JSON changes.
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 # Part of the key of all that is kept of images. Raise it whenever a correction changes what is read from some files.
-READERS_VERSION = 2
+READERS_VERSION = 3
 _IN_SEVERAL_FILES = (
     (".hdr", ".img", ".hdr.gz", ".img.gz", ".mat"),
     (".par", ".rec"),
@@ -48,6 +49,8 @@ _IN_SEVERAL_FILES = (
 )
 _SHARD_BYTES = 2**26
 _SHARD_IMAGES = 2048
+# Of shards that nothing has written to, each start checks so much against its digests: about a second's work.
+_CHECKED_BYTES = 2**30
 # Held while a shard is written. So whoever holds it knows that any half-written shard is a killed run's.
 _LOCK = ".writing.lock"
 # Other files of the cache are written without a lock, and none takes this long.
@@ -59,7 +62,6 @@ class _Entry(NamedTuple):
     file: Path
     offset: int
     digest: str
-    grid: str
     notes: dict[str, str]
     facts: Facts
 
@@ -75,6 +77,17 @@ def if_writable(cache: Path) -> Iterator[None]:
         yield
     except OSError as error:
         warn_once(f"{cache}: the cache cannot be written ({error.strerror}), so some work will be repeated. {_REMEDY}")
+
+
+def remembered(cache: Path, name: str, compute: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Return the arrays that the cache holds under `name`. Those that are absent or damaged are computed, and kept."""
+    file = cache / f"{name}.safetensors"
+    with suppress(OSError, InputError):
+        return read_tensors(file)[0]
+    arrays = compute()
+    with if_writable(cache):
+        write_tensors(file, arrays, {})
+    return arrays
 
 
 def cache_key(*parts: object) -> str:
@@ -142,7 +155,8 @@ def prepare(cohort: Cohort, modality: Modality, config: Config) -> Scans:
     with suppress(OSError):  # a new or read-only cache
         _remove_leftovers(folder, cache_folder(config))
     index = _read_index(folder, image_bytes)
-    absent = [row for row, key in enumerate(keys) if key not in index]
+    damaged = _remove_damaged({index[key].file for key in keys if key in index})
+    absent = [row for row, key in enumerate(keys) if key not in index or index[key].file in damaged]
 
     problems: dict[str, list[str]] = defaultdict(list)
     if absent:
@@ -197,14 +211,61 @@ def _write_shard(folder: Path, shard: dict[str, Prepared], dtype: str) -> Path:
     file = folder / f"{uuid.uuid4().hex}.npy"
     images = np.ascontiguousarray(np.stack([prepared.image for prepared in shard.values()]), dtype)
     records = [
-        [key, image_digest(image), prepared.grid, prepared.notes, prepared.facts]
+        [key, image_digest(image), prepared.notes, prepared.facts]
         for (key, prepared), image in zip(shard.items(), images, strict=True)
     ]
-    with FileLock(folder / _LOCK):
-        with atomic(file) as scratch, scratch.open("wb") as stream:
-            np.save(stream, images)
-        write_json(file.with_suffix(".json"), {"bytes": file.stat().st_size, "images": records})
+    # NumPy's own error for a full disk does not say that it is one.
+    content = io.BytesIO()
+    np.save(content, images)
+    try:
+        with FileLock(folder / _LOCK):
+            write_bytes(file, content.getvalue())
+            write_json(file.with_suffix(".json"), {"bytes": file.stat().st_size, "images": records})
+    except OSError as error:
+        raise InputError(
+            f"{folder}: the cache cannot be written ({error.strerror}). Make room and run it again, which keeps what "
+            f"is done. {_REMEDY}"
+        ) from error
     return file
+
+
+def _remove_damaged(shards: set[Path]) -> set[Path]:
+    """Delete the shards whose images no longer have their digests, and return them.
+
+    A shard that was written to since its last check is always read. A disk's own faults leave no such trace, so the
+    others take turns, up to `_CHECKED_BYTES` at each start.
+    """
+    last_checked = {shard: _last_checked(shard) for shard in shards}
+    damaged = set()
+    budget = _CHECKED_BYTES
+    for shard in sorted(shards, key=last_checked.__getitem__):
+        stat = shard.stat()
+        if budget <= 0 and stat.st_ctime_ns < last_checked[shard]:
+            continue
+        budget -= stat.st_size
+        if _is_intact(shard):
+            with suppress(OSError):  # a read-only cache
+                shard.with_suffix(".checked").touch()
+            continue
+        say(f"{shard} is damaged, so its scans are prepared again.", style="yellow")
+        damaged.add(shard)
+        with suppress(OSError):
+            for file in shard.parent.glob(f"{shard.stem}.*"):
+                file.unlink()
+    return damaged
+
+
+def _last_checked(shard: Path) -> int:
+    mark = shard.with_suffix(".checked")
+    return mark.stat().st_mtime_ns if mark.exists() else 0
+
+
+def _is_intact(shard: Path) -> bool:
+    try:
+        digests = [record[1] for record in read_json(shard.with_suffix(".json"))["images"]]
+        return list(map(image_digest, open_array(shard))) == digests
+    except (OSError, InputError):
+        return False
 
 
 def _remove_leftovers(folder: Path, cache: Path) -> None:
@@ -237,10 +298,10 @@ def _read_shard(file: Path, image_bytes: int) -> dict[str, _Entry]:
         return {}
     header_bytes = contents["bytes"] - image_bytes * len(contents["images"])
     entries = {}
-    for position, (key, image, grid, notes, measured) in enumerate(contents["images"]):
+    for position, (key, image, notes, measured) in enumerate(contents["images"]):
         # A cohort of pictures shares one empty record.
         facts = NO_FACTS if tuple(measured) == NO_FACTS else Facts(*measured)
-        entries[key] = _Entry(file, header_bytes + position * image_bytes, image, grid, notes, facts)
+        entries[key] = _Entry(file, header_bytes + position * image_bytes, image, notes, facts)
     return entries
 
 
@@ -263,14 +324,13 @@ def _check_room(folder: Path, needed: int) -> None:
 
 
 def _warnings(cohort: Cohort, entries: Sequence[_Entry]) -> list[str]:
+    """Return what was noted while the scans were read, as one warning."""
     files = defaultdict(list)
-    grids = Counter(entry.grid for entry in entries)
     for name, (path, item), entry in zip(cohort.ids, cohort.sources(), entries, strict=True):
         for note, detail in entry.notes.items():
             shown = each_file(path)[0].name if item < 0 else str(name)
             files[note].append(f"{shown}: {detail}" if detail else shown)
-    warnings = [f"{len(names)} scan(s) ({listing(names, 5)}): {note}" for note, names in files.items()]
-    if len(grids) > 1:
-        kinds = listing((f"{count} at {grid}" for grid, count in sorted(grids.items())), 5)
-        warnings.append(f"{cohort.source}: the scans are on different grids ({kinds}). All were resampled to one.")
-    return warnings
+    if not files:
+        return []
+    counts = " ".join(f"{len(names)} scan(s): {note}" for note, names in files.items())
+    return [with_private(counts, "; ".join(listing(names, 5) for names in files.values()))]

@@ -30,6 +30,7 @@ class Facts(NamedTuple):
         is_our_map: Whether the file is a tissue map that `medkdu prepare` wrote.
         fit: The correlation of the masked and aligned brain with the template's.
         tiv_ml: The volume of the brain mask.
+        voxel_mm: The sizes of the file's voxels, such as "1.0×1.0×1.2".
     """
 
     has_skull: bool | None = None
@@ -37,6 +38,7 @@ class Facts(NamedTuple):
     is_our_map: bool | None = None
     fit: float | None = None
     tiv_ml: float | None = None
+    voxel_mm: str | None = None
 
 
 NO_FACTS = Facts()

@@ -23,12 +23,11 @@ class Prepared:
     Attributes:
         image: (C, ...) as it is cached: float32, or uint8 that stands for 0..1.
         affine: That of every channel of `image`.
-        grid, notes, own_grid, facts, warp: As in `Scan`.
+        notes, own_grid, facts, warp: As in `Scan`.
         regions: Its regional volumes, for a saved model that takes those.
     """
 
     image: np.ndarray
-    grid: str = ""
     notes: dict[str, str] = field(default_factory=dict)
     affine: np.ndarray | None = None
     own_grid: Grid | None = None
@@ -74,4 +73,4 @@ def through(steps: Sequence[Step], scan: Scan, image: Image) -> Scan:
 def run_steps(steps: Sequence[Step], scan: Scan, image: Image) -> Prepared:
     scan = through(steps, scan, image)
     affine = scan.channels[0].affine
-    return Prepared(scan.stacked(), scan.grid, scan.notes, affine, scan.own_grid, scan.facts, scan.warp)
+    return Prepared(scan.stacked(), scan.notes, affine, scan.own_grid, scan.facts, scan.warp)

@@ -7,7 +7,6 @@ are regressed out. Two people then have little in common, and a copy still has n
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +17,9 @@ from scipy.sparse.csgraph import connected_components
 
 from medkdu.console import progress
 from medkdu.data import sketches
-from medkdu.data.cache import digest
+from medkdu.data.cache import digest, remembered
 from medkdu.data.neighbours import nearest_neighbours
 from medkdu.data.scans import Scans
-from medkdu.errors import InputError
-from medkdu.files import read_tensors, write_tensors
 
 # Part of the names of cached results. Raise it whenever `search` changes its output.
 _VERSION = 2
@@ -68,23 +65,20 @@ def near_copies(cohorts: Sequence[Scans], cache: Path) -> pd.DataFrame:
     digests, first_rows = np.unique(np.concatenate([scans.digests for scans in cohorts]), return_index=True)
     shape = cohorts[0].shape
     key = digest(_VERSION, sketches.VERSION, shape, digests, _examples(cohorts[0]).digests)
-    file = cache / "copies" / f"{key[:32]}.safetensors"
-    try:
-        found = read_tensors(file)[0]
-    except (OSError, InputError):
+
+    def search_each_channel() -> dict[str, np.ndarray]:
         # The channels of a volume are scans of their own, and a copy of any one of them is a leak.
         channels = range(shape[0] if len(shape) == 4 else 1)
         results = [
             search(read_sketches(cohorts, first_rows, channel), shape, read_nuisance(cohorts[0], channel))
             for channel in channels
         ]
-        found = {
+        return {
             "pairs": np.concatenate([result.pairs for result in results]),
             "likeness": np.concatenate([result.likeness for result in results]),
         }
-        with suppress(OSError):  # a full or read-only cache only costs time
-            write_tensors(file, found, {})
 
+    found = remembered(cache, f"copies/{key[:32]}", search_each_channel)
     likeness = np.zeros(len(digests))
     np.maximum.at(likeness, found["pairs"], found["likeness"][:, None])
     table = pd.DataFrame({"group": groups_of(found["pairs"], len(digests)), "likeness": likeness})

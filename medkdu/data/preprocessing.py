@@ -48,7 +48,6 @@ class Scan:
     Attributes:
         mask: True in the region of interest, once a step has found one.
         notes: Each warning, with a detail such as a count, so that scans can be grouped by warning.
-        grid: The sizes of the file's voxels in words, to tell a user that a cohort's scans differ.
         own_grid: The first channel's grid as its file has it, to carry maps back to.
         has_position: False if the file does not say where in the world its voxels lie.
         pose: The 4×4 matrix from the template's millimetres to the brain's, once a step has found it.
@@ -59,7 +58,6 @@ class Scan:
     channels: tuple[Channel, ...]
     mask: Channel | None = None
     notes: dict[str, str] = field(default_factory=dict)
-    grid: str = ""
     own_grid: Grid | None = None
     has_position: bool = True
     facts: Facts = NO_FACTS

@@ -45,17 +45,18 @@ def load(path: Files, item: int, data: Data, image: Image) -> Scan:
     )
     scan = Scan(
         channels,
-        grid=" with ".join(dict.fromkeys(map(_grid_in_words, volumes))),
         own_grid=volumes[0].own_grid,
         has_position=not _is_array(files[0]),
-        facts=Facts(is_our_map=is_our_map(files[0])),
+        facts=Facts(is_our_map=is_our_map(files[0]), voxel_mm=" with ".join(map(_voxel_in_words, volumes))),
     )
     for channel, volume in zip(channels, volumes, strict=True):
         for note, detail in volume.notes.items():
             scan = scan.with_note(note, detail, channel)
     for first, second in combinations(channels, 2):
         if np.array_equal(first.values, second.values):
-            scan = scan.with_note("two channels are the same image. Check the files.", f"{first.name} = {second.name}")
+            raise InputError(
+                f"{shown(files)}: the channels {first.name} and {second.name} are the same image. Give each its own."
+            )
     return scan
 
 
@@ -109,7 +110,5 @@ def _read(path: Path, item: int, data: Data, selection: Selection | None) -> lis
     return read_array(path, item, data.orientation, data.voxel_mm, selection)
 
 
-def _grid_in_words(volume: Volume) -> str:
-    shape = "×".join(map(str, volume.voxels.shape))
-    sizes = "×".join(f"{size:.3g}" for size in voxel_sizes(volume.affine))
-    return f"{shape} voxels of {sizes} mm"
+def _voxel_in_words(volume: Volume) -> str:
+    return "×".join(f"{size:.1f}" for size in voxel_sizes(volume.affine))

@@ -11,11 +11,18 @@ from medkdu.data.cohort import Cohort
 from medkdu.data.near_copies import near_copies
 from medkdu.data.scans import Scans
 from medkdu.data.spelling import header_key, person_key, site_key, value_key
-from medkdu.errors import InputError, listing, refuse_rows
+from medkdu.errors import InputError, Problem, ProblemsError, listing, with_private
 from medkdu.evaluation.targets import Target
 from medkdu.recipe.schema import Config
 
 ALLOW_NEAR_COPIES = "data.allow_near_copies=true"
+# The kind of problem whose rows are left out without `skip_bad`.
+REPEATS = "Repeated images"
+# As shares of a test split. Barz and Denzler (2020) found near-duplicates of 3% of CIFAR-10's and 10% of CIFAR-100's.
+_COPIES_AS_PUBLISHED = 0.15
+_FEW_COPIES = 0.01
+# By these, CIFAR is known as class folders or an .npz too.
+_SPLITS_OF_CIFAR = {"train": 50_000, "test": 10_000}
 _MOST_ALIKE_RESCANS = 0.98
 _MOST_ROWS_AUDITED = 20_000
 
@@ -47,14 +54,15 @@ def check_separate(
         )
     warnings = []
     if namesakes := shared_subjects(cohort, (("", participant) for participant in theirs["participant"])):
-        warnings.append(
+        remark = (
             f"{len(namesakes)} id(s) are also in the pretraining cohort, under another study, and count as "
-            f"different people: {listing(namesakes)}."
+            "different people."
         )
+        warnings.append(with_private(remark, listing(namesakes)))
     if not by_site:
         return [], warnings
     if not theirs["site"].all():
-        warnings.append(f"{pretrain.source} does not give every scan's site, so it may include a held-out one.")
+        warnings.append("pretrain_data does not give every scan's site, so it may include a held-out one.")
     spelled = set(map(site_key, set(theirs["site"]) - {""}))
     aliases = cohort.site_file.sites
     shared = [s for s in np.unique(cohort.sites).tolist() if spelled & set(map(site_key, [s, *aliases.get(s, ())]))]
@@ -66,61 +74,56 @@ def check_separate(
     return shared, warnings
 
 
-def check_distinct_images(cohorts: Sequence[Scans], folds: np.ndarray, benchmark: bool) -> list[str]:
-    """Refuse one image under two ids across folds, sites or cohorts, and return warnings of the rest."""
+def check_copies(cohorts: Sequence[Scans], folds: np.ndarray, benchmark: bool, cache: Path) -> list[str]:
+    """Keep an image from being scored twice, or in training and test at once, and return remarks.
+
+    Patients' scans in two folds are refused, since their ids are then in doubt. Other repeats are raised as
+    `REPEATS`, which planning leaves out without being asked.
+    """
     table = _image_table(cohorts, folds)
-    repeated = table[table.duplicated("digest", keep=False)]
-    leaks = []
-    twins = []
-    for _, rows in repeated.groupby("digest"):
-        if _is_leak(rows):
-            leaks.append(rows["where"].tolist())
-        else:
-            twins.append(" = ".join(rows["id"]))
-    warnings = []
-    if twins:
-        warnings.append(f"Identical images are counted as separate scans: {listing(sorted(twins))}.")
-    if leaks and benchmark and not _pretrains_on_test(table, repeated, "digest"):
-        return [*warnings, f"{len(leaks)} image(s) are in training and test at once, such as {listing(leaks[0], 3)}."]
-    cause = "these are the same image, so it would be in training and test at once. Keep one."
-    refuse_rows("Leaks between folds", ((rows, f"{listing(rows, 3)}: {cause}") for rows in leaks))
-    return warnings
+    remarks = _join_near_copies(table, cohorts, cache) if cohorts[0].has_images else []
+    copies = table[table.duplicated("group", keep=False)]
+    groups = [rows for _, rows in copies.groupby("group", sort=False) if rows["is_scored"].any()]
+    if not cohorts[0].has_images:  # a table may give a person's one scan beside each of their visits
+        groups = [rows for rows in groups if not _is_one_person(rows)]
+    if not groups:
+        return remarks
 
-
-def check_near_copies(cohorts: Sequence[Scans], folds: np.ndarray, benchmark: bool, cache: Path) -> list[str]:
-    """As `check_distinct_images`, for an image that was rescaled, recompressed or resampled on the way."""
-    table = _image_table(cohorts, folds)
-    copies = table.join(near_copies(cohorts, cache), on="digest", how="inner").sort_index()
-    leaks = []
-    twins = []
-    for _, rows in copies.groupby("group", sort=False):
-        if _is_rescan(rows):
-            continue
-        if _is_leak(rows):
-            leaks.append(rows)
-        else:
-            twins.append(_by_ids(rows))
-
-    warnings = []
-    if twins:
-        warnings.append(f"Near-copies of one image are counted as separate scans: {listing(twins)}.")
-    if leaks and benchmark and not _pretrains_on_test(table, copies, "group"):
-        example = _by_ids(leaks[0])
-        return [*warnings, f"{len(leaks)} image(s) have near-copies in both training and test, such as {example}."]
-
-    allowed = [_by_ids(rows) for rows in leaks if rows["allowed"].any()]
-    if allowed:
-        warnings.append(
-            f"{len(allowed)} image(s) have near-copies in both training and test, which allow_near_copies lets pass. "
-            f"If they are copies, the scores are too high: {listing(allowed, 20)}."
+    scored = table["is_scored"].sum()
+    repeated = sum(len(_repeats(rows)) for rows in groups)
+    pretrained_on = sum(rows["is_scored"].sum() for rows in groups if rows["section"].nunique() > 1)
+    is_plain_split = benchmark and pretrained_on <= _FEW_COPIES * scored
+    if is_plain_split and folds.max() == 0 and repeated <= tolerated_copies(cohorts[0].cohort) * scored:
+        remark = (
+            f"{repeated} of the {scored} test images ({repeated / scored:.1%}) repeat a training image or another "
+            "test image. The split is scored whole, as published splits are."
         )
-    refused = [rows for rows in leaks if not rows["allowed"].any()]
-    refuse_rows("Leaks between folds", ((rows["where"], _near_copy_problem(rows)) for rows in refused))
-    return warnings
+        return [*remarks, with_private(remark, listing(map(_by_ids, groups)))]
+
+    is_mostly_leaked = sum(len(_repeats(rows)) for rows in groups if _is_leak(rows)) > scored / 2
+    refuses_leaks = not is_plain_split or is_mostly_leaked
+    raise ProblemsError([_leak(rows) if refuses_leaks and _is_leak(rows) else _repeat(rows) for rows in groups])
+
+
+def check_distinct_images(cohorts: Sequence[Scans], folds: np.ndarray, benchmark: bool) -> list[str]:
+    return [] if cohorts[0].has_images else check_copies(cohorts, folds, benchmark, Path())
+
+
+check_near_copies = check_copies
+
+
+def tolerated_copies(cohort: Cohort) -> float:
+    """Return the share of a natural test split that may be copies, for the split still to be scored whole."""
+    splits = cohort.samples["split"].value_counts().to_dict()
+    is_named = bool(cohort.dataset) or cohort.data.layout not in ("auto", "table", "folders", "npz")
+    return _COPIES_AS_PUBLISHED if is_named or splits == _SPLITS_OF_CIFAR else _FEW_COPIES
 
 
 def _image_table(cohorts: Sequence[Scans], folds: np.ndarray) -> pd.DataFrame:
-    """Return a row for each scan of the scored cohort and then of the pretraining one, whose fold is -1."""
+    """Return a row for each scan of the scored cohort and then of the pretraining one, whose fold is -1.
+
+    Identical images share their `group`.
+    """
     tables = [
         scans.cohort.samples[["id", "subject", "site", "where", "path", "item"]].assign(
             digest=scans.digests.tolist(),
@@ -131,54 +134,80 @@ def _image_table(cohorts: Sequence[Scans], folds: np.ndarray) -> pd.DataFrame:
     ]
     table = pd.concat(tables, ignore_index=True)
     table["fold"] = np.pad(folds, (0, len(table) - len(folds)), constant_values=-1)
-    return table
+    return table.assign(is_scored=table["fold"] >= 0, group=pd.factorize(table["digest"])[0], likeness=1.0)
+
+
+def _join_near_copies(table: pd.DataFrame, cohorts: Sequence[Scans], cache: Path) -> list[str]:
+    """Give near-copies one group, in place. Return a remark on those that the recipe takes for different images."""
+    if not table["is_scored"].any():
+        return []
+    found = table.drop(columns=["group", "likeness"]).join(near_copies(cohorts, cache), on="digest", how="inner")
+    allowed = []
+    for _, rows in found.sort_index().groupby("group", sort=False):
+        # Registration makes one person's repeated scans as alike as a rough copy.
+        if _is_one_person(rows) and rows["likeness"].max() < _MOST_ALIKE_RESCANS:
+            continue
+        if not rows["allowed"].any():
+            table.loc[rows.index, "group"] = table.loc[rows.index[0], "group"]
+            table.loc[rows.index, "likeness"] = rows["likeness"]
+        elif _is_leak(rows):
+            allowed.append(_by_ids(rows))
+    remark = (
+        f"{len(allowed)} image(s) have near-copies in both training and test, which allow_near_copies takes for "
+        "different images. If they are copies, the scores are too high."
+    )
+    return [with_private(remark, listing(allowed, 20))] if allowed else []
 
 
 def _is_leak(rows: pd.DataFrame) -> bool:
     """Whether the rows of one image lie in several folds, or at several held-out sites."""
-    held_out = rows[rows["fold"] >= 0]
-    return rows["fold"].nunique() > 1 or held_out["site"].nunique() > 1
+    return rows["fold"].nunique() > 1 or rows["site"][rows["is_scored"]].nunique() > 1
 
 
-def _is_rescan(rows: pd.DataFrame) -> bool:
-    """Whether these may be one person's repeated scans, which registration makes as alike as a rough copy."""
-    one_person = rows["subject"].nunique() == 1 and rows["section"].nunique() == 1
-    return one_person and rows["likeness"].max() < _MOST_ALIKE_RESCANS
+def _is_one_person(rows: pd.DataFrame) -> bool:
+    return rows["subject"].nunique() == 1 and rows["section"].nunique() == 1
 
 
-def _pretrains_on_test(table: pd.DataFrame, copies: pd.DataFrame, key: str) -> bool:
-    """A published split repeats a few images. A pretraining cohort that holds the test split is another matter."""
-    in_pretraining = copies[key][copies["section"] == "pretrain_data"]
-    copied = copies[key][copies["fold"] >= 0].isin(in_pretraining)
-    return copied.sum() > 0.01 * (table["fold"] >= 0).sum()
+def _repeats(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return the scored rows of one image that must go: all if it is trained on, and otherwise all but the first."""
+    return rows.iloc[1:] if rows["is_scored"].all() else rows[rows["is_scored"]]
 
 
-def _files(rows: pd.DataFrame) -> str:
-    """Name each row, and its file where it has one of its own."""
+def _leak(rows: pd.DataFrame) -> Problem:
+    text = f"{_what_they_are(rows)}, so it would be in training and test at once. Keep one.{_if_different(rows)}"
+    return Problem("Leaks between folds", text, tuple(rows["where"]))
+
+
+def _repeat(rows: pd.DataFrame) -> Problem:
+    repeats = _repeats(rows)
+    text = f"{_what_they_are(rows)}, so {listing(repeats['id'], 3)} is left out.{_if_different(rows)}"
+    return Problem(REPEATS, text, tuple(repeats["where"]))
+
+
+def _what_they_are(rows: pd.DataFrame) -> str:
+    """Name each row, with its file where it has one of its own, and say how alike they are."""
+    if rows["digest"].nunique() == 1:
+        return f"{listing(rows['where'], 3)}: these are the same image"
     names = []
     for row in rows.itertuples():
         is_named = row.item >= 0 or str(row.path) in row.where
         names.append(row.where if is_named else f"{row.where} ({row.path})")
-    return listing(names, 3)
+    return (
+        f"{listing(names, 3)}: these are near-copies (likeness {rows['likeness'].min():.2f} of 1), as when one image "
+        "is rescaled, recompressed or resampled"
+    )
+
+
+def _if_different(rows: pd.DataFrame) -> str:
+    if rows["digest"].nunique() == 1:
+        return ""
+    return f" If they are different images, or a run was begun with them, set {ALLOW_NEAR_COPIES}."
 
 
 def _by_ids(rows: pd.DataFrame) -> str:
-    """Name a group for a warning, which is stored with the run and so holds no path."""
     ids = rows["id"].tolist()
     rest = f" and {len(ids) - 3} more" if len(ids) > 3 else ""
-    return f"{' ≈ '.join(ids[:3])}{rest} ({_how_alike(rows)})"
-
-
-def _how_alike(rows: pd.DataFrame) -> str:
-    return f"likeness {rows['likeness'].min():.2f}"
-
-
-def _near_copy_problem(rows: pd.DataFrame) -> str:
-    return (
-        f"{_files(rows)}: these are near-copies ({_how_alike(rows)} of 1), as when one image is rescaled, "
-        "recompressed or resampled, so it would be in training and test at once. Keep one. If they are different "
-        f"images, or a run was begun with them, set {ALLOW_NEAR_COPIES}."
-    )
+    return f"{' ≈ '.join(ids[:3])}{rest} (likeness {rows['likeness'].min():.2f})"
 
 
 def check_prior_subjects(seen: Collection[str], held_out: Cohort, source: object) -> None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from medkdu.data.cohort import Cohort
-from medkdu.errors import InputError, Problem, ProblemsError
+from medkdu.errors import InputError, Problem, ProblemsError, by_kind, listing, with_private
 from medkdu.study.checks import leaks
 
 Result = TypeVar("Result")
@@ -67,19 +67,35 @@ def refusal(cohorts: Sequence[Cohort], earlier: Sequence[Problem], later: Sequen
 
 def require_no_bad_rows(cohorts: Sequence[Cohort]) -> None:
     """Refuse the rows that were left out, unless the recipe asks to skip them."""
-    spoiled = [cohort for cohort in cohorts if cohort.faults and not cohort.data.skip_bad]
+    spoiled = [cohort for cohort in cohorts if _bad(cohort) and not cohort.data.skip_bad]
     if spoiled:
         keys = " ".join(f"{cohort.section}.skip_bad=true" for cohort in spoiled)
-        faults = dict.fromkeys(fault for cohort in cohorts for fault in cohort.faults)
+        faults = dict.fromkeys(fault for cohort in cohorts for fault in _bad(cohort))
         raise ProblemsError(list(faults), f"Correct these, or leave their rows out with {keys}.")
 
 
 def cohort_warnings(cohorts: list[Cohort]) -> Iterator[str]:
-    """Yield what was left out of each cohort, and what else its reader noticed."""
+    """Yield what was left out of each cohort, in one line, and what else its reader noticed."""
     for cohort in cohorts:
-        if cohort.faults and cohort.data.skip_bad:
-            count = len({row for fault in cohort.faults for row in fault.rows})
-            yield f"{cohort.section}.skip_bad left out {count} bad row(s), which the report lists."
-            if any(leaks.ALLOW_NEAR_COPIES in fault.text for fault in cohort.faults):
-                yield f"Some are near-copies. To resume a run that was begun with them, set {leaks.ALLOW_NEAR_COPIES}."
+        bad = _bad(cohort) if cohort.data.skip_bad else []
+        repeats = [fault for fault in cohort.faults if fault.kind == leaks.REPEATS]
+        sentences = []
+        if bad:
+            kinds = listing(kind.lower() for kind in by_kind(bad))
+            sentences.append(f"{cohort.section}.skip_bad left out {_row_count(bad)} bad row(s): {kinds}.")
+        if repeats:
+            sentences.append(f"{_row_count(repeats)} row(s) repeat another row's scan, and are left out of the scores.")
+        if any(leaks.ALLOW_NEAR_COPIES in fault.text for fault in [*bad, *repeats]):
+            sentences.append(f"Some are near-copies, which {leaks.ALLOW_NEAR_COPIES} would keep.")
+        if sentences:
+            yield with_private(" ".join(sentences), f"The first: {[*bad, *repeats][0].text}")
         yield from cohort.warnings
+
+
+def _bad(cohort: Cohort) -> list[Problem]:
+    """Return the faults that are the user's to decide on."""
+    return [fault for fault in cohort.faults if fault.kind != leaks.REPEATS]
+
+
+def _row_count(faults: Sequence[Problem]) -> int:
+    return len({row for fault in faults for row in fault.rows})

@@ -1,16 +1,13 @@
 """The steps that work on a scan's own voxels, before it is put on the recipe's grid."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 from nibabel.affines import from_matvec
 
-from medkdu.data.cache import digest, if_writable
+from medkdu.data.cache import digest, remembered
 from medkdu.data.preprocessing import ANATOMY_VERSION, Channel, Scan, Warp
-from medkdu.errors import InputError
-from medkdu.files import read_tensors, write_tensors
 from medkdu.images.mri.anatomy import appearance, bias, fit, registration
 from medkdu.images.mri.anatomy.itk import sampled, volume_ml
 from medkdu.images.mri.anatomy.mask import brain_mask, largest_part
@@ -119,10 +116,4 @@ def _remembered(scan: Scan, name: str, inputs: list[np.ndarray], compute: Callab
     if scan.cache is None:
         return compute()
     key = digest(ANATOMY_VERSION, [array.shape for array in inputs], *inputs)
-    file = scan.cache / "anatomy" / name / f"{key[:32]}.safetensors"
-    with suppress(OSError, InputError):
-        return read_tensors(file)[0][name]
-    result = compute()
-    with if_writable(scan.cache):
-        write_tensors(file, {name: result}, {})
-    return result
+    return remembered(scan.cache, f"anatomy/{name}/{key[:32]}", lambda: {name: compute()})[name]
