@@ -193,6 +193,20 @@ def read_tensors(path: Path, mapped: bool = False) -> tuple[dict[str, np.ndarray
     return tensors, _versioned(path, header)
 
 
+def is_whole(path: Path) -> bool:
+    """Return whether a file of medkdu's own holds what was written. Of a CSV file, only zeroed parts show."""
+    try:
+        if path.suffix == ".safetensors":
+            read_tensors(path, mapped=True)
+        elif path.suffix == ".json":
+            read_json(path)
+        elif path.suffix == ".csv":
+            return b"\0" not in path.read_bytes()
+    except (OSError, InputError):
+        return False
+    return True
+
+
 def _checksum(header: str, tensors: Mapping[str, np.ndarray]) -> str:
     value = zlib.crc32(header.encode())
     for name in sorted(tensors):

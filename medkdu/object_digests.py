@@ -65,7 +65,7 @@ class _Describer(pickle.Pickler):
 
 def _function(function: FunctionType) -> list[Any]:
     description = [function.__name__, [cell.cell_contents for cell in function.__closure__ or ()]]
-    if _is_a_librarys(function.__globals__.get("__file__")):
+    if is_a_librarys(function.__globals__.get("__file__")):
         return [function.__module__, *description]
     names = sorted(set(_names(function.__code__)) & function.__globals__.keys())
     used_globals = {name: function.__globals__[name] for name in names}
@@ -83,13 +83,13 @@ def _class(kind: type) -> list[Any]:
     module = sys.modules.get(kind.__module__)
     is_compiled = kind.__module__ != "__main__" and module is not None and not hasattr(module, "__file__")
     # A notebook or a debugger may run the user's code as __main__, from a library's file.
-    if is_compiled or (kind.__module__ != "__main__" and _is_a_librarys(getattr(module, "__file__", None))):
+    if is_compiled or (kind.__module__ != "__main__" and is_a_librarys(getattr(module, "__file__", None))):
         return [kind.__module__, kind.__qualname__]
     members = {name: value for name, value in vars(kind).items() if inspect.isfunction(value) or name[:2] != "__"}
     return [kind.__name__, kind.__bases__, members]
 
 
-def _is_a_librarys(file: str | None) -> bool:
+def is_a_librarys(file: str | None) -> bool:
     if file is None:
         return False
     path = Path(file)

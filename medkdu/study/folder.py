@@ -5,20 +5,21 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
 from filelock import FileLock, Timeout
 
 from medkdu.console import say
-from medkdu.data.cache import cache_folder
+from medkdu.data.cache import cache_folder, digest
 from medkdu.errors import InputError, listing
 from medkdu.evaluation.model_ids import INITIAL, RANDOM
 from medkdu.evaluation.records import Results
 from medkdu.files import PARTIAL, read_json, write_json, write_text
 from medkdu.methods import METHODS
 from medkdu.recipe.documents import validate
-from medkdu.recipe.identity import differences, identity, without_free_keys
+from medkdu.recipe.identity import differences, identity, own_parts, without_free_keys
 from medkdu.recipe.loading import dump_recipe, load_recipe
 from medkdu.recipe.schema import Config
 from medkdu.study.store import EMBEDDING, ENCODER, Store
@@ -132,6 +133,25 @@ class RunFolder:
         if not self.results.exists() and self.revision > _revision(config.method):
             self.require_current_objective()
 
+    def opens_as_it_is(self, config: Config) -> bool:
+        """Return whether an earlier release finished this run, from files that have not changed since, and say so.
+
+        Today's checks may refuse those files, or fold them differently, so their fingerprint cannot tell.
+        """
+        if not self.record.exists() or "details" in read_json(self.record) or not self.is_complete:
+            return False
+        try:
+            is_same = not own_parts(config) and _inputs(load_recipe(self.recipe)) == _inputs(config)
+        except InputError:
+            return False
+        begun = self.record.stat().st_mtime_ns
+        files = (file for path in _inputs(config) for file in chain([path], path.rglob("*")))
+        if not is_same or not all(file.exists() and file.stat().st_ctime_ns <= begun for file in files):
+            return False
+        warning = self.objective_warning() or f"{self.path} was finished by an earlier medkdu."
+        say(f"Warning: {warning} It is left as it is. For today's scores, use another --out.", style="yellow")
+        return True
+
     @property
     def revision(self) -> int:
         """The revision of the method's objective that this run was trained with."""
@@ -178,7 +198,7 @@ class RunFolder:
             path.rename(moved)
         return aside
 
-    def _record_run(self, config: Config, fingerprint: str) -> None:
+    def _record_run(self, config: Config, about: Mapping[str, Any]) -> None:
         """Write run.json. An unfinished run of a corrected objective goes on with the present one, from its start."""
         warning = self.objective_warning()
         if warning and (self.results.exists() or self.is_complete):
@@ -187,9 +207,27 @@ class RunFolder:
         if warning:
             aside = self._set_encoders_aside(config.method)
             say(f"Warning: {warning} Its encoders are trained anew. The earlier ones are in {aside}.", style="yellow")
-        if not self.record.exists() or self.revision != _revision(config.method):
-            recipe = without_free_keys(config)
-            write_json(self.record, {"data": fingerprint, "recipe": recipe, "revision": _revision(config.method)})
+        if not self.record.exists() or not self.is_complete:
+            record = {key: about[key] for key in ("data", "details")}
+            write_json(
+                self.record, record | {"recipe": without_free_keys(config), "revision": _revision(config.method)}
+            )
+
+    def _require_same_data(self, about: Mapping[str, Any]) -> None:
+        record = read_json(self.record)
+        details = record.get("details", {})
+        if not details and self.results.exists():  # an earlier release listed the features in its results alone
+            features = self.read_results()["provenance"].get("columns", {}).get("features", [])
+            details = {"the names of the features": digest(features)}
+        changed = [what for what, now in about["details"].items() if details.get(what, now) != now]
+        if record["data"] != about["data"]:
+            changed = ["the scans, table, folds or files of the prior, weights or own code"]
+        if not changed:
+            return
+        message = f"{self.path} holds a different run: the recipe is the same, but {listing(changed)} are not."
+        if "details" not in record:
+            message += " An earlier medkdu began it, which may have read or folded the same files differently."
+        raise InputError(f"{message} {self._reuse_remedy()}")
 
     def _reuse_remedy(self) -> str:
         return f"Choose another --out, and add {shlex.join(['--reuse', str(self.path)])} to keep what still holds."
@@ -218,14 +256,11 @@ class RunFolder:
             # Jobs for other folds may be setting up at this moment, which takes a second.
             (held if whole else briefly).enter_context(self._lock(".lock", 0 if whole else _SECONDS_TO_SET_UP))
             self.check(config, is_planned=True)
-            if self.record.exists() and read_json(self.record)["data"] != about["data"]:
-                raise InputError(
-                    f"{self.path} holds a different run: the recipe is the same, but the scans, table, folds or "
-                    f"files of the prior, weights or own code are not. {self._reuse_remedy()}"
-                )
+            if self.record.exists():
+                self._require_same_data(about)
             for name in fits:
                 held.enter_context(self._lock(f".lock-{name}", 0))
-            self._record_run(config, about["data"])
+            self._record_run(config, about)
             for folder in [self.path] if whole else map(self.fit, fits):
                 for leftover in list(folder.rglob(f".*{PARTIAL}")):
                     shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
@@ -252,6 +287,19 @@ def require_outside_data(path: Path, config: Config, what: str, remedy: str) -> 
     for data in (config.data, config.pretrain_data):
         if data.given and path.resolve().is_relative_to(data.folder.resolve()):
             raise InputError(f"{path}: {what} would be written into the data folder {data.folder}. {remedy}")
+
+
+def _inputs(config: Config) -> list[Path]:
+    """Return the files and folders that a recipe reads."""
+    paths = [config.prior.path, config.eval.atlas, config.eval.features_table]
+    names = [config.model.weights]
+    for data in (config.data, config.pretrain_data):
+        paths += [data.table, data.stack, *(join.table for join in data.join)]
+        if data.given and (config.traits.has_images or not data.table):
+            paths.append(data.folder)
+        names.append(data.sites)
+    paths += [Path(name) for name in names if name and Path(name).exists()]  # the others are a hub's, or shipped
+    return [path.resolve() for path in paths if path]
 
 
 def _revision(method: str) -> int:

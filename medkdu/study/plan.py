@@ -123,12 +123,15 @@ class LabelledScans:
         return np.any([target.known for target in self.targets], axis=0)
 
     def split(self, fold: int) -> Split:
-        return Split(fold, self.folds != fold, self.folds == fold, self.cohort.sites, self.cohort.subjects)
+        return self._holding_out(fold, self.folds == fold)
 
     def final_split(self) -> Split:
         """Return the rows of the saved model: every scan but a fixed split's test scans."""
-        held_out = self.design.tested & (self.design.protocol == "split")
-        return Split(-1, ~held_out, held_out, self.cohort.sites, self.cohort.subjects)
+        return self._holding_out(-1, self.design.tested & (self.design.protocol == "split"))
+
+    def _holding_out(self, fold: int, rows: np.ndarray) -> Split:
+        cohort = self.cohort
+        return Split(fold, ~rows, rows, cohort.sites, cohort.subjects, hospitals=cohort.hospitals)
 
 
 @dataclass(frozen=True)
@@ -210,7 +213,23 @@ class Plan(LabelledScans):
     @property
     def about(self) -> dict[str, Any]:
         """What a run folder records of the data."""
-        return {"data": self.fingerprint, "protocol": self.design.protocol, "folds": self.design.groups}
+        design = self.design
+        return {"data": self.fingerprint, "details": self.details, "protocol": design.protocol, "folds": design.groups}
+
+    @property
+    def details(self) -> dict[str, str]:
+        """Digests of what `fingerprint` leaves out. They are kept apart from it, since earlier runs have none."""
+        plans = [self, *(candidate.plan for candidate in self.candidates)]
+        prior_columns = [plan.prior.column_names(plan.cohort) for plan in plans if plan.prior]
+        code = [plugins.code_digest(name) for plan in plans for name in own_parts(plan.config)]
+        return {
+            "the names of the features": digest(list(self.columns.features)),
+            "the names of the prior's columns": digest(prior_columns),
+            "the positions of the atlas's voxels": digest(
+                Atlas(self.config.eval.atlas).affine if self.config.eval.atlas else None
+            ),
+            "the modules that your own code imports": digest(code),
+        }
 
     @property
     def simulated(self) -> bool:
@@ -219,9 +238,11 @@ class Plan(LabelledScans):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of everything that the run reads beside its recipe, whatever the paths and the order of rows."""
+        """Of the values that the run reads beside its recipe, whatever the paths and the order of rows."""
         prior = self.prior
-        parts: list[object] = [self.folds, self.covariates, prior and prior.source.identity()]
+        kind = self.config.prior.kind
+        source = prior and (plugins.module_digest(kind) if plugins.is_own(kind) else prior.source.identity())
+        parts: list[object] = [self.folds, self.covariates, source]
         for target in (*self.targets, *self.tested_targets):
             parts += [target.classes, target.values]
         for scans in self.all_scans:
@@ -233,7 +254,7 @@ class Plan(LabelledScans):
             parts.append(Atlas(self.config.eval.atlas).labels)
         if self.training.start:
             parts.append(self.training.start.digest)
-        parts += map(plugins.code_digest, own_parts(self.config))
+        parts += map(plugins.module_digest, own_parts(self.config))
         parts += self.columns.fingerprint_parts()
         parts += [candidate.plan.fingerprint for candidate in self.candidates]
         return digest(*parts)

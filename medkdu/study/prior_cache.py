@@ -11,7 +11,7 @@ import torch
 from medkdu.console import say
 from medkdu.data.cache import cache_folder, digest, if_writable
 from medkdu.data.scans import Scans
-from medkdu.files import atomic_folder, read_tensors, write_bytes, write_tensors
+from medkdu.files import atomic_folder, is_whole, read_tensors, write_bytes, write_tensors
 from medkdu.priors import Prior
 from medkdu.priors.base import LearnedPrior, training_inputs, training_settings
 from medkdu.study.plan import PriorPlan
@@ -27,7 +27,7 @@ def prior_values(
     """Return the unrefined values of `train`, and those of `scored` if the prior covers it. For the leader alone."""
     source = prior.source
     home = _home(source, train, scored) if isinstance(source, LearnedPrior) else None
-    is_cached = home is not None and distributed.agree((home / _VALUES).exists())
+    is_cached = home is not None and distributed.agree(distributed.leads() and _is_kept(home))
     if not distributed.leads() and (is_cached or not source.trained):
         return None
     if home and is_cached:
@@ -49,6 +49,17 @@ def prior_values(
                 shutil.copytree(folder, scratch, dirs_exist_ok=True)
             write_tensors(scratch / _VALUES, {"train": of_train, "scored": of_scored}, {})
     return of_train, of_scored
+
+
+def _is_kept(home: Path) -> bool:
+    """Return whether the cache holds a prior whole. A damaged one is deleted, to be computed again."""
+    if not home.exists():
+        return False
+    if all(map(is_whole, {home / _VALUES, *home.iterdir()})):
+        return True
+    say(f"{home} is damaged, so the prior is computed again.", style="yellow")
+    shutil.rmtree(home, ignore_errors=True)
+    return False
 
 
 def _home(prior: Prior, train: Scans, scored: Scans) -> Path:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from medkdu.console import say
 from medkdu.errors import InputError, listing
-from medkdu.files import atomic, read_json, write_json
+from medkdu.files import atomic, is_whole, read_json, write_json
 from medkdu.recipe.identity import differences, own_parts
 from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.schema import Config
@@ -129,6 +129,10 @@ def _matches(stage: Stage, donors: Sequence[Donor]) -> list[tuple[Donor, Recorde
 def _copy_missing(source: Path, target: Path, patterns: Sequence[str]) -> bool:
     files = [file for pattern in patterns for file in sorted(source.glob(pattern))]
     missing = [file for file in files if not (target / file.relative_to(source)).exists()]
+    damaged = [file for file in missing if not is_whole(file)]
+    if damaged:
+        say(f"{damaged[0]} is damaged, so that stage is not reused.", style="yellow")
+        return False
     for file in missing:
         with atomic(target / file.relative_to(source)) as scratch:
             shutil.copyfile(file, scratch)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from medkdu.data.alike_sites import hospitals_of
 from medkdu.data.cohort import Cohort
 from medkdu.data.near_copies import near_copies
 from medkdu.data.scans import Scans
@@ -65,7 +66,13 @@ def check_separate(
         warnings.append("pretrain_data does not give every scan's site, so it may include a held-out one.")
     spelled = set(map(site_key, set(theirs["site"]) - {""}))
     aliases = cohort.site_file.sites
-    shared = [s for s in np.unique(cohort.sites).tolist() if spelled & set(map(site_key, [s, *aliases.get(s, ())]))]
+    hospitals = hospitals_of({*cohort.sites.tolist(), *theirs["site"]}, cohort.site_file)
+    pretrained_at = {hospitals[site] for site in set(theirs["site"]) - {""}}
+    shared = [
+        site
+        for site in np.unique(cohort.sites).tolist()
+        if hospitals[site] in pretrained_at or spelled & set(map(site_key, [site, *aliases.get(site, ())]))
+    ]
     if shared and not allow_shared_sites:
         raise InputError(
             f"{pretrain.source}: it holds scans from {listing(shared)}, which would then not be unseen. Exclude "
