@@ -109,11 +109,14 @@ def module_digest(name: str) -> str:
 def _imported_digests(name: str, part: Any) -> list[str]:
     """Read the module that `name` names, and return the digests of the others that the part may run.
 
-    Those are the one that defines it, and all that are imported from there on. A library's imports are not followed.
+    Those are the user's modules that it imports, however indirectly. Of an installed package, it is only the module
+    that defines the part.
     """
     named = name.partition(":")[0]
-    defining = getattr(part, "__module__", None)
-    sources = {module: _source(module) for module in (named, defining) if module in sys.modules}
+    sources = {named: _source(named)}
+    defining = getattr(part, "__module__", None) or named
+    if defining.partition(".")[0] == named.partition(".")[0]:
+        sources[defining] = _source(defining)
     waiting = [module for source in sources.values() for module in source.imports]
     while waiting:
         module = waiting.pop()

@@ -51,6 +51,8 @@ _SHARD_BYTES = 2**26
 _SHARD_IMAGES = 2048
 # Of shards that nothing has written to, each start checks so much against its digests: about a second's work.
 _CHECKED_BYTES = 2**30
+# An empty file beside each shard, whose time is that of the last check.
+_CHECKED = ".checked"
 # Held while a shard is written. So whoever holds it knows that any half-written shard is a killed run's.
 _LOCK = ".writing.lock"
 # Other files of the cache are written without a lock, and none takes this long.
@@ -221,6 +223,7 @@ def _write_shard(folder: Path, shard: dict[str, Prepared], dtype: str) -> Path:
         with FileLock(folder / _LOCK):
             write_bytes(file, content.getvalue())
             write_json(file.with_suffix(".json"), {"bytes": file.stat().st_size, "images": records})
+            file.with_suffix(_CHECKED).touch()
     except OSError as error:
         raise InputError(
             f"{folder}: the cache cannot be written ({error.strerror}). Make room and run it again, which keeps what "
@@ -245,7 +248,7 @@ def _remove_damaged(shards: set[Path]) -> set[Path]:
         budget -= stat.st_size
         if _is_intact(shard):
             with suppress(OSError):  # a read-only cache
-                shard.with_suffix(".checked").touch()
+                shard.with_suffix(_CHECKED).touch()
             continue
         say(f"{shard} is damaged, so its scans are prepared again.", style="yellow")
         damaged.add(shard)
@@ -256,7 +259,7 @@ def _remove_damaged(shards: set[Path]) -> set[Path]:
 
 
 def _last_checked(shard: Path) -> int:
-    mark = shard.with_suffix(".checked")
+    mark = shard.with_suffix(_CHECKED)
     return mark.stat().st_mtime_ns if mark.exists() else 0
 
 

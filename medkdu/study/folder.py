@@ -208,10 +208,8 @@ class RunFolder:
             aside = self._set_encoders_aside(config.method)
             say(f"Warning: {warning} Its encoders are trained anew. The earlier ones are in {aside}.", style="yellow")
         if not self.record.exists() or not self.is_complete:
-            record = {key: about[key] for key in ("data", "details")}
-            write_json(
-                self.record, record | {"recipe": without_free_keys(config), "revision": _revision(config.method)}
-            )
+            record = {"recipe": without_free_keys(config), "revision": _revision(config.method)}
+            write_json(self.record, {"data": about["data"], "details": about["details"], **record})
 
     def _require_same_data(self, about: Mapping[str, Any]) -> None:
         record = read_json(self.record)

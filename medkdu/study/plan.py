@@ -221,13 +221,12 @@ class Plan(LabelledScans):
         """Digests of what `fingerprint` leaves out. They are kept apart from it, since earlier runs have none."""
         plans = [self, *(candidate.plan for candidate in self.candidates)]
         prior_columns = [plan.prior.column_names(plan.cohort) for plan in plans if plan.prior]
+        atlas = self.config.eval.atlas
         code = [plugins.code_digest(name) for plan in plans for name in own_parts(plan.config)]
         return {
             "the names of the features": digest(list(self.columns.features)),
             "the names of the prior's columns": digest(prior_columns),
-            "the positions of the atlas's voxels": digest(
-                Atlas(self.config.eval.atlas).affine if self.config.eval.atlas else None
-            ),
+            "the positions of the atlas's voxels": digest(Atlas(atlas).affine if atlas else None),
             "the modules that your own code imports": digest(code),
         }
 

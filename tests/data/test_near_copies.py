@@ -9,12 +9,13 @@ import pytest
 from nibabel.processing import resample_from_to, resample_to_output
 from PIL import Image
 from scipy.ndimage import gaussian_filter
+from sklearn.neighbors import KNeighborsClassifier
 from support import command, editing, plan_tiny, run_tiny, save, small, table_of, write_cohort
 
 from medkdu import InputError
 from medkdu.data import near_copies, sketches
 from medkdu.data.neighbours import nearest_neighbours
-from medkdu.errors import ProblemsError
+from medkdu.errors import ProblemsError, shareable
 from medkdu.images.natural.simulate import photograph
 from medkdu.images.xray.simulate import radiograph
 from medkdu.recipe.loading import load_recipe
@@ -117,14 +118,16 @@ def test_the_refusal_names_both_files_the_likeness_and_the_ways_on(root):
         plan_tiny(root)
     skipped = plan_tiny(root, data__skip_bad=True)
     assert set(table_of(root)["participant_id"]) - set(skipped.cohort.ids) == {"p003", "p030"}
-    assert any("To resume a run" in warning for warning in skipped.warnings)
+    assert any("allow_near_copies=true would keep" in warning for warning in skipped.warnings)
 
 
-def test_a_copy_within_one_fold_is_only_warned_of(root):
-    copy_scan(root, 3, 7, AS_INT16)
-    assert "Near-copies of one image are counted as separate scans: p003 ≈ p007 (likeness 1.00)." in (
-        plan_tiny(root).warnings
-    )
+@pytest.mark.parametrize("change", [AS_INT16, lambda scan: scan], ids=["near", "identical"])
+def test_a_copy_within_one_fold_is_scored_once(root, change):
+    copy_scan(root, 3, 7, change)
+    plan = plan_tiny(root)
+    assert set(table_of(root)["participant_id"]) - set(plan.cohort.ids) == {"p007"}
+    (warning,) = [warning for warning in plan.warnings if "1 row(s) repeat" in warning]
+    assert ("p007" in warning, "p007" in shareable(warning)) == (True, False)
 
 
 def test_a_copy_in_the_pretraining_cohort_is_refused(clean_root, tmp_path):
@@ -141,7 +144,7 @@ def test_a_run_that_was_begun_with_a_near_copy_resumes_when_allowed(root, tmp_pa
     copy_scan(root, 3, 30, AS_INT16)
     quick = {"prior__kind": "pca", "train__epochs": 1, "eval__targets": "age"}
     with monkeypatch.context() as patch:
-        patch.setattr(leaks, "check_near_copies", lambda *_: [])
+        patch.setattr(leaks, "_join_near_copies", lambda *_: [])
         before = run_tiny(root, tmp_path / "run", **quick)
     (tmp_path / "run/results.json").unlink()
     with pytest.raises(InputError, match=r"a run was begun with them, set data.allow_near_copies=true"):
@@ -173,18 +176,55 @@ def test_a_recompressed_and_resized_radiograph_is_refused(tmp_path):
     assert len(refusal.value.problems) == 1
 
 
-def test_a_published_split_is_warned_of_unless_its_test_images_are_pretrained_on(tmp_path):
-    root = layouts.write_npz(tmp_path / "data")
+def split_with_copies(root, copies, train=48, test=24):
+    """Write pictures with random labels, whose first test images repeat training ones. Every other one is a JPEG."""
+    layouts.write_npz(root, train, test)
     arrays = dict(np.load(root / "set.npz"))
-    arrays["x_test"][0] = jpeg(arrays["x_train"][0], 90)
+    random = np.random.default_rng(0)
+    arrays |= {"y_train": random.integers(0, 3, train), "y_test": random.integers(0, 3, test)}
+    for row in range(copies):
+        arrays["x_test"][row] = arrays["x_train"][row] if row % 2 else jpeg(arrays["x_train"][row], 95)
+        arrays["y_test"][row] = arrays["y_train"][row]
     np.savez(root / "set.npz", **arrays)
-    warnings = plan_tiny(**small("natural", root, image__shape=32)).warnings
-    assert any(warning.startswith("1 image(s) have near-copies in both training and test") for warning in warnings)
+    return small("natural", root, image__shape=32)
 
+
+def test_random_labels_score_at_chance_when_half_of_a_test_split_is_copies(tmp_path):
+    plan = plan_tiny(**split_with_copies(tmp_path, 60, train=120, test=120))
+    tested, labels = plan.design.tested, plan.targets[0].values
+    assert (tested.sum(), (~tested).sum()) == (60, 120)
+    pixels = plan.scans.stored(range(len(tested))).flatten(1).numpy()
+    nearest = KNeighborsClassifier(1).fit(pixels[~tested], labels[~tested])
+    assert nearest.score(pixels[tested], labels[tested]) < 0.5  # with the copies, 0.67 is expected
+    assert sum("60 row(s) repeat" in warning for warning in plan.warnings) == 1
+
+
+def test_a_test_split_that_is_mostly_copies_is_refused(tmp_path):
+    with pytest.raises(InputError, match="in training and test at once"):
+        plan_tiny(**split_with_copies(tmp_path, 20))
+
+
+@pytest.mark.parametrize(
+    ("layout", "copies", "scored"), [("cifar100", 10, 100), ("cifar100", 20, 80), ("auto", 1, 100), ("auto", 3, 97)]
+)
+def test_a_published_split_is_scored_whole_with_as_many_copies_as_it_is_known_to_have(tmp_path, layout, copies, scored):
+    plan = plan_tiny(**split_with_copies(tmp_path, copies, test=100), data__layout=layout)
+    assert len(plan.tested) == scored
+    assert any("is scored whole" in warning for warning in plan.warnings) == (scored == 100)
+
+
+def test_pictures_in_folds_keep_one_of_each_copy(tmp_path):
+    plan = plan_tiny(**split_with_copies(tmp_path, 10), eval__protocol="subjects")
+    assert len(plan.tested) == 48 + 24 - 10
+
+
+def test_a_published_splits_test_images_may_not_be_pretrained_on(tmp_path):
+    keys = split_with_copies(tmp_path / "data", 0)
+    arrays = np.load(tmp_path / "data/set.npz")
     (tmp_path / "other").mkdir()
     np.savez(tmp_path / "other/more.npz", x_train=arrays["x_test"] // 2, y_train=arrays["y_test"])
     with pytest.raises(InputError, match="these are near-copies"):
-        plan_tiny(**small("natural", root, image__shape=32, pretrain_data__root=tmp_path / "other"))
+        plan_tiny(**keys, pretrain_data__root=tmp_path / "other")
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 40])

@@ -126,8 +126,8 @@ def test_registering_does_not_hide_that_a_site_came_scaled_to_the_template(brain
     rows = [["a", "north", brains / "s0.nii"], ["b", "south", tmp_path / "scaled.nii"]]
     table = pd.DataFrame(rows, columns=["participant_id", "site", "path"])
     warnings = "\n".join(medkdu.check("t1-raw", {"data.root": brains, "data.table": table, **AFFINE}))
-    assert "in MNI space already: 1 at south (b)" in warnings
-    assert "The sites differ in how they were processed" in warnings
+    assert "1 scan(s) were in MNI space already" in warnings
+    assert "At: south" in warnings
 
 
 def test_head_size_is_a_covariate_and_a_model_takes_and_explains_a_scan_as_it_came(brains, run, tmp_path):
@@ -180,14 +180,11 @@ def mixed(tmp_path):
 def test_check_names_skulls_spaces_and_sites_that_differ_and_init_chooses_t1_raw(mixed, tmp_path, monkeypatch):
     monkeypatch.setattr(registration, "affine_to_template", None)
     keys = {"data.root": mixed, **PLAIN, **STUDY, "image.spacing": 8}
-    warnings = "\n".join(medkdu.check(TINY, keys))
-    for expected in [
-        "Scans with a skull: 4 at north. A model",
-        "Scans that are not in MNI space: 4 at north.",
-        "The sites differ in how they were processed. Scans with a skull: 4 at north. Others: 4 at south.",
-        "The sites differ in how they were processed. Scans in MNI space: 4 at south. Others: 4 at north.",
-    ]:
-        assert expected in warnings
+    with pytest.raises(InputError, match="the scans differ: 4 with a skull, 4 without a skull"):
+        medkdu.check(TINY, keys)
+    keys["data.allow_mixed_processing"] = True
+    (remark,) = [warning for warning in medkdu.check(TINY, keys) if "MNI" in warning]
+    assert all(words in remark for words in ("4 scan(s) have a skull", "4 scan(s) are not in MNI space", "At: north"))
     with pytest.raises(InputError, match="not in MNI space, as the atlas is"):
         medkdu.check(TINY, keys | {"eval.regions": True})
 
