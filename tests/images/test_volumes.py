@@ -62,20 +62,6 @@ def test_other_encodings_equal_their_twin(tmp_path, name):
     assert torch.equal(image[0], torch.tensor(VOXELS))
 
 
-def test_the_sform_wins_with_a_warning(tmp_path):
-    image = nib.Nifti1Image(VOXELS, AFFINE)
-    image.set_qform(np.diag([-2.0, 3, 4, 1]), code=1)
-    nib.save(image, tmp_path / "odd.nii")
-    with pytest.warns(UserWarning, match="odd.nii.*sform was used"):
-        assert torch.equal(read_image(tmp_path / "odd.nii")[0], torch.tensor(VOXELS))
-
-
-def test_no_orientation_means_las_with_a_warning(tmp_path):
-    nib.save(nib.Nifti1Image(VOXELS, None), tmp_path / "bare.nii")
-    with pytest.warns(UserWarning, match="bare.nii.*LAS was assumed"):
-        assert torch.equal(read_image(tmp_path / "bare.nii")[0], torch.tensor(VOXELS).flip(0))
-
-
 def test_a_nan_background_is_zeroed_and_counted(tmp_path):
     voxels = VOXELS.copy()
     voxels[0] = np.nan

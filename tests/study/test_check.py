@@ -36,7 +36,7 @@ def messy(root):
 
 def test_every_problem_is_listed_at_once_and_each_scan_read_once(messy, tmp_path, capsys, monkeypatch):
     read, original, before = [], preparing.read_volume, snapshot(messy)
-    monkeypatch.setattr(preparing, "read_volume", lambda path: read.append(path) or original(path))
+    monkeypatch.setattr(preparing, "read_volume", lambda path, *rest: read.append(path) or original(path, *rest))
     assert command("check", TINY, f"data.root={messy}", "--out", tmp_path / "check.html") == 2
     error = capsys.readouterr().err
     assert {kind: int(n) for kind, n in re.findall(r"^(\w.*) \((\d+)\):$", error, re.M)} == KINDS
@@ -59,7 +59,9 @@ def test_skipped_rows_are_reported_and_count_as_if_removed(messy, tmp_path):
     results = run_tiny(messy, tmp_path / "skipped", data__skip_bad=True, **quick)
     assert {kind: len(texts) for kind, texts in results["skipped"].items()} == KINDS
     assert any("left out 10 bad row(s)" in warning for warning in results["warnings"])
-    assert all(x in (tmp_path / "skipped/report.html").read_text() for x in ("gone.nii", "p026.nii.gz", "row 27"))
+    details = ("gone.nii", "p026.nii.gz", "row 27")
+    assert all(x in (tmp_path / "skipped/check.html").read_text() for x in details)
+    assert not any(x in (tmp_path / "skipped/report.html").read_text() for x in details)
     table_of(messy).drop([0, 1, 2, 8, 13, 14, 20, 25, 26, 33]).to_csv(messy / "participants.tsv", sep="\t", index=False)
     assert run_tiny(messy, tmp_path / "removed", **quick)["scores"] == results["scores"]
 
@@ -74,7 +76,7 @@ def test_the_design_shows_what_predicts_the_target_without_an_image(tmp_path, ca
     assert command("check", TINY, f"data.root={root}") == 0
     printed = capsys.readouterr()
     assert re.search(r"b +1 +20 +20 +5 control, 15 patient", printed.out)
-    assert "does not vary enough at c" in printed.err
+    assert re.search(r"c +2 +3 +3 +3 control  ", printed.out)
 
 
 def test_a_flipped_and_an_empty_scan_come_first(tmp_path, capsys):

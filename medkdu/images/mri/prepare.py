@@ -13,6 +13,7 @@ from medkdu.data.modality import Prepared, run_steps
 from medkdu.data.preprocessing import Channel, Scan
 from medkdu.errors import InputError, listing
 from medkdu.images.mri.anatomy import warps
+from medkdu.images.mri.headers import Stated
 from medkdu.images.mri.steps import steps
 from medkdu.images.mri.volumes import Selection, Volume, is_our_map, read_array, read_channels, read_volume
 from medkdu.recipe.sections.data import Data
@@ -103,11 +104,10 @@ def _refuse_a_speck(volume: Volume, image: Image) -> None:
 
 
 def _read(path: Path, item: int, data: Data, selection: Selection | None) -> list[Volume]:
-    if not _is_array(path):
-        return read_channels(path, selection) if selection else [read_volume(path)]
-    if not (data.orientation and data.voxel_mm):
-        raise InputError(f"{path}: an .npy file has no orientation, and the model's recipe gives none. Use NIfTI.")
-    return read_array(path, item, data.orientation, data.voxel_mm, selection)
+    if _is_array(path):
+        return read_array(path, item, data.orientation, data.voxel_mm, selection)
+    stated = Stated(data.orientation, data.voxel_mm)
+    return read_channels(path, selection, stated) if selection else [read_volume(path, stated)]
 
 
 def _voxel_in_words(volume: Volume) -> str:

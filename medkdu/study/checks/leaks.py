@@ -9,6 +9,7 @@ import pandas as pd
 
 from medkdu.data.alike_sites import hospitals_of
 from medkdu.data.cohort import Cohort
+from medkdu.data.families import related_to
 from medkdu.data.near_copies import near_copies
 from medkdu.data.scans import Scans
 from medkdu.data.spelling import header_key, person_key, site_key, value_key
@@ -52,6 +53,13 @@ def check_separate(
             "so the encoder would be scored on people it has seen. Exclude them from pretraining with a site "
             "file (pretrain_data.sites=bhb does so for BIOBD), or if they differ, give both a study "
             "column and name it in data.columns.study and pretrain_data.columns.study."
+        )
+    related = related_to(cohort, pretrain)
+    if related:
+        raise InputError(
+            f"{pretrain.source}: it holds the same person as, or a relative of, {len(related)} scored scan(s) "
+            f"({listing(related)}). Exclude them from pretraining, or if they are unrelated, set "
+            "data.columns.family=none."
         )
     warnings = []
     if namesakes := shared_subjects(cohort, (("", participant) for participant in theirs["participant"])):
