@@ -37,6 +37,8 @@ class Image(Section):
     """The width at which the bias field is divided out."""
     brain_mask: bool = False
     """MRI: [strip the skull](anatomy.md#the-steps)."""
+    trim_halo: bool = True
+    """MRI: leave out of a stripped brain's mask the faint halo that resampling puts around it."""
     n4: bool = False
     """MRI: correct the bias field by N4."""
     registration: Literal["none", "affine", "deformable"] = "none"
