@@ -70,7 +70,8 @@ def test_a_validation_shows_its_people_in_the_private_page_alone(run, tmp_path):
 
 
 @pytest.mark.parametrize("scoring", [2, 3])
-def test_a_report_and_a_comparison_leave_out_what_stored_warnings_say_of_people(run, tmp_path, scoring):
+def test_a_report_and_a_comparison_leave_out_what_stored_warnings_say_of_people(run, tmp_path, monkeypatch, scoring):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **kwargs: None)  # no figure shows a warning
     copy = shutil.copytree(run, tmp_path / HOME / "copy")
     results = read_json(copy / "results.json")
     warning = f"{tmp_path / HOME / 'table.csv'}: two rows are twins."
