@@ -125,7 +125,7 @@ def _add_input(final: FinalFit, plan: Plan, run: RunFolder, source: FeatureSourc
     if source.model == DEMOGRAPHICS:
         predictor.encodings[name] = Encoding.fit(covariates_for(plan, source.targets[0])[split.train])
     elif source.model == FEATURES or not plan.scans.has_images:
-        predictor.encodings[name] = Encoding.fit(plan.columns.features[split.train])
+        predictor.encodings[name] = Encoding.fit(plan.columns.features[split.train], plan.columns.limits)
     elif name != ENCODER and source.model not in (RAW, REGIONS):
         final.networks[name] = _network(plan, run, source.model)
 

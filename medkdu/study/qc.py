@@ -95,7 +95,7 @@ def introduce(plan: Plan) -> None:
         "split": f", with {len(plan.tested)} scans held out",
         "none": ", for pretraining alone, since eval.targets is empty",
     }
-    say(f"{len(cohort)} scans of {len(set(cohort.subjects))} subjects{scheme[plan.design.protocol]}.")
+    say(f"{len(cohort)} scans of {len(set(cohort.people))} subjects{scheme[plan.design.protocol]}.")
     for target in plan.targets:
         classes = listing((f"{number} = {name}" for number, name in enumerate(target.classes)), 10)
         say(f"Target {target.name}: {target.kind}" + (f" ({classes})." if classes else "."))
@@ -119,7 +119,7 @@ def counts(labelled: LabelledScans) -> list[dict[str, Any]]:
     groups = []
     for site, fold in sorted(set(zip(sites.tolist(), folds.tolist(), strict=True))):
         groups.append((site or NO_SITE, fold_names.get(fold, fold), (sites == site) & (folds == fold)))
-    return tables.cohort(groups, labelled.cohort.subjects, labelled.targets, labelled.covariates)
+    return tables.cohort(groups, labelled.cohort.people, labelled.targets, labelled.covariates)
 
 
 def confounds(labelled: LabelledScans) -> list[Confound]:

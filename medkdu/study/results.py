@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from medkdu.errors import by_kind
-from medkdu.evaluation.model_ids import INITIAL, PRIOR, SELECTED, STACK, ModelId, Variant
+from medkdu.evaluation.model_ids import FEATURES, INITIAL, PRIOR, SELECTED, STACK, ModelId, Variant
 from medkdu.evaluation.records import Comparison, Confound, FitSummary, Results, Score, TargetSummary
 from medkdu.evaluation.scores import MEAN, SCORING, Predictions, score_mean, score_models
 from medkdu.study.alerts import candidate_alerts, prediction_alerts, training_alerts
@@ -104,7 +104,7 @@ def _provenance(plan: Plan, run: RunFolder, winners: dict[int, ModelId]) -> dict
         "data": plan.fingerprint,
         "seed": config.seed,
         "scans": len(plan.cohort),
-        "subjects": len(set(plan.cohort.subjects)),
+        "subjects": len(set(plan.cohort.people)),
         "start": describe_start(plan),
         "fits": [_describe_fit(run, fit) for fit in plan.fits],
         "labelled": labelled_counts(plan),
@@ -148,7 +148,7 @@ def _marks(plan: Plan, model: ModelId, target: str) -> Iterator[str]:
         trained_on += seen_targets(plan.training.start.seen, plan.targets)
     if target in trained_on or (target == MEAN and trained_on):
         yield "supervised"
-    if plan.shared_sites and (is_method or model.base in (PRIOR.base, INITIAL.base)):
+    if plan.shared_sites and (is_method or model.base in (PRIOR.base, INITIAL.base, FEATURES.base)):
         yield "shared_sites"
 
 

@@ -53,8 +53,10 @@ def advance(
     run = RunFolder(out.expanduser().resolve())
     if until != "evaluate":
         require_images(config, until)
+    run.check(config)
+    if distributed.agree(distributed.leads() and run.opens_as_it_is(config)):
+        return run
     with distributed.in_turn():
-        run.check(config)
         plan = make_plan(config, needs_targets=until == "evaluate")
         qc.introduce(plan)
     fits = plan.fits if fold is None else [_fit_of(plan, fold)]
