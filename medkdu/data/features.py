@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from medkdu.data.cohort import Cohort
-from medkdu.data.seen import SeenHashes
-from medkdu.errors import InputError
+from medkdu.data.seen import SeenCohort, SeenHashes
+from medkdu.errors import InputError, with_private
 from medkdu.files import read_tensors, write_tensors
 
 _NAMED = ("subjects", "sites", "labels")
@@ -34,6 +34,11 @@ class Seen:
     def also(self, cohort: Cohort, labels: Sequence[str] = ()) -> "Seen":
         sites = frozenset(filter(None, cohort.sites.tolist()))
         return self | Seen(frozenset(cohort.subjects.tolist()), sites, frozenset(labels))
+
+    def hashed(self) -> SeenHashes:
+        if not self.subjects:
+            return self.inherited
+        return self.inherited.also(SeenCohort.of_names("encoder", self.subjects, self.sites, self.labels))
 
     def __or__(self, other: "Seen") -> "Seen":
         return Seen(
@@ -63,10 +68,8 @@ class Features:
     def doubts(self, cohort: Cohort) -> list[str]:
         if self.source == str(cohort.data.folder):
             return []
-        return [
-            f"The prior's features were made from {self.source or 'other data'}, and are joined to "
-            f"{cohort.data.folder} by id alone. Check that equal ids are the same scans."
-        ]
+        warning = "The prior's features were made from another data folder, and are joined by id alone."
+        return [with_private(warning, f"Check that equal ids are the same scans in {self.source or 'that folder'}.")]
 
     def save(self, path: Path) -> None:
         tensors = {"values": self.values}

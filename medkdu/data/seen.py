@@ -1,15 +1,22 @@
-"""Whom a saved encoder or model has seen, as hashes, so that it can be shared without its cohort's table."""
+"""Whom a saved encoder or model has seen, as hashes, so that it can be audited without its cohort's table."""
 
+import base64
 import hashlib
+import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
+import safetensors.numpy
 
+from medkdu.data.cache import digest, image_digest
 from medkdu.data.near_copies import read_sketches
 from medkdu.data.scans import Scans
-from medkdu.data.sketches import LENGTH
+from medkdu.data.sketches import LENGTH, sketch
 from medkdu.data.spelling import person_key, site_key, value_key
 
 # The site of every scan in a cohort that names none.
@@ -19,17 +26,47 @@ UNNAMED = "unnamed values"
 # The part of a model that was fitted on a cohort.
 Role = Literal["encoder", "probes"]
 
+# The flags by which a table of `features` or `predict` carries its model's history, row by row.
+SEEN = "a training scan"
+SEEN_ID = "has a training participant's id"
+SEEN_SITE = "from a training site"
+SEEN_LABELS = "trained on with its "
+
+_FLAG_COLUMN = re.compile(r"flag(_[xy])?", re.IGNORECASE)
+FEATURE_COLUMN = re.compile(r"feature_\d+(_[xy])?")
+
+NO_IDS = (
+    "The model came without its run folder, which alone has the ids. So the leak audit finds copies of its training "
+    "scans, and not other scans of the same people."
+)
+
 # A near-copy differs from its original in at most so many of the 256 signs,
 _MOST_SIGNS_CHANGED = 24
 # and in less than half as many as from the image that is this far down the list of the nearest.
 _BYSTANDER = 10
 _DISTANCES_AT_ONCE = 2**24
+# Two people can share fewer values than this by chance.
+_VALUES_THAT_IDENTIFY = 10
+# As text, the signs of more images would not fit into the header of a file of weights.
+_MOST_SIGNS_AS_TEXT = 300_000
 _ARRAYS = ("people", "people_by_study", "sites", "images", "signs", "centre")
 _FACTS = ("role", "labels", "lacks_sites", "lacks_people")
 
 
 def short_digests(digests: Iterable[str | bytes]) -> np.ndarray:
     return np.array([int(digest[:15], 16) for digest in digests], np.int64)
+
+
+def flags_of(cells: pd.DataFrame) -> pd.Series | None:
+    """Return each row's flags, if the table has any. A merge of two tables calls their columns flag_x and flag_y."""
+    names = [name for name in cells if _FLAG_COLUMN.fullmatch(name)]
+    return cells[names].fillna("").astype(str).agg("; ".join, axis=1) if names else None
+
+
+def row_digests(features: pd.DataFrame) -> list[str]:
+    """Return what stands for each row's image in a study without images, or "" for a row that is too plain."""
+    rows = ([str(value) for value in row] for row in features.to_numpy().tolist())
+    return [digest(values) if len(set(values)) >= _VALUES_THAT_IDENTIFY else "" for values in rows]
 
 
 def _hashes(texts: Iterable[str]) -> np.ndarray:
@@ -117,6 +154,14 @@ class SeenHashes:
         """Leave out what only the probes were fitted on."""
         return SeenHashes(tuple(cohort for cohort in self.cohorts if cohort.role == "encoder"), self.gaps)
 
+    def without_ids(self) -> "SeenHashes":
+        """Return what may be shared. Anyone could try sub-0001, sub-0002 and so on against the hashes of ids."""
+        cohorts = [
+            replace(x, people=_no_hashes(), people_by_study=_no_hashes(), lacks_people=True) for x in self.cohorts
+        ]
+        had_ids = any(len(cohort.people) and not cohort.lacks_people for cohort in self.cohorts)
+        return SeenHashes(tuple(cohorts), self.gaps) | SeenHashes(gaps=(NO_IDS,) if had_ids else ())
+
     def also(self, *cohorts: SeenCohort) -> "SeenHashes":
         return SeenHashes((*self.cohorts, *cohorts), self.gaps)
 
@@ -126,7 +171,7 @@ class SeenHashes:
     def __bool__(self) -> bool:
         return bool(self.cohorts or self.gaps)
 
-    @property
+    @cached_property
     def images(self) -> np.ndarray:
         return self._all("images")
 
@@ -138,31 +183,40 @@ class SeenHashes:
     def knows_people(self) -> bool:
         return not any(cohort.lacks_people for cohort in self.cohorts)
 
-    def same_people(self, scans: Scans) -> np.ndarray:
-        """Return a mask of the scans whose person was seen. Only two named studies set equal ids apart."""
-        samples = scans.cohort.samples
+    def same_people(self, samples: pd.DataFrame) -> np.ndarray:
+        """Return a mask of the rows whose `participant` was seen. Only two named studies set equal ids apart."""
         participants = samples["participant"]
         by_study = self._all("people_by_study")
         in_this_study = np.isin(_hashes(map(_in_study, samples["study"], participants)), by_study)
         in_no_study = np.isin(_hashes(_in_study("", participant) for participant in participants), by_study)
-        return np.where(samples["study"] == "", self.same_ids(scans), in_this_study | in_no_study)
+        return np.where(samples["study"] == "", self.same_ids(samples), in_this_study | in_no_study)
 
-    def same_ids(self, scans: Scans) -> np.ndarray:
-        """Return a mask of the scans whose person's id was seen, in whichever study."""
-        return np.isin(_hashes(map(person_key, scans.cohort.samples["participant"])), self._all("people"))
+    def same_ids(self, samples: pd.DataFrame) -> np.ndarray:
+        """Return a mask of the rows whose `participant` was seen, in whichever study."""
+        return np.isin(_hashes(map(person_key, samples["participant"])), self._all("people"))
 
     def same_images(self, scans: Scans) -> np.ndarray:
         return np.isin(short_digests(scans.digests), self.images)
 
     def near_copies(self, scans: Scans) -> np.ndarray:
         """Return a mask of the scans that are a seen image, rescaled, recompressed or resampled."""
-        copies = np.zeros(len(scans), bool)
+        return self._near_copies(len(scans), _sketches(scans, f"Holding {len(scans)} scans against those trained on"))
+
+    def copies_among(self, images: Sequence[np.ndarray]) -> np.ndarray:
+        """Return a mask of the prepared images that were seen, or are near-copies of one that was."""
+        channels = range(len(images[0]) if images[0].ndim == 4 else 1)
+        sketches = (np.array([sketch(image[channel:]) for image in images], np.float32) for channel in channels)
+        return np.isin(short_digests(map(image_digest, images)), self.images) | self._near_copies(len(images), sketches)
+
+    def _near_copies(self, count: int, sketches_by_channel: Iterator[np.ndarray]) -> np.ndarray:
+        copies = np.zeros(count, bool)
         cohorts = [cohort for cohort in self.cohorts if len(cohort.signs)]
         if not cohorts:
             return copies
-        for channel, sketches in enumerate(_sketches(scans, f"Holding {len(scans)} scans against those trained on")):
+        for channel, sketches in enumerate(sketches_by_channel):
             for cohort in cohorts:
-                copies |= _has_near_copy(sketches > cohort.centre[channel], cohort.signs) & sketches.any(axis=1)
+                if channel < len(cohort.centre):
+                    copies |= _has_near_copy(sketches > cohort.centre[channel], cohort.signs) & sketches.any(axis=1)
         return copies
 
     def has_site(self, spellings: Sequence[str]) -> bool:
@@ -186,6 +240,18 @@ class SeenHashes:
             arrays: dict[str, Any] = {name: tensors[f"{number}/{name}"] for name in _ARRAYS}
             cohorts.append(SeenCohort(**arrays, **{name: record[name] for name in _FACTS}))
         return cls(tuple(cohorts), tuple(header["gaps"]))
+
+    def as_text(self) -> str:
+        """Return the record without ids, for the metadata of weights. A further tensor would not load."""
+        shared = self.without_ids()
+        cohorts = [replace(cohort, signs=cohort.signs[:_MOST_SIGNS_AS_TEXT]) for cohort in shared.cohorts]
+        tensors, header = SeenHashes(tuple(cohorts), shared.gaps).stored()
+        return json.dumps(header | {"tensors": base64.b64encode(safetensors.numpy.save(tensors)).decode()})
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        header = json.loads(text)
+        return cls.from_stored(safetensors.numpy.load(base64.b64decode(header["tensors"])), header)
 
 
 def _in_study(study: str, participant: str) -> str:

@@ -46,7 +46,19 @@ def _meaning(about: Record, target: str) -> str:
     if about.get("age_controls") and header_key(target) == "age":
         return ", fitted and scored on controls alone"
     classes = about["targets"].get(target, {}).get("classes", ())
+    if target in scores_only(about):
+        return f", as {score_name(target)}, which is higher for {classes[1]} and is no probability"
     return f", as the probability of {classes[1]}" if len(classes) == 2 else ""
+
+
+def scores_only(about: Record, adapt: bool = False) -> list[str]:
+    """Return the targets of two classes whose probabilities were off, and of which a score is given instead."""
+    off = about.get("uncalibrated_if_adapted" if adapt else "uncalibrated", ())
+    return [target for target in off if len(about["targets"][target]["classes"]) == 2]
+
+
+def score_name(target: str) -> str:
+    return f"{target}_score"
 
 
 def _text(value: object) -> str:

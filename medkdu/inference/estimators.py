@@ -10,19 +10,20 @@ import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.model_selection import LeaveOneGroupOut
 
+from medkdu.data.seen import SEEN
 from medkdu.data.spelling import is_missing, site_key
 from medkdu.errors import InputError
 from medkdu.evaluation.folds import assign_folds
 from medkdu.inference.features import feature_names, load_encoder
 from medkdu.inference.samples import prepare_samples, samples_of
-from medkdu.inference.sources import SEEN, encode_all, flag_summary, require_all
+from medkdu.inference.sources import encode_all, flag_summary, require_all
 
 
 class Embedder(TransformerMixin, BaseEstimator):
     """Turns scans into a trained encoder's features, with the encoder's own preprocessing.
 
     Fitting learns nothing. `transform` warns of every flag that `predict` would give: scans unlike the training scans,
-    the reader's notes, and scans that the model was trained on, which no split holds out.
+    the reader's notes, and scans that the encoder was trained on, which no split holds out.
 
     Args:
         model: A finished run, its model/ folder, or a pretraining folder.

@@ -20,7 +20,7 @@ from medkdu.inference import card
 from medkdu.inference.contributions import HEADER, contributions, explained_class, listed_inputs
 from medkdu.inference.finding import find_sources
 from medkdu.inference.map_files import Writer
-from medkdu.inference.reading import read_for, with_table_inputs
+from medkdu.inference.reading import for_probes, read_for
 from medkdu.inference.scan_store import ScanStore
 from medkdu.inference.sources import Reading, Source, encode_all, flag_summary, require_all
 from medkdu.inference.table_inputs import given_columns
@@ -99,7 +99,7 @@ def explain(
         store = ScanStore(model, sources, Path(temporary))
         scans = read_each(store.prepare, range(len(sources)))
         (checked,) = encode_all([model], scans, len(sources))
-        readings = require_all(with_table_inputs(model, sources, checked))
+        readings = require_all(for_probes(model, sources, checked))
 
         records = []
         with atomic_folder(out.absolute()) as scratch, progress("Explaining", len(sources)) as advance:

@@ -1,5 +1,6 @@
 """Writes a model or a pretrained encoder for use without medkdu: a state dict, ONNX and a model card."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from medkdu.models.foreign import unwrapped
 from medkdu.models.layout import foreign_networks
 from medkdu.models.libraries import describe_error
 from medkdu.models.readout import encoder_of
-from medkdu.models.weight_files import describe_encoder
+from medkdu.models.weight_files import METADATA_KEY, describe_encoder
 from medkdu.study.encoder import Encoder
 from medkdu.study.predictor import ENCODER, Predictor
 from medkdu.study.saved import ATLAS, SavedModel, TableModel, load_model
@@ -73,4 +74,5 @@ def _write_state_dict(model: Encoder, path: Path) -> None:
     state = unwrapped(encoder_of(model.network)).state_dict()
     # Copies, since safetensors refuses tensors that share their memory.
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
-    save_file(tensors, path, metadata=describe_encoder(model.config, model.about["vae"]))
+    description = describe_encoder(model.config, model.about["vae"], model.seen.by_the_encoder().as_text())
+    save_file(tensors, path, metadata={METADATA_KEY: json.dumps(description)})

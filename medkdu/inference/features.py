@@ -1,17 +1,19 @@
 """An encoder's features of new scans, as a table."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from medkdu.errors import InputError
+from medkdu.data.seen import SEEN_ID, SEEN_LABELS, SEEN_SITE
+from medkdu.errors import InputError, listing
 from medkdu.files import require_new
 from medkdu.inference.finding import find_sources
 from medkdu.inference.kept_columns import kept_names
 from medkdu.inference.output import Output, ScanTable, require_usable
-from medkdu.inference.sources import read_all, usable
+from medkdu.inference.sources import Reading, Source, read_all, usable
 from medkdu.study.encoder import Encoder
 from medkdu.study.sweeps import listed_runs
 
@@ -41,12 +43,33 @@ def features(
     names = feature_names(encoder)
     kept = kept_names(keep, output_columns=["path", *names, "flag"])
     sources = find_sources(encoder, files, kept)
-    readings = read_all(encoder, sources)
+    readings = _with_history(encoder, sources, read_all(encoder, sources))
     require_usable(readings, skip_bad)
 
     values = np.stack([reading.features for reading in usable(readings)])
     table = ScanTable(sources, readings, kept, pd.DataFrame(values, columns=names))
     return table.output(table.flag_notes(), out)
+
+
+def _with_history(
+    encoder: Encoder, sources: Sequence[Source], readings: Sequence[Reading | InputError]
+) -> list[Reading | InputError]:
+    """Flag what else the encoder has seen of each scan. A study that takes the table is audited by its flags."""
+    seen = encoder.seen_by_outputs
+    people = pd.DataFrame([source.subject.rpartition("/")[::2] for source in sources], columns=["study", "participant"])
+    sites = {site for site in {source.site for source in sources} if seen.has_site([site])}
+    labels = sorted(seen.labels, key=lambda name: (name not in encoder.about.get("targets", ()), name))
+    flagged = []
+    for source, reading, is_same in zip(sources, readings, seen.same_people(people), strict=True):
+        if isinstance(reading, Reading):
+            applies = {
+                SEEN_ID: is_same and not reading.seen,
+                SEEN_LABELS + listing(labels, 30): (is_same or reading.seen) and labels,
+                SEEN_SITE: source.site in sites and not reading.seen,
+            }
+            reading = replace(reading, notes=[*reading.notes, *filter(applies.get, applies)])
+        flagged.append(reading)
+    return flagged
 
 
 def load_encoder(folder: str | Path, trust_code: bool) -> Encoder:

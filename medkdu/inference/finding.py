@@ -12,7 +12,7 @@ from medkdu.data import channels, tables
 from medkdu.data.assemble import identify, read_whole_table
 from medkdu.data.listed_files import FileFinder, is_there, listed_path
 from medkdu.errors import InputError, listing
-from medkdu.inference.kept_columns import kept_cells, present_columns
+from medkdu.inference.kept_columns import kept_cells, present_columns, subjects_and_sites
 from medkdu.inference.sources import Source
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.data import Data
@@ -21,7 +21,10 @@ from medkdu.study.saved import TableModel
 
 
 def find_sources(
-    encoder: Encoder | TableModel, files: Sequence[str | Path], keep: Sequence[str] = (), columns: Sequence[str] = ()
+    encoder: Encoder | TableModel,
+    files: Sequence[str | Path],
+    keep: Sequence[str] = (),
+    columns: Sequence[str] = (),
 ) -> list[Source]:
     """Return a source for each scan, and for each row of a table that has none.
 
@@ -37,7 +40,10 @@ def find_sources(
         names = list(group)
         if are_tables:
             for name in names:
-                sources += _sources_of_table(encoder, listed_path(Path(), name), keep, columns)
+                for source in _sources_of_table(encoder, listed_path(Path(), name), keep, columns):
+                    subject, site, *rest = source.kept
+                    kept, cells = tuple(rest[: len(keep)]), tuple(rest[len(keep) :])
+                    sources.append(replace(source, kept=kept, cells=cells, subject=subject, site=site))
         elif columns:
             raise InputError(
                 f"{names[0]}: this is no table, and the model takes the column(s) {listing(columns)}. Give a table "
@@ -47,7 +53,7 @@ def find_sources(
             raise InputError(f"{names[0]}: this is no table, so it has no {listing(keep)} to keep. List it in a table.")
         else:
             sources += _sources_of_files(encoder.config, names)
-    return [replace(each, kept=each.kept[: len(keep)], cells=each.kept[len(keep) :]) for each in sources]
+    return sources
 
 
 def _sources_of_files(config: Config, names: Sequence[str]) -> list[Source]:
@@ -67,14 +73,16 @@ def _sources_of_files(config: Config, names: Sequence[str]) -> list[Source]:
 def _sources_of_table(
     encoder: Encoder | TableModel, table: Path, keep: Sequence[str], columns: Sequence[str]
 ) -> list[Source]:
-    """Each source's `kept` ends in the cells of `columns`."""
+    """Each source's `kept` has its subject and site, the cells of `keep`, and then those of `columns`."""
     cells = tables.read_cells(table)
     is_by_id = not isinstance(encoder, TableModel) and not _path_columns(encoder.config, table, cells)
     if is_by_id:
         cells = read_whole_table("data", _data_of(encoder.config, table, cells), table).cells
     kept = kept_cells(table, cells, keep, encoder.config)
     taken = cells[[tables.need_column(cells, name, table, "an input of the model") for name in columns]]
-    kept = pd.concat([kept, taken.set_axis(range(len(columns)), axis=1)], axis=1)
+    kept = pd.concat(
+        [subjects_and_sites(table, cells, encoder.config), kept, taken.set_axis(range(len(columns)), axis=1)], axis=1
+    )
     if isinstance(encoder, TableModel):
         if cells.empty:
             raise InputError(f"{table}: it has no rows. Give one for each person.")
@@ -157,8 +165,6 @@ def _found_by_id(encoder: Encoder, table: Path, cells: pd.DataFrame, kept: pd.Da
         name = f"{path}[{item}]" if item >= 0 else channels.shown(path)
         sources.append(Source(name, path, item, kept=tuple(row)))
 
-    if kept.columns.empty:
-        return sources + [Source("", table, fault=fault.text) for fault in cohort.faults]
     places = identify(table.absolute(), cells, data.columns, "data")["where"]
     kept_by_place = dict(zip(places, kept.to_numpy(), strict=True))
     fault_by_place = {place: fault.text for fault in cohort.faults for place in fault.rows}

@@ -1,6 +1,7 @@
 """The columns that `--keep` carries from a table of scans into the output."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -49,6 +50,15 @@ def kept_cells(table: Path, cells: pd.DataFrame, names: Sequence[str], config: C
         else:
             kept[name] = cells[need_column(cells, name, table, "--keep")]
     return pd.DataFrame(kept, index=cells.index, dtype=object)
+
+
+def subjects_and_sites(table: Path, cells: pd.DataFrame, config: Config) -> pd.DataFrame:
+    """Return those two columns, each empty if the table does not give it."""
+    found = pd.DataFrame("", cells.index, ["its subject", "its site"], dtype=object)
+    for role in ("subject", "site"):
+        with suppress(InputError):
+            found[f"its {role}"] = kept_cells(table, cells, [role], config)[role]
+    return found
 
 
 def present_columns(cells: pd.DataFrame, columns: Columns) -> Columns:

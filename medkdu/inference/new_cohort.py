@@ -14,26 +14,24 @@ from medkdu.data.cohort import Cohort
 from medkdu.data.scans import Scans
 from medkdu.data.seen import NO_SITE
 from medkdu.data.spelling import header_key
-from medkdu.errors import InputError, listing, refuse_rows
+from medkdu.errors import InputError, listing, refuse_rows, with_private
 from medkdu.evaluation.model_ids import REGIONS
 from medkdu.evaluation.scores import without_a_model
 from medkdu.evaluation.targets import Target
-from medkdu.inference.sources import flag_summary
-from medkdu.inference.table_inputs import given_columns, measured_columns, table_inputs
+from medkdu.inference.table_inputs import feature_columns, given_columns, measured_columns, table_inputs
 from medkdu.priors.atlas import measure_regions
 from medkdu.recipe.loading import flatten, load_recipe
 from medkdu.recipe.schema import Config
 from medkdu.study.checks import leaks
 from medkdu.study.checks.appearance import check_familiar
 from medkdu.study.checks.ledger import Ledger, cohort_warnings, require_no_bad_rows, without_bad_rows
-from medkdu.study.checks.scorable import check_target
+from medkdu.study.checks.scorable import check_targets
 from medkdu.study.checks.seen import check_image_kind, check_unseen, seen_sites, unknown_sites
 from medkdu.study.columns import control_mask, rows_as_scans, with_features_table
 from medkdu.study.covariates import read_covariates
 from medkdu.study.head_size import with_head_size
 from medkdu.study.listed_targets import column_that_lists
 from medkdu.study.plan import LabelledScans
-from medkdu.study.predictor import COLUMNS
 from medkdu.study.saved import ATLAS, Model, SavedModel
 from medkdu.study.splits import Design, external_design
 from medkdu.study.targets import read_fitted_target
@@ -149,10 +147,21 @@ def _attempt(model: Model, config: Config, cohort: Cohort, problems: Ledger) -> 
 
 def _scans(model: Model, config: Config, cohort: Cohort) -> Scans:
     if config.traits.has_images:
-        return prepare(cohort, model.modality, config)
-    encodings = [each for name, each in model.predictor.encodings.items() if name.startswith(COLUMNS)]
-    names = list(encodings[0].levels) if encodings else []
-    return rows_as_scans(cohort, cohort.attributes(names, "an input of the model"), config)
+        scans = prepare(cohort, model.modality, config)
+        if isinstance(model, SavedModel):
+            _refuse_unusable(model, scans)
+        return scans
+    return rows_as_scans(cohort, cohort.attributes(feature_columns(model), "an input of the model"), config)
+
+
+def _refuse_unusable(model: SavedModel, scans: Scans) -> None:
+    """Refuse the scans that `predict` would not answer for."""
+    problems = []
+    for row, (where, (path, _)) in enumerate(zip(scans.cohort.samples["where"], scans.cohort.sources(), strict=True)):
+        cause = model.misnamed(path) or model.unusable(scans[row], scans.facts[row])
+        if cause:
+            problems.append(([where], f"{where}: {cause}"))
+    refuse_rows("Unusable scans", problems)
 
 
 def _inputs(model: Model, config: Config, scans: Scans, warnings: list[str]) -> dict[str, np.ndarray]:
@@ -166,7 +175,10 @@ def _inputs(model: Model, config: Config, scans: Scans, warnings: list[str]) -> 
         table = table_inputs(model, cells)
         faults = zip(cohort.samples["where"], table.faults, strict=True)
         refuse_rows("Bad values", (([where], f"{where}: {fault}") for where, fault in faults if fault))
-        warnings += flag_summary(zip(cohort.ids.tolist(), table.notes, strict=True)).values()
+        noted = [f"{name} ({notes[0]})" for name, notes in zip(cohort.ids, table.notes, strict=True) if notes]
+        if noted:
+            text = f"{len(noted)} row(s) have values outside the training range, or gaps that take the training mean."
+            warnings.append(with_private(text, listing(noted, 3)))
         inputs = table.inputs
     if isinstance(model, SavedModel) and model.has_regions:
         inputs[str(REGIONS)] = model.regional_volumes(measure_regions(config, cohort, model.folder / ATLAS))
@@ -211,11 +223,12 @@ def _scorable_targets(
             target = _on_controls(target, model.about["age_controls"], cohort, warnings)
         scored = target.scored(design.tested)
         if scored.known.any() and without_a_model(target.metrics[0], scored, design.units(cohort)).sites:
-            warnings += check_target(target, cohort, design)
             targets.append(target)
         else:
             left_out.append(f'"{name}" does not vary within any site.')
     if not targets:
         raise InputError(f"{cohort.source}: no target can be scored. {' '.join(left_out)} Add its labels.")
-    warnings += [f"{reason} So that target is not scored." for reason in left_out]
+    warnings += check_targets(targets, cohort, design)
+    if left_out:
+        warnings.append(f"{len(left_out)} target(s) are not scored. {' '.join(left_out)}")
     return targets

@@ -1,13 +1,14 @@
 """Scores new scans from model/ alone, or from all the seeds of a sweep."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit, log_expit, logsumexp
 
-from medkdu.errors import InputError, listing
-from medkdu.evaluation import log_odds
+from medkdu.errors import InputError
 from medkdu.evaluation.failures import saturated
 from medkdu.evaluation.harmonise import FEWEST_SCANS, Harmoniser
 from medkdu.files import require_new
@@ -15,13 +16,16 @@ from medkdu.inference import card
 from medkdu.inference.finding import find_sources
 from medkdu.inference.kept_columns import kept_names
 from medkdu.inference.output import Output, ScanTable, require_usable
-from medkdu.inference.reading import read_for, stacked_inputs
-from medkdu.inference.sources import Reading, usable
+from medkdu.inference.reading import Readings, read_for, stacked_inputs
+from medkdu.inference.sources import Reading, Source, usable
 from medkdu.inference.table_inputs import given_columns
 from medkdu.reports.findings import headline_alerts
 from medkdu.study.predictor import ENCODER
 from medkdu.study.saved import Model, SavedModel, load_model
 from medkdu.study.sweeps import listed_runs
+
+# A new scanner can shift a value out of its possible range, but not by this many widths of that range.
+_MOST_RANGES = 2
 
 
 def predict(
@@ -35,6 +39,8 @@ def predict(
     trust_code: bool = False,
 ) -> Output:
     """Return a row for each scan: its path, the kept columns, a prediction of each target, and its flags.
+
+    Where the run showed that a target's probabilities are off, its column is `TARGET_score`, and holds log odds.
 
     Args:
         folder: A finished run, its model/ folder, or a sweep over seeds, whose predictions are averaged.
@@ -54,24 +60,23 @@ def predict(
             f"{model.folder}: no score says what --adapt does to it. Train with eval.harmonise and eval.adapt. "
             "Only a model on an encoder's features alone can adapt, and with no covariate removed or kept."
         )
-    kept = kept_names(keep, output_columns=["path", *model.targets, "flag"])
+    scores = {target for member in members for target in card.scores_only(member.about, adapt)}
+    headers = {target: card.score_name(target) if target in scores else target for target in model.targets}
+    kept = kept_names(keep, output_columns=["path", *model.targets, *headers.values(), "flag"])
     sources = find_sources(model, files, kept, given_columns(model))
-    readings_by_member = read_for(members, sources)
-    readings = readings_by_member[0]
-    require_usable(readings, skip_bad)
+    readings_by_member = _usable_for_all(read_for(members, sources))
+    if not usable(readings_by_member[0]):
+        require_usable(readings_by_member[0], skip_bad)
 
     predictions = _mean_predictions(members, readings_by_member, adapt)
-    columns = {target: _column(model.classes(target), values) for target, values in predictions.items()}
+    readings, possible = _judged(model, sources, readings_by_member[0], predictions)
+    require_usable(readings, skip_bad)
+    columns = {
+        headers[target]: _column(model.classes(target), values[possible], is_score=target in scores)
+        for target, values in predictions.items()
+    }
     table = ScanTable(sources, readings, kept, pd.DataFrame(columns), adapted=adapt)
-
-    scored = [source.name for source, reading in zip(sources, readings, strict=True) if isinstance(reading, Reading)]
-    notes = [
-        *_estimates(model, adapt),
-        *_ensemble_notes(members),
-        *table.flag_notes(),
-        *_implausible(model, predictions, np.array(scored)),
-    ]
-    return table.output(notes, out)
+    return table.output([*_estimates(model, adapt, scores), *_ensemble_notes(members), *table.flag_notes()], out)
 
 
 def _load_members(folder: Path, trust_code: bool) -> list[Model]:
@@ -96,18 +101,32 @@ def _preparation(model: Model) -> tuple[object, ...]:
     return model.config.image, data.orientation, data.voxel_mm, data.volumes, model.predictor.columns
 
 
+def _usable_for_all(readings_by_member: Sequence[Readings]) -> list[Readings]:
+    """A scan that one member cannot answer for is unusable for all."""
+    errors = {row: x for readings in readings_by_member for row, x in enumerate(readings) if isinstance(x, InputError)}
+    return [[errors.get(row, reading) for row, reading in enumerate(readings)] for readings in readings_by_member]
+
+
 def _mean_predictions(
-    members: Sequence[Model], readings_by_member: Sequence[Sequence[Reading | InputError]], adapt: bool
+    members: Sequence[Model], readings_by_member: Sequence[Readings], adapt: bool
 ) -> dict[str, np.ndarray]:
-    """Return each target's values or probabilities for the usable scans, averaged over the members."""
+    """Return for the usable scans each target's mean value, or the log odds of each class's mean probability."""
     by_target: dict[str, list[np.ndarray]] = {target: [] for target in members[0].targets}
     for member, readings in zip(members, readings_by_member, strict=True):
         inputs = stacked_inputs(usable(readings))
         if adapt and isinstance(member, SavedModel):
             inputs[ENCODER] = _adapted(member, inputs[ENCODER])
         for target, predictions in by_target.items():
-            predictions.append(member.predictor.predict(target, inputs))
-    return {target: np.mean(predictions, axis=0) for target, predictions in by_target.items()}
+            predictions.append(member.predictor.decide(target, inputs))
+    return {
+        target: _mean_log_odds(np.array(own)) if members[0].classes(target) else np.mean(own, axis=0)
+        for target, own in by_target.items()
+    }
+
+
+def _mean_log_odds(log_odds: np.ndarray) -> np.ndarray:
+    """In logarithms throughout, since probabilities that round to 1 would lose their order."""
+    return logsumexp(log_expit(log_odds), axis=0) - logsumexp(log_expit(-log_odds), axis=0)
 
 
 def _adapted(model: SavedModel, features: np.ndarray) -> np.ndarray:
@@ -119,20 +138,19 @@ def _adapted(model: SavedModel, features: np.ndarray) -> np.ndarray:
     return harmonise(features, one_site)
 
 
-def _column(classes: list[str], predicted: np.ndarray) -> list[str] | list[float]:
-    """Return the likeliest of many classes, the probability of the second of two, or the value."""
+def _column(classes: list[str], predicted: np.ndarray, is_score: bool) -> list[str] | list[float]:
+    """Return the likeliest of many classes, the probability or log odds of the second of two, or the value."""
     if len(classes) > 2:
         return [classes[index] for index in predicted.argmax(1)]
     if classes:
-        return predicted[:, 1].tolist()
+        return (predicted[:, 1] if is_score else expit(predicted[:, 1])).tolist()
     return predicted.tolist()
 
 
-def _estimates(model: Model, adapt: bool) -> Iterator[str]:
+def _estimates(model: Model, adapt: bool, scores: set[str]) -> Iterator[str]:
     """Say how well the model is expected to do, with or without adapting."""
-    if adapt:
-        return card.estimates(model.about | {"estimated_by": model.about["adapted_by"]})
-    return card.estimates(model.about)
+    estimated_by = model.about["adapted_by" if adapt else "estimated_by"]
+    return card.estimates(model.about | {"estimated_by": estimated_by, "uncalibrated": scores})
 
 
 def _ensemble_notes(members: Sequence[Model]) -> Iterator[str]:
@@ -147,17 +165,37 @@ def _ensemble_notes(members: Sequence[Model]) -> Iterator[str]:
                 yield f"Warning: {member.folder}: {text}"
 
 
-def _implausible(model: Model, predictions: dict[str, np.ndarray], names: np.ndarray) -> Iterator[str]:
-    """Warn of values that the target cannot have, and of probabilities that are all but certain."""
+def _judged(
+    model: Model, sources: Sequence[Source], readings: Readings, predictions: dict[str, np.ndarray]
+) -> tuple[Readings, np.ndarray]:
+    """Flag the scans whose predictions are implausible, and put an error in the place of one whose is absurd.
+
+    Return the readings, and a mask of the predictions that are left.
+    """
+    judged = list(readings)
+    rows = [row for row, reading in enumerate(readings) if isinstance(reading, Reading)]
+    flags: list[list[str]] = [[] for _ in rows]
+    possible = np.ones(len(rows), bool)
     for target, values in predictions.items():
         if model.classes(target):
-            implausible = saturated(log_odds.from_probabilities(values))
-            reason = "saturated"
+            absurd = np.isnan(values).any(1)
+            implausible, flag = saturated(values), f"{target} is saturated"
         else:
             # A model from the first release records no range.
             low, high = model.about.get("ranges", {}).get(target, (-np.inf, np.inf))
-            implausible = (values < low) | (values > high)
-            reason = f"outside the possible range of {low:.3g} to {high:.3g}"
-        if implausible.any():
-            scans = listing(names[implausible], 3)
-            yield f'Warning: {implausible.sum()} prediction(s) of "{target}" are {reason} ({scans}).'
+            beyond = np.maximum(low - values, values - high)
+            absurd = ~(beyond <= _MOST_RANGES * (high - low))
+            implausible, flag = beyond > 0, f"{target} is outside its possible range of {low:.3g} to {high:.3g}"
+        for position in np.flatnonzero(implausible):
+            flags[position].append(flag)
+        for position in np.flatnonzero(absurd):
+            judged[rows[position]] = InputError(
+                f'{sources[rows[position]].name}: the model gives it an impossible "{target}", so it is not what the '
+                "model was trained on. Check its modality, processing and units."
+            )
+        possible &= ~absurd
+    for row, own in zip(rows, flags, strict=True):
+        reading = judged[row]
+        if isinstance(reading, Reading):
+            judged[row] = replace(reading, notes=[*reading.notes, *own])
+    return judged, possible

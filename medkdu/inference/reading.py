@@ -21,10 +21,21 @@ def read_for(models: Sequence[Model], sources: Sequence[Source]) -> list[Reading
         of_images = encode_all(encoders, prepare_each(encoders[0], sources), len(sources))
     else:
         of_images = [[Reading(np.empty(0), 0.0, False, []) for _ in sources] for _ in models]
-    return [with_table_inputs(model, sources, readings) for model, readings in zip(models, of_images, strict=True)]
+    return [for_probes(model, sources, readings) for model, readings in zip(models, of_images, strict=True)]
 
 
-def with_table_inputs(model: Model, sources: Sequence[Source], readings: Readings) -> Readings:
+def for_probes(model: Model, sources: Sequence[Source], readings: Readings) -> Readings:
+    """Add the inputs that a table gives, and put an error in the place of a scan that the model cannot answer for."""
+    readings = list(readings)
+    for row, (source, reading) in enumerate(zip(sources, readings, strict=True)):
+        if isinstance(model, SavedModel) and isinstance(reading, Reading):
+            cause = model.misnamed(source.path) or reading.unusable
+            if cause:
+                readings[row] = InputError(f"{source.name}: {cause}")
+    return _with_table_inputs(model, sources, readings)
+
+
+def _with_table_inputs(model: Model, sources: Sequence[Source], readings: Readings) -> Readings:
     rows = [row for row, reading in enumerate(readings) if isinstance(reading, Reading)]
     usable = [reading for reading in readings if isinstance(reading, Reading)]
     if not model.predictor.encodings or not rows:
@@ -40,7 +51,8 @@ def with_table_inputs(model: Model, sources: Sequence[Source], readings: Reading
             completed[row] = InputError(f"{sources[row].name}: {table.faults[position]}")
         else:
             inputs = reading.inputs | {name: values[position] for name, values in table.inputs.items()}
-            completed[row] = replace(reading, inputs=inputs, notes=[*reading.notes, *table.notes[position]])
+            notes = [*reading.notes, *table.notes[position]]
+            completed[row] = replace(reading, inputs=inputs, notes=notes, seen=reading.seen or table.seen[position])
     return completed
 
 

@@ -12,6 +12,7 @@ from medkdu.data.channels import Files
 from medkdu.data.facts import unfamiliar
 from medkdu.data.modality import Prepared
 from medkdu.data.reading import read_each
+from medkdu.data.seen import SEEN
 from medkdu.errors import InputError, Problem, ProblemsError, listing
 from medkdu.evaluation.model_ids import REGIONS
 from medkdu.recipe.sections.training import Train
@@ -19,7 +20,6 @@ from medkdu.study.encoder import Encoder
 from medkdu.training.hardware import choose_hardware
 
 UNLIKE = "unlike the training scans"
-SEEN = "a training scan"
 ADAPTED = "adapted to its site"
 
 _VALUES_IN_A_BATCH = 2**22
@@ -37,6 +37,7 @@ class Source:
         fault: Why there is no scan to read, as for a row with an empty path.
         kept: The cells of its row that go into the output.
         cells: Those that the model takes.
+        subject, site: Whose it is, where its table says.
     """
 
     name: str
@@ -45,6 +46,8 @@ class Source:
     fault: str = ""
     kept: tuple[str, ...] = ()
     cells: tuple[str, ...] = ()
+    subject: str = ""
+    site: str = ""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Reading:
     Attributes:
         notes: The warnings from reading and preparing it.
         inputs: What a saved model's probes take.
+        unusable: Why those cannot answer for it, or "".
     """
 
     features: np.ndarray
@@ -62,11 +66,12 @@ class Reading:
     notes: list[str]
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
     tiv_ml: float | None = None
+    unusable: str = ""
 
     def flags(self, adapted: bool = False) -> list[str]:
         """Return what must be said beside any result for this scan: a prediction, a map or its features."""
         flags = []
-        if self.strangeness > 1 or np.isnan(self.strangeness):
+        if self.unusable or self.strangeness > 1 or np.isnan(self.strangeness):
             flags.append(UNLIKE)
         if self.seen:
             flags.append(SEEN)
@@ -142,11 +147,13 @@ def _encode(encoder: Encoder, scans: Sequence[Prepared], device: torch.device) -
     if scans[0].regions is not None:
         inputs[str(REGIONS)] = np.array([scan.regions for scan in scans])
     strangeness = encoder.strangeness(images, features).tolist()
+    seen = encoder.has_seen(scans).tolist()
     readings = []
     for row, scan in enumerate(scans):
         notes = [*unfamiliar(scan.facts, encoder.appearance), *scan.notes]
         own = {name: values[row] for name, values in inputs.items()}
-        readings.append(Reading(features[row], strangeness[row], encoder.has_seen(scan), notes, own, scan.facts.tiv_ml))
+        unusable = "" if seen[row] else encoder.unusable(images[row], scan.facts)
+        readings.append(Reading(features[row], strangeness[row], seen[row], notes, own, scan.facts.tiv_ml, unusable))
     return readings
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from medkdu.errors import by_kind, listing
+from medkdu.errors import by_kind, listing, with_private
 from medkdu.evaluation.model_ids import ModelId
 from medkdu.evaluation.records import Results
 from medkdu.evaluation.scores import SCORING, Predictions
@@ -15,7 +15,7 @@ from medkdu.files import atomic_folder, require_new, write_json
 from medkdu.inference.new_cohort import NewCohort, read_new_cohort
 from medkdu.recipe.sections.training import Train
 from medkdu.reports import findings
-from medkdu.reports.writing import write_all
+from medkdu.reports.writing import write_all, write_check_page
 from medkdu.study import qc
 from medkdu.study.alerts import prediction_alerts
 from medkdu.study.cohort_facts import write_cohorts
@@ -53,6 +53,7 @@ def validate(folder: Path, table: Path, out: Path, overrides: Mapping[str, Any],
         write_json(scratch / "results.json", results)
         write_cohorts(scratch, new)
         content = content_of(RunFolder(scratch), results, held_out_of(new, predictions))
+        write_check_page(content, scratch)
         write_all(replace(content, title=out.name), scratch)
     return results
 
@@ -103,5 +104,5 @@ def _cautions(model: SavedModel, new: NewCohort, features: np.ndarray) -> Iterat
         strangeness.append(model.strangeness(new.scans.plain(rows), features[rows]))
     unlike = ~(np.concatenate(strangeness) <= 1)
     if unlike.any():
-        names = listing(new.cohort.ids[unlike])
-        yield f"{unlike.sum()} of {len(unlike)} scan(s) are unlike the training scans: {names}."
+        text = f"{unlike.sum()} of {len(unlike)} scan(s) are unlike the training scans."
+        yield with_private(text, listing(new.cohort.ids[unlike]))

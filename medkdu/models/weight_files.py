@@ -1,6 +1,7 @@
-"""A single file of weights: a state dict, a training checkpoint, or the encoder.safetensors of `medkdu export`."""
+"""A single file of weights: a state dict, a training checkpoint, or an encoder that medkdu wrote."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from medkdu import plugins
 from medkdu.errors import InputError
+from medkdu.files import read_tensors
 from medkdu.models.foreign import unwrapped
 from medkdu.models.origins import as_overrides, check_architecture, recognise
 from medkdu.models.tensors import load_tensors
@@ -19,20 +21,21 @@ from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.image import Image
 from medkdu.recipe.sections.training import Model
 
-_METADATA_KEY = "medkdu_encoder"
+# Under this key an export describes itself. In a run, the description is in the header that all its files have.
+METADATA_KEY = "medkdu_encoder"
 _ARCHITECTURE_KEYS = ("encoder", "options", "stem")
 # A network that pools globally takes other sides than it was trained on. One that does not has tensors that say so.
 _FREE_IMAGE_KEYS = ("shape", "resize")
 
 
-def describe_encoder(config: Config, vae: dict[str, Any] | None = None) -> dict[str, str]:
-    """Return the safetensors metadata by which an exported file says what it is, in the terms of model.json."""
-    description = {
+def describe_encoder(config: Config, vae: dict[str, Any] | None, seen: str) -> dict[str, Any]:
+    """Return what a file of weights says of itself, in the terms of model.json. `seen` is whom they have seen."""
+    return {
         "encoder": config.model.model_dump(mode="json", include={*_ARCHITECTURE_KEYS, "head_layer"}),
         "preprocessing": config.image.model_dump(mode="json"),
         "vae": vae,
+        "seen": seen,
     }
-    return {_METADATA_KEY: json.dumps(description)}
 
 
 class WeightsFile:
@@ -43,7 +46,7 @@ class WeightsFile:
         self.is_safetensors |= path.suffix.lower() == ".safetensors"
 
     def recipe_defaults(self) -> dict[str, Any]:
-        described = self._description()
+        described = self.trained_with()
         if described is None:
             return recognise(self._read(shapes_only=True)).settings
         model, image = described
@@ -56,7 +59,7 @@ class WeightsFile:
     def load(self, encoder: nn.Module, config: Config) -> None:
         state = self._read(shapes_only=False)
         network = unwrapped(encoder)
-        if described := self._description():
+        if described := self.trained_with():
             self._check_description(*described, config)
             remedy = "Unset model.options and image.shape, and the file's own are taken."
         else:
@@ -88,25 +91,45 @@ class WeightsFile:
         except SafetensorError as error:
             raise InputError(f"{self.path}: not a whole safetensors file ({error}). Copy it again.") from error
 
-    def _description(self) -> tuple[Model, Image] | None:
-        """Return the network and preprocessing of a file that medkdu wrote, from itself or the model.json beside it."""
+    @cached_property
+    def description(self) -> dict[str, Any] | None:
+        """What a file that medkdu wrote says of itself, or else the model.json beside it does."""
         if not self.is_safetensors:
             return None
         with self._safetensors() as file:
-            text = (file.metadata() or {}).get(_METADATA_KEY)
+            metadata = file.metadata() or {}
+        header = read_tensors(self.path, mapped=True)[1] if "medkdu" in metadata else {}
+        if "state" in header:
+            raise InputError(
+                f"{self.path}: this is the checkpoint of a training, which does not record whom it has seen. Give the "
+                "fit's encoder.safetensors, or finish the training by running its command again."
+            )
+        if "encoder" in header:
+            return header
+        text = metadata.get(METADATA_KEY)
         beside = self.path.with_name("model.json")
         if text is None and self.path.name == "encoder.safetensors" and beside.is_file():
             text = beside.read_bytes()
-        if text is None:
+        try:
+            return None if text is None else dict(json.loads(text))
+        except (ValueError, TypeError) as error:
+            raise self._damaged(error) from error
+
+    def _damaged(self, error: Exception) -> InputError:
+        return InputError(f"{self.path}: its description is damaged ({error!r}). Export it again.")
+
+    def trained_with(self) -> tuple[Model, Image] | None:
+        """Return the network and preprocessing of a file that medkdu wrote."""
+        about = self.description
+        if about is None:
             return None
         try:
-            about = json.loads(text)
             model = {
                 key: value for key, value in about["encoder"].items() if key in (*_ARCHITECTURE_KEYS, "head_layer")
             }
             image = {key: value for key, value in about["preprocessing"].items() if key != "version"}
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(f"{self.path}: its description is damaged ({error!r}). Export it again.") from error
+            raise self._damaged(error) from error
         if about.get("vae"):
             raise InputError(f"{self.path}: it holds a VAE, which is no model.encoder. Give other model.weights.")
         return validate(Model, model, str(self.path)), validate(Image, image, str(self.path))

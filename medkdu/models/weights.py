@@ -14,17 +14,17 @@ from medkdu.seeds import seeded
 
 def recipe_defaults(weights: str) -> dict[str, Any]:
     """Return the dotted recipe keys that the weights imply. Only names, shapes and settings are read."""
-    return _open(weights).recipe_defaults()
+    return open_weights(weights).recipe_defaults()
 
 
 def load_foreign(encoder: nn.Module, config: Config) -> None:
     """Load `config.model.weights` into the bare encoder, or raise an InputError that says what to set."""
     assert config.model.weights is not None
     with seeded("weights"):  # a network that is built for comparison draws nothing from the caller's generator
-        _open(config.model.weights).load(encoder, config)
+        open_weights(config.model.weights).load(encoder, config)
 
 
-def _open(weights: str) -> WeightsFile | HubModel:
+def open_weights(weights: str) -> WeightsFile | HubModel:
     path = Path(weights).expanduser()
     if path.is_file():
         is_of_a_hub_model = path.name == "model.safetensors" and path.with_name("config.json").is_file()

@@ -27,7 +27,7 @@ class Prior:
     """Made before any training, so the constructor is where bad input is refused."""
 
     # What prior.standardise defaults to.
-    standardise: ClassVar[bool] = False
+    standardise: bool = False
     # True if it is fitted by the shared loop, in which every process of a run takes part.
     trained: ClassVar[bool] = False
     # The columns of its training log that the report draws.
@@ -45,6 +45,10 @@ class Prior:
     def seen(self, train: Cohort) -> Seen:
         """What an outside model behind the prior of `train` is known to have seen."""
         return Seen()
+
+    def flags(self, cohort: Cohort) -> pd.Series | None:
+        """The flags that `medkdu features` wrote beside its values, for each sample."""
+        return None
 
     def lacks(self, cohort: Cohort) -> str | None:
         """Why some of these samples have no prior, if any have none."""

@@ -29,8 +29,6 @@ class ColumnsPrior(Prior):
                     raise InputError(f"{where} is empty. Fill it in, or take it out of {self.key}.")
                 if not _coded_alike(self.given(cohorts[0])[name], column):
                     raise InputError(f"{where} is coded unlike that of {cohorts[0].source}. Code both one way.")
-                if column.isna().any():
-                    self.warnings.append(f"{where} lacks {column.isna().sum()} value(s). The mean was used.")
 
     def names(self, cohort: Cohort) -> list[str]:
         """A name with a * stands for every column that it matches."""

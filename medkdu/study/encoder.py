@@ -1,7 +1,7 @@
 """Opens a stored encoder, and takes a file through it exactly as in training."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from medkdu import plugins
-from medkdu.data.cache import image_digest
 from medkdu.data.channels import Files, each_file
-from medkdu.data.facts import Appearance
+from medkdu.data.facts import Appearance, Facts, unfamiliar
 from medkdu.data.modality import Modality, Prepared
 from medkdu.data.preprocessing import ANATOMY_VERSION, Scan
 from medkdu.data.scans import as_float, model_input, pooled
-from medkdu.data.seen import SeenCohort, SeenHashes, short_digests
+from medkdu.data.seen import SeenCohort, SeenHashes
 from medkdu.errors import InputError, listing
 from medkdu.evaluation.outliers import unlikeness
 from medkdu.files import read_json, read_tensors
@@ -26,6 +25,8 @@ from medkdu.images.modalities import modality_named
 from medkdu.models.foreign import is_foreign
 from medkdu.recipe.documents import validate
 from medkdu.recipe.schema import Config
+from medkdu.study.history import history_of_model
+from medkdu.study.input_bounds import out_of_bounds, suffixes_of
 from medkdu.study.networks import empty_network
 from medkdu.training.checkpoints import load_weights
 
@@ -127,11 +128,8 @@ class Encoder:
 
     @cached_property
     def seen(self) -> SeenHashes:
-        path = self.folder / "seen.safetensors"
-        if path.exists():
-            return SeenHashes.from_stored(*read_tensors(path))
         if "start" in self.about:
-            raise InputError(f"{path}: not found, so the leak audit cannot be made. Copy the whole model/ folder.")
+            return history_of_model(self.folder)
         # The first release recorded only the images' hashes, and the names of the probes' sites.
         cohort = SeenCohort.of_names("encoder", (), self.about["sites"])
         cohort = replace(cohort, images=self.reference["seen"], lacks_people=True, lacks_sites=True)
@@ -171,19 +169,45 @@ class Encoder:
         images = torch.from_numpy(np.stack([scan.image for scan in prepared]))
         return model_input(as_float(images), self.config.image)
 
-    def has_seen(self, prepared: Prepared) -> bool:
-        return bool(np.isin(short_digests([image_digest(prepared.image)]), self.reference["seen"])[0])
+    @cached_property
+    def seen_by_outputs(self) -> SeenHashes:
+        """Whom all that it gives for a scan has been shaped by. Probes leave an encoder's features as they are."""
+        return self.seen.by_the_encoder()
+
+    def has_seen(self, scans: Sequence[Prepared]) -> np.ndarray:
+        return self.seen_by_outputs.copies_among([scan.image for scan in scans])
 
     def strangeness(self, images: Tensor, features: np.ndarray) -> np.ndarray:
         """Above 1, a scan's picture or features lie further out than the training scans' do."""
         known = self.reference
-        colours = self.config.colours
-        typical = pooled(torch.tensor(known["template"])[None, :colours], COARSE)[0]
-        distances = (
-            unlikeness(pooled(images[:, :colours], COARSE), typical),
-            feature_distance(features, known["mean"], known["spread"]),
-        )
+        distances = (self._unlikeness(images), feature_distance(features, known["mean"], known["spread"]))
         return (np.column_stack(distances) / known["limits"]).max(1)
+
+    def _unlikeness(self, images: Tensor) -> np.ndarray:
+        colours = self.config.colours
+        typical = pooled(torch.tensor(self.reference["template"])[None, :colours], COARSE)[0]
+        return unlikeness(pooled(images[:, :colours], COARSE), typical)
+
+    def unusable(self, image: Tensor, facts: Facts) -> str:
+        """Return why no prediction can be made of one of `inputs`, or ""."""
+        steps = self.config.image
+        # Only what the preprocessing leaves as it is. A scan just outside the template's space may still do.
+        is_odd = self._unlikeness(image[None])[0] > self.reference["limits"][0]
+        is_misplaced = facts.in_template is False and not steps.is_registered and is_odd
+        lasting = Facts(
+            has_skull=None if steps.brain_mask or steps.tissues else facts.has_skull,
+            in_template=False if is_misplaced else None,
+        )
+        for flag in unfamiliar(lasting, self.appearance):
+            return f"{flag}. Process it as they were."
+        return out_of_bounds(image.numpy(), self.reference, self.config)
+
+    def misnamed(self, path: Files) -> str:
+        """Return a sentence if a file's name shows another modality than the training scans' did, or ""."""
+        trained_on, own = self.about.get("suffixes", []), suffixes_of(each_file(path)[:1])
+        if trained_on and own and own[0] not in trained_on:
+            return f"it is named as a {own[0]} scan, and the training scans were {listing(trained_on)}. Give those."
+        return ""
 
 
 def _require_same_features(folder: Path, config: Config, network: nn.Module, reference: dict[str, np.ndarray]) -> None:

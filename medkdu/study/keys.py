@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from medkdu.data.cache import cache_key, digest
 from medkdu.data.scans import Scans
 from medkdu.evaluation.model_ids import INITIAL, RANDOM
+from medkdu.evaluation.scores import SCORING
 from medkdu.plugins import code_digest
 from medkdu.priors.base import training_inputs
 from medkdu.priors.refine import nuisance
@@ -148,6 +149,7 @@ def _fine_tuning_inputs(plan: Plan) -> dict[str, Any]:
         "labels": digest(*labels, [(target.classes, target.metrics) for target in plan.targets]),
         "folds": [plan.design.protocol, digest(plan.folds), _people(plan.scans)],
         "seed": config.seed,
+        "scoring": SCORING,  # it starts from the probes
         "augment": _augmentation(config),
         "freeze": config.model.freeze,
         "train": config.train.model_dump(exclude=FREE_TRAIN, exclude_defaults=True),

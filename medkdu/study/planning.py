@@ -1,6 +1,5 @@
 """Reads and checks everything before any training, and reports all that is wrong at once."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,8 +11,7 @@ from medkdu.data.cohort import Cohort
 from medkdu.data.modality import Modality
 from medkdu.data.scans import Scans
 from medkdu.data.seen import SeenHashes
-from medkdu.data.spelling import header_key
-from medkdu.errors import InputError, listing
+from medkdu.errors import InputError, listing, with_private
 from medkdu.evaluation.targets import Target
 from medkdu.images.modalities import modality_named
 from medkdu.methods import Method, method_of
@@ -30,8 +28,17 @@ from medkdu.study.checks.evaluation import check_evaluation
 from medkdu.study.checks.ledger import Ledger, cohort_warnings, refusal, require_no_bad_rows, without_bad_rows
 from medkdu.study.checks.priors import audit_prior, check_removed
 from medkdu.study.checks.recipe import check_recipe
-from medkdu.study.checks.scorable import check_target
-from medkdu.study.checks.seen import check_image_kind, check_unseen, seen_sites, seen_targets, unknown_sites
+from medkdu.study.checks.scorable import check_targets
+from medkdu.study.checks.seen import (
+    check_flags,
+    check_image_kind,
+    check_unseen,
+    flags_of_columns,
+    require_allowed,
+    seen_sites,
+    seen_targets,
+    unknown_sites,
+)
 from medkdu.study.columns import (
     StudyColumns,
     describe_features,
@@ -217,16 +224,14 @@ def _read_labels(config: Config, draft: _Draft, is_scored: bool) -> None:
         check_together(config, cohort, draft.targets)
     with noting("Covariates"):
         draft.covariates = read_covariates(config, cohort, draft.warnings)
-        draft.warnings += _constant_demographics(config, draft.covariates, draft.targets)
     with noting("Features"):
         draft.columns = read_columns(config, cohort, draft.targets, draft.covariates)
         draft.warnings += describe_features(draft.columns.features)
         if config.eval.brain_age:
             draft.columns, draft.targets = on_controls_alone(draft.columns, draft.targets)
-    for target in draft.targets:
-        if design:
-            with noting("Design"):
-                draft.warnings += check_target(target, cohort, design)
+    if design:
+        with noting("Design"):
+            draft.warnings += check_targets(draft.targets, cohort, design)
     if design and len(draft.cohorts) > 1:
         with noting("Leaks from pretraining"):
             shared_sites, warnings = leaks.check_separate(
@@ -234,15 +239,6 @@ def _read_labels(config: Config, draft: _Draft, is_scored: bool) -> None:
             )
             draft.shared_sites.update(shared_sites)
             draft.warnings += warnings
-
-
-def _constant_demographics(config: Config, covariates: pd.DataFrame, targets: list[Target]) -> Iterator[str]:
-    for target in targets:
-        if not config.traits.benchmark and all(header_key(name) == header_key(target.name) for name in covariates):
-            yield (
-                f'There is no covariate beside "{target.name}", so its demographics baseline is a constant. '
-                "Name some with eval.covariates."
-            )
 
 
 def _announce_problems(setup: _Setup, draft: _Draft) -> None:
@@ -293,7 +289,11 @@ def _read_scans(setup: _Setup, draft: _Draft) -> None:
             trained_on = draft.scans[-1].cohort if config.train.epochs else draft.scans[0].cohort
             draft.warnings += check_image_kind(setup.start.image_kind, who, trained_on, bool(config.train.epochs))
         with noting("Leaks from pretraining"):
-            _audit_encoder(config, setup.start.seen, who, draft)
+            scans = draft.scans[0]
+            if setup.start.image not in (None, config.image) and len(setup.start.seen.images) and draft.targets:
+                # Images are recognised only on the grid that they were recorded on.
+                scans = prepare(scans.cohort, setup.modality, config.model_copy(update={"image": setup.start.image}))
+            _audit_encoder(config, setup.start.seen, who, scans, draft)
 
 
 def _take_rows_for_scans(config: Config, draft: _Draft) -> None:
@@ -304,9 +304,9 @@ def _take_rows_for_scans(config: Config, draft: _Draft) -> None:
         draft.warnings += leaks.check_distinct_images(draft.scans, draft.design.folds, benchmark=False)
 
 
-def _audit_encoder(config: Config, seen: SeenHashes, who: str, draft: _Draft) -> None:
+def _audit_encoder(config: Config, seen: SeenHashes, who: str, scans: Scans, draft: _Draft) -> None:
     """Hold the scored cohort against whom a stored encoder has seen."""
-    scans, design = draft.scans[0], draft.design
+    design = draft.design
     if design is None or not draft.targets:
         return
     draft.warnings += check_unseen(seen, who, scans, design.tested, config.traits.benchmark)
@@ -321,11 +321,7 @@ def _audit_encoder(config: Config, seen: SeenHashes, who: str, draft: _Draft) ->
     if design.protocol != "sites":
         return
     shared = seen_sites(seen, scans)
-    if shared and not config.eval.allow_shared_sites:
-        raise InputError(
-            f"Not every site is unseen: {who} has seen scans from {listing(shared)}. Use another, or set "
-            "eval.allow_shared_sites=true to go on with the scores marked."
-        )
+    require_allowed(shared, who, config)
     draft.shared_sites.update(shared)
     draft.warnings += unknown_sites(seen, who)
 
@@ -347,6 +343,9 @@ def _assemble(setup: _Setup, draft: _Draft) -> Plan:
     if draft.prior:
         with draft.problems.noting("Prior"):
             _audit_priors(config, draft.prior, draft, labelled, fits)
+    if draft.targets:
+        with draft.problems.noting("Leaks from pretraining"):
+            _audit_flags(config, draft, draft.columns, labelled)
     cohorts = [scans.cohort for scans in draft.scans]
     return Plan(
         scans=labelled.scans,
@@ -366,6 +365,22 @@ def _assemble(setup: _Setup, draft: _Draft) -> Plan:
     )
 
 
+def _audit_flags(config: Config, draft: _Draft, columns: StudyColumns, labelled: LabelledScans) -> None:
+    """Follow a model's history through the tables that `features` and `predict` wrote."""
+    cohort, inputs = labelled.cohort, list(columns.features)
+    flagged = []
+    if draft.prior:
+        flags = draft.prior.source.flags(cohort)
+        if flags is None:
+            inputs += draft.prior.column_names(cohort)
+        else:
+            flagged.append((str(config.prior.path), flags))
+            inputs += list(draft.prior.columns.given(cohort)) if draft.prior.columns else []
+    flagged += flags_of_columns(cohort, inputs, [*labelled.covariates, *columns.removed, *columns.kept])
+    for source, flags in flagged:
+        draft.shared_sites.update(check_flags(flags, source, cohort, labelled.design, config))
+
+
 def _audit_priors(config: Config, prior: PriorPlan, draft: _Draft, labelled: LabelledScans, fits: list[Fit]) -> None:
     supervised = []
     for each in filter(None, (prior.source, prior.columns)):
@@ -376,11 +391,11 @@ def _audit_priors(config: Config, prior: PriorPlan, draft: _Draft, labelled: Lab
     # All of a run's embeddings have inherited the same.
     inherited = prior.source.seen(fits[-1].train.cohort).inherited
     if inherited:
-        _audit_encoder(config, inherited, "the encoder behind the prior", draft)
+        _audit_encoder(config, inherited, "the encoder behind the prior", labelled.scans, draft)
     draft.prior = replace(prior, supervised=supervised)
     check_removed(config, labelled.scans, labelled.targets)
     for scans in draft.scans[1:]:
         nuisance(scans, config.prior.remove)
     lacking = prior.source.lacks(labelled.cohort)
     if lacking:
-        draft.warnings.append(f"{lacking} So the prior is not scored alone.")
+        draft.warnings.append(with_private("The prior lacks some scored scans, so it is not scored alone.", lacking))

@@ -16,12 +16,13 @@ from medkdu.data.preprocessing import Scan
 from medkdu.data.seen import SeenHashes
 from medkdu.errors import InputError, did_you_mean, listing
 from medkdu.evaluation.model_ids import RAW, REGIONS
-from medkdu.files import read_json, read_tensors
+from medkdu.files import read_json
 from medkdu.images.modalities import modality_named
 from medkdu.images.mri.atlas import Atlas, in_one_unit
 from medkdu.models.heads import Scorer
 from medkdu.recipe.schema import Config
 from medkdu.study.encoder import Encoder, does_not_fit, require_trust, stored_recipe
+from medkdu.study.history import history_of_model
 from medkdu.study.networks import empty_network
 from medkdu.study.predictor import ENCODER, Predictor
 from medkdu.study.probing import head_of
@@ -89,6 +90,10 @@ class SavedModel(Encoder, _WithTargets):
     def readers(self) -> dict[str, nn.Module]:
         return {ENCODER: self.network, **self.further}
 
+    @cached_property
+    def seen_by_outputs(self) -> SeenHashes:
+        return self.seen
+
     @property
     def has_regions(self) -> bool:
         return str(REGIONS) in self.predictor.inputs
@@ -135,7 +140,7 @@ class TableModel(_WithTargets):
     def load(cls, folder: Path, about: dict[str, Any], config: Config, trust_code: bool) -> Self:
         try:
             predictor = Predictor.load(folder, about, trust_code)
-            seen = SeenHashes.from_stored(*read_tensors(folder / "seen.safetensors"))
+            seen = history_of_model(folder)
         except (KeyError, TypeError) as error:
             raise does_not_fit(folder, error) from error
         return cls(folder, about, config, modality_named(config.modality), predictor, seen)

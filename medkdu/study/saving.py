@@ -12,23 +12,27 @@ from medkdu.data.assemble import site_settings
 from medkdu.data.facts import TIV, appearance
 from medkdu.data.preprocessing import ANATOMY_VERSION
 from medkdu.data.scans import Scans, pooled
-from medkdu.data.seen import UNNAMED, SeenCohort, SeenHashes
+from medkdu.data.seen import SeenCohort, SeenHashes, row_digests, short_digests
 from medkdu.data.spelling import header_key
 from medkdu.evaluation.failures import possible_range
 from medkdu.evaluation.harmonise import Harmoniser
-from medkdu.evaluation.model_ids import DEMOGRAPHICS, INITIAL, RANDOM, RAW, REGIONS, SELECTED, ModelId, Variant
+from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, INITIAL, RANDOM, RAW, REGIONS, SELECTED, ModelId, Variant
 from medkdu.evaluation.outliers import unlikeness, usual_limit
 from medkdu.evaluation.records import Results, Score
 from medkdu.files import write_bytes, write_json, write_tensors
 from medkdu.images.mri.atlas import Atlas, are_tissue_maps
+from medkdu.models.weight_files import describe_encoder
 from medkdu.priors.atlas import measure_regions
 from medkdu.recipe.schema import Config
 from medkdu.study import stages
+from medkdu.study.advancing import seen_in_pretraining
 from medkdu.study.alerts import training_alerts
 from medkdu.study.encoder import COARSE, feature_distance, template_features
 from medkdu.study.final_fit import FinalFit, final_fit
 from medkdu.study.finetune import fine_tune
 from medkdu.study.folder import RunFolder
+from medkdu.study.history import write_history
+from medkdu.study.input_bounds import fit_bounds, suffixes_of
 from medkdu.study.lineup import Lineup, lineup_of
 from medkdu.study.plan import Plan
 from medkdu.study.predictor import ENCODER, Predictor
@@ -40,10 +44,6 @@ from medkdu.training.checkpoints import save_weights
 
 _SCANS_FOR_TEMPLATE = 1000
 _SCANS_FOR_REFERENCE = 50_000
-_NO_PEOPLE = (
-    "The encoder was pretrained on files with no table, so the leak audit finds its images and their near-copies, and "
-    "not other scans of the same people."
-)
 
 
 def write_encoder(plan: Plan, run: RunFolder) -> None:
@@ -52,7 +52,9 @@ def write_encoder(plan: Plan, run: RunFolder) -> None:
     network = stages.trained_network(store, plan.training)
     features = store.embedding().rows(plan.cohort.ids)
     rows = np.arange(len(plan.scans))
-    _write_tensors(run.model, network, plan.scans, features, rows, _seen_in_pretraining(plan))
+    seen = seen_in_pretraining(plan)
+    _write_tensors(plan, run.model, network, features, rows, seen)
+    write_history(run.model, seen)
     write_json(
         run.model / "model.json", _describe_encoder(plan, plan.scans) | {"alerts": [*training_alerts(plan, run)]}
     )
@@ -64,10 +66,14 @@ def write_model(plan: Plan, run: RunFolder, results: Results, raw: Pixels | Voxe
     final = final_fit(plan, run, lineup, raw)
     scans = plan.scans.take(split.train)
     is_tuned = lineup.saved.variant == Variant.FINETUNED
-    seen = _seen_in_pretraining(final.plan)
+    seen = seen_in_pretraining(final.plan)
     if final.networks and final.plan is not plan:
-        seen |= _seen_in_pretraining(plan)
-    seen = seen.also(SeenCohort.of_scans("encoder" if is_tuned else "probes", scans, final.predictor.probes))
+        seen |= seen_in_pretraining(plan)
+    fitted_on = SeenCohort.of_scans("encoder" if is_tuned else "probes", scans, final.predictor.probes)
+    if not plan.scans.has_images:  # the digest of a row with few values is that of its id
+        digests = filter(None, row_digests(plan.columns.features[split.train]))
+        fitted_on = replace(fitted_on, images=np.unique(short_digests(digests)))
+    seen = seen.also(fitted_on)
 
     if plan.scans.has_images:
         store = final.run.store(final.plan.fits[-1].name)
@@ -76,9 +82,8 @@ def write_model(plan: Plan, run: RunFolder, results: Results, raw: Pixels | Voxe
         if is_tuned:
             _fine_tune(plan, final.predictor, network, features, store.folder / "finetune-all")
             features = embedding.embed(network, plan.scans, plan.config.train, "Embedding with the fine-tuned model")
-        _write_tensors(run.model, network, plan.scans, features, np.flatnonzero(split.train), seen)
-    else:
-        write_tensors(run.model / "seen.safetensors", *seen.stored())
+        _write_tensors(final.plan, run.model, network, features, np.flatnonzero(split.train), seen)
+    write_history(run.model, seen)
     about = _describe_encoder(final.plan, scans) | _describe_probes(plan, lineup, final, scans, results)
     about |= final.predictor.save(run.model) | _write_further_inputs(plan, final, run.model)
     write_json(run.model / "model.json", about)
@@ -98,8 +103,9 @@ def _write_further_inputs(plan: Plan, final: FinalFit, folder: Path) -> dict[str
     config = plan.config
     about: dict[str, Any] = {}
     for name, network in final.networks.items():
-        save_weights(reader_file(folder, name), network)
         vae = plan.training.method.vae(config) if name == str(plan.model) else None
+        seen = SeenHashes() if name == str(RANDOM) else seen_in_pretraining(plan)
+        save_weights(reader_file(folder, name), network, describe_encoder(config, vae, seen.as_text()))
         about.setdefault("networks", {})[name] = {"encoder": _architecture(config), "vae": vae}
     if final.projection:
         save_weights(reader_file(folder, str(RAW)), final.projection)
@@ -117,37 +123,16 @@ def _architecture(config: Config) -> dict[str, Any]:
 
 
 def _write_tensors(
-    folder: Path, network: nn.Module, scans: Scans, features: np.ndarray, rows: np.ndarray, seen: SeenHashes
+    plan: Plan, folder: Path, network: nn.Module, features: np.ndarray, rows: np.ndarray, seen: SeenHashes
 ) -> None:
-    """`rows` are those of `scans` and `features` that the model was fitted on."""
-    save_weights(folder / "encoder.safetensors", network)
-    write_tensors(folder / "seen.safetensors", *seen.stored())
+    """`rows` are those of the plan's scans and of `features` that the model was fitted on."""
+    config, scans = plan.config, plan.scans
+    description = describe_encoder(config, plan.training.method.vae(config), seen.by_the_encoder().as_text())
+    save_weights(folder / "encoder.safetensors", network, description)
     rows = np.sort(rows[scans.keys[rows].argsort()[:_SCANS_FOR_REFERENCE]])
-    reference = _reference(scans.take(rows), features[rows])
-    reference["seen"] = seen.images
+    reference = _reference(scans.take(rows), features[rows], config)
     reference["template_features"] = template_features(network, reference["template"])
     write_tensors(folder / "reference.safetensors", reference, {})
-
-
-def _seen_in_pretraining(plan: Plan) -> SeenHashes:
-    """Return whom the last fit's encoder has seen: by its start, through its prior, and by itself."""
-    start = plan.training.start
-    seen = start.seen if start else SeenHashes()
-    if not _pretraining_scans(plan):
-        return seen
-    train = plan.fits[-1].train
-    labels = [target.name for target in plan.targets] if plan.training.method.needs_labels else []
-    if plan.prior and plan.training.uses_prior:
-        labels += [*plan.supervised, *plan.prior.column_names(train.cohort)]
-        if any(not isinstance(name, str) for table in plan.prior.given(train.cohort) for name in table):
-            labels.append(UNNAMED)
-        outside = plan.prior.source.seen(train.cohort)
-        seen |= outside.inherited
-        if outside.subjects:
-            seen = seen.also(SeenCohort.of_names("encoder", outside.subjects, outside.sites, outside.labels))
-    if not train.cohort.knows_people and not plan.config.traits.benchmark:
-        seen |= SeenHashes(gaps=(_NO_PEOPLE,))
-    return seen.also(SeenCohort.of_scans("encoder", train, set(labels)))
 
 
 def _describe_encoder(plan: Plan, scans: Scans) -> dict[str, Any]:
@@ -165,6 +150,7 @@ def _describe_encoder(plan: Plan, scans: Scans) -> dict[str, Any]:
         "anatomy_version": ANATOMY_VERSION if config.image.finds_brain else None,
         "data": reading | {"columns": columns},
         "image_kind": plan.cohort.image_kind,
+        "suffixes": suffixes_of(scans.cohort.samples["path"]) if config.traits.is_volume else [],
         "appearance": appearance(scans.facts),
         "encoder": _architecture(config),
         "start": describe_start(plan),
@@ -186,7 +172,10 @@ def _describe_probes(plan: Plan, lineup: Lineup, final: FinalFit, scans: Scans, 
     # `predict --adapt` moves the encoder's features, and nothing else.
     can_adapt = final.predictor.inputs == [ENCODER] and not (settings.residualise or settings.harmonise_keep)
     trainings = {str(leaf.with_variant(None)) for leaf in lineup.leaves(model)}
-    alerts = [x for x in results["alerts"] if x["model"] in ((str(model),) if x["target"] else trainings)]
+    # Where the folds chose different models to save, the score of each fold's own choice is the honest estimate.
+    estimate = BEST if results.get("headline") == str(BEST) else model
+    adapted = model.with_variant(Variant.ADAPTED)
+    alerts = [x for x in results["alerts"] if x["model"] in ((str(model), str(estimate)) if x["target"] else trainings)]
     alerts += [x for x in results["alerts"] if "untested" in x["kinds"] and x not in alerts]
     if final.choice and final.plan.fits:
         saved_fit = replace(final.plan, fits=final.plan.fits[-1:])
@@ -194,7 +183,7 @@ def _describe_probes(plan: Plan, lineup: Lineup, final: FinalFit, scans: Scans, 
     baselines = {INITIAL, RANDOM, RAW, DEMOGRAPHICS}
     if model.variant != Variant.FINETUNED:
         baselines |= {plan.model, *lineup.leaves(model)}
-    baselines.discard(model)
+    baselines.discard(estimate)
     return {
         "model": str(model),
         "scoring": results["scoring"],
@@ -206,20 +195,32 @@ def _describe_probes(plan: Plan, lineup: Lineup, final: FinalFit, scans: Scans, 
         "members": list(map(str, lineup.leaves(model))),
         "holds_training_rows": final.predictor.has_a_lift,
         "age_controls": settings.controls if settings.brain_age else None,
-        "estimated_by": _scores_of(results, model),
+        "estimated_by": _scores_of(results, estimate),
         "harmonise": settings.harmonise,
-        "adapted_by": _scores_of(results, model.with_variant(Variant.ADAPTED)) if can_adapt else [],
+        "adapted_by": _scores_of(results, adapted) if can_adapt else [],
+        "uncalibrated": _uncalibrated(results, model, estimate),
+        "uncalibrated_if_adapted": _uncalibrated(results, adapted),
         "baselines": _scores_of(results, *baselines),
         "alerts": alerts,
         "ranges": {target.name: possible_range(target.values) for target in plan.targets if not target.classes},
     }
 
 
+def _uncalibrated(results: Results, *models: ModelId) -> list[str]:
+    """Return the targets whose probabilities were off where they were held out."""
+    off = {
+        alert["target"]
+        for alert in results["alerts"]
+        if alert["model"] in map(str, models) and {"level", "saturated"}.intersection(alert["kinds"])
+    }
+    return [name for name, target in results["targets"].items() if target["classes"] and name in off]
+
+
 def _scores_of(results: Results, *models: ModelId) -> list[Score]:
     return [score for score in results["scores"] if ModelId.parse(score["model"]) in models]
 
 
-def _reference(scans: Scans, features: np.ndarray) -> dict[str, np.ndarray]:
+def _reference(scans: Scans, features: np.ndarray, config: Config) -> dict[str, np.ndarray]:
     """Return what the training scans are like."""
     some = scans.sample(_SCANS_FOR_TEMPLATE)
     template = sum((some.plain([row]) for row in range(len(some))), torch.zeros(())) / len(some)
@@ -236,4 +237,5 @@ def _reference(scans: Scans, features: np.ndarray) -> dict[str, np.ndarray]:
         "spread": spread,
         "within_sites": Harmoniser.fit("", features, scans.cohort.sites).spread,
         "limits": np.array([max(usual_limit(own), np.quantile(own, 0.99)) for own in distances]),
+        **fit_bounds(scans, template[0].numpy(), len(some), config),
     }

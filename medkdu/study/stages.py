@@ -12,9 +12,11 @@ from torch import nn
 
 from medkdu.data.features import Features, Seen
 from medkdu.data.scans import Scans
+from medkdu.data.seen import SeenHashes
 from medkdu.errors import TrainingError
 from medkdu.files import write_json
 from medkdu.losses.bandwidth import kept_share, solve_sigma
+from medkdu.models.weight_files import describe_encoder
 from medkdu.priors.refine import fit_combination, fit_refinement
 from medkdu.recipe.sections.training import Loss, Train
 from medkdu.study.networks import empty_network
@@ -62,8 +64,8 @@ def _refine_and_save(
     Features(train.cohort.ids.tolist(), refined, source, seen).save(store.folder / PRIOR_OF_TRAINING_SCANS)
 
 
-def pretrain(store: Store, training: TrainingPlan, fit: Fit) -> None:
-    """Train the fit's encoder, from its last checkpoint if there is one, and store its weights."""
+def pretrain(store: Store, training: TrainingPlan, fit: Fit, seen: SeenHashes) -> None:
+    """Train the fit's encoder, from its last checkpoint if there is one, and store it with whom it has `seen`."""
     if store.has(ENCODER):
         return
     config, method = training.config, training.method
@@ -78,7 +80,7 @@ def pretrain(store: Store, training: TrainingPlan, fit: Fit) -> None:
     parts = method.parts(config, initial_network(config, training.start), sigma or 1.0, training.classes)
     network = method.train(parts, batches, guidance, store.folder / method.folder_name(config))
     if distributed.leads():
-        save_weights(store.folder / ENCODER, network)
+        save_weights(store.folder / ENCODER, network, describe_encoder(config, method.vae(config), seen.as_text()))
     distributed.barrier()
 
 

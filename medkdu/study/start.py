@@ -20,9 +20,12 @@ from medkdu.files import read_json
 from medkdu.models.foreign import unwrapped
 from medkdu.models.freezing import freeze
 from medkdu.models.readout import encoder_of
-from medkdu.models.weights import load_foreign, recipe_defaults
+from medkdu.models.weight_files import WeightsFile
+from medkdu.models.weights import load_foreign, open_weights, recipe_defaults
 from medkdu.recipe.schema import Config
+from medkdu.recipe.sections.image import Image
 from medkdu.study.encoder import Encoder, model_folder, stored_recipe
+from medkdu.study.history import history_of_weights
 from medkdu.study.networks import random_network
 
 # What a recipe takes from an encoder of medkdu's where it is silent, and may set otherwise.
@@ -36,6 +39,7 @@ class Start:
     Attributes:
         name: What a report calls it.
         state: The bare encoder's, without any read-out.
+        image: The preprocessing of the images that `seen` records, where the recipe's may differ from it.
     """
 
     name: str
@@ -44,6 +48,7 @@ class Start:
     simulated: bool = False
     image_kind: str = ""
     appearance: Appearance | None = None
+    image: Image | None = None
 
     @cached_property
     def digest(self) -> str:
@@ -98,6 +103,10 @@ def load_start(config: Config) -> Start | None:
     if weights:
         load_foreign(encoder, config)
         name = Path(weights).name if Path(weights).exists() else weights
+        source = open_weights(weights)
+        if isinstance(source, WeightsFile) and (seen := history_of_weights(source)) is not None:
+            described = source.trained_with()
+            return Start(name, encoder.state_dict(), seen, image=described[1] if described else None)
     else:
         name = f"the given {type(unwrapped(encoder)).__name__}"
     gap = (
@@ -114,7 +123,7 @@ def _own_folder(weights: str) -> Path | None:
         return model_folder(path.parent)
     if (path / "sweep.json").is_file():
         raise InputError(f"model.weights: {path} is a sweep. Give one of its runs.")
-    # What `medkdu export` writes has a model.json too, but says nothing of whom the encoder has seen.
+    # What `medkdu export` writes has a model.json too, but is only a file of weights.
     if any((path / name).is_file() for name in ("run.json", "reference.safetensors", "model/model.json")):
         return model_folder(path)
     return None

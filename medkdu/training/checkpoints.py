@@ -186,8 +186,8 @@ def read_log(folder: Path) -> History:
     return [{name: float(value) for name, value in row.items()} for row in rows]
 
 
-def save_weights(path: Path, module: nn.Module) -> None:
-    write_tensors(path, {name: value.numpy(force=True) for name, value in module.state_dict().items()}, {})
+def save_weights(path: Path, module: nn.Module, header: Mapping[str, Any] | None = None) -> None:
+    write_tensors(path, {name: value.numpy(force=True) for name, value in module.state_dict().items()}, header or {})
 
 
 def load_weights(path: Path, module: nn.Module) -> None:

@@ -55,7 +55,7 @@ def xray(tmp_path_factory):
     layouts.write_radiographs(home / "data")
     run_tiny(out=home / "run", **small("xray", home / "data", eval__targets="Edema,age", train__epochs=1))
     model = SavedModel.load(home / "run")
-    seen = next(path for path in sorted((home / "data").rglob("*.png")) if model.has_seen(model.prepare(path)))
+    seen = next(path for path in sorted((home / "data").rglob("*.png")) if model.has_seen([model.prepare(path)]))
     return model.folder, seen
 
 

@@ -1,6 +1,6 @@
-"""What the first release wrote still opens, and what was written against it still works.
+"""What the releases wrote still opens, and what was written against the first still works.
 
-The release's own code is taken from git and run, since its checkpoints are too large to keep as files.
+A release's own code is taken from git and run, since its checkpoints are too large to keep as files.
 """
 
 import io
@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from support import TINY, command, editing, same_tensors, score, snapshot, write_cohort
+from support import command, editing, same_tensors, score, snapshot, write_cohort
 
 import medkdu
 from medkdu.files import read_json
@@ -25,32 +25,40 @@ from medkdu.recipe.loading import flatten, load_recipe
 
 pytestmark = pytest.mark.every_penalty
 
-FORMAT_1 = "87928a6"
+COMMITS = {"first": "87928a6", "second": "f0a5c1f"}
 EARLIER_SCORING = "These scores were made by an earlier medkdu"
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """A folder with the cohort in `data`, and all that as_released.py made of it."""
+def written_by(release, home):
+    """Put the cohort into `home / "data"`, and all that as_released.py makes of it beside that."""
     archive = subprocess.run(
-        ["git", "archive", "--format=zip", FORMAT_1, "medkdu", "configs", "sites"],
+        ["git", "archive", "--format=zip", COMMITS[release], "medkdu", "configs", "sites"],
         cwd=Path(__file__).parents[2],
         capture_output=True,
     )
     if archive.returncode:
-        pytest.skip(f"this checkout's history lacks the commit {FORMAT_1}")
-    home = tmp_path_factory.mktemp("released")
+        pytest.skip(f"this checkout's history lacks the commit {COMMITS[release]}")
     zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(home / "code")
     for name in ("configs", "sites"):
         (home / "code" / name).rename(home / "code/medkdu" / name)
     with editing(write_cohort(home / "data")) as table:
         table["band"] = pd.cut(table["age"].astype(float), [0, 40, 60, 99], labels=["young", "middle", "old"])
+    write_cohort(home / "new", {"north": (3, 3)}, prefix="n", seed=3)
     environment = os.environ | {"PYTHONPATH": str(home / "code"), "MEDKDU_CACHE": str(home / "cache")}
-    words = [sys.executable, as_released.__file__, home / "data", home]
+    words = [sys.executable, as_released.__file__, release, home / "data", home]
     done = subprocess.run(words, cwd=home, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert json.loads((home / "interface.json").read_text())["source"].startswith(str(home))
     return home
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    return written_by("first", tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(scope="module")
+def second(tmp_path_factory):
+    return written_by("second", tmp_path_factory.mktemp("second"))
 
 
 @pytest.fixture
@@ -81,7 +89,7 @@ def test_every_recipe_and_key_loads_and_a_stored_recipe_keeps_its_values(release
 def test_a_finished_run_is_shown_as_it_is_with_a_warning(released, copy_of, capsys):
     run = copy_of("finished")
     before = snapshot(run)
-    results = medkdu.run(TINY, run, {"data.root": released / "data", **as_released.STUDY})
+    results = medkdu.run(released / "tiny.yaml", run, {"data.root": released / "data", **as_released.STUDY})
     assert results == read_json(released / "finished/results.json")
     assert command("run", run / "config.yaml", "--out", run) == 0
     assert EARLIER_SCORING in capsys.readouterr().out
@@ -128,7 +136,9 @@ def test_a_half_finished_run_resumes_to_the_weights_that_the_release_reaches(rel
 
 def test_a_sweep_takes_another_seed_and_is_compared(released, copy_of, tmp_path):
     sweep = copy_of("sweep")
-    runs = medkdu.run(TINY, sweep, {"data.root": released / "data", **as_released.SWEEP, "sweep.seed": "2"})["runs"]
+    runs = medkdu.run(
+        released / "tiny.yaml", sweep, {"data.root": released / "data", **as_released.SWEEP, "sweep.seed": "2"}
+    )["runs"]
     assert [run["folder"] for run in runs] == ["seed=0", "seed=1", "seed=2"]
     assert [run["warnings"][:1] != [] and EARLIER_SCORING in run["warnings"][0] for run in runs] == [True, True, False]
     old, new = (pd.read_csv(folder / "sweep.csv") for folder in (released / "sweep", sweep))
@@ -162,7 +172,7 @@ def test_a_saved_model_embeds_explains_and_exports(released, tmp_path):
 
 def test_a_finished_run_is_reused_while_its_data_are_unchanged(released, tmp_path, monkeypatch, capsys):
     monkeypatch.delattr("medkdu.training.stepper.Stepper.__call__")
-    words = ["run", TINY, f"data.root={released / 'data'}", "eval.folds=2", "eval.targets=sex"]
+    words = ["run", released / "tiny.yaml", f"data.root={released / 'data'}", "eval.folds=2", "eval.targets=sex"]
     assert command(*words, "--reuse", released / "finished", "--out", tmp_path / "new") == 0
     assert same_tensors(tmp_path / "new/model/encoder.safetensors", released / "finished/model/encoder.safetensors")
 
@@ -180,4 +190,32 @@ def test_a_saved_model_is_validated_and_started_from_with_what_it_recorded(relea
     assert (list(results["targets"]), len(results["shared_sites"])) == (["diagnosis", "age"], 3)
     assert "did not record its people" in " ".join(results["warnings"])
     with pytest.raises(medkdu.InputError, match="are copies of images"):
-        medkdu.check(TINY, {"data.root": released / "data", "model.weights": model})
+        medkdu.check(released / "tiny.yaml", {"data.root": released / "data", "model.weights": model})
+
+
+@pytest.mark.parametrize("name", ["stack", "table"])
+def test_a_run_of_the_second_release_opens_as_it_is_and_its_model_predicts_what_it_did(second, tmp_path, name):
+    run = shutil.copytree(second / name, tmp_path / name)
+    before = snapshot(run)
+    assert command("run", run / "config.yaml", "--out", run) == 0
+    assert {path.name for path, content in snapshot(run).items() if before.get(path) != content} <= {"config.yaml"}
+    assert EARLIER_SCORING in medkdu.report(run, tmp_path / "paper").read_text()
+
+    model = shutil.move(run / "model", tmp_path / "shared")
+    assert command("predict", model, second / "new/participants.tsv", "--out", tmp_path / "new.csv") == 0
+    now, then = (pd.read_csv(path).drop(columns="flag") for path in (tmp_path / "new.csv", second / f"{name}.csv"))
+    pd.testing.assert_frame_equal(now, then)
+
+
+@pytest.mark.parametrize(
+    ("key", "path", "refusal"),
+    [
+        ("model.weights", "stack", "are copies of images"),
+        ("model.weights", "stack/fits/fold-0/encoder.safetensors", "have the ids of people"),
+        ("model.weights", "exported", "Not every site is unseen"),
+        ("eval.features_table", "features.csv", 'are flagged "a training scan"'),
+    ],
+)
+def test_what_the_second_release_handed_on_is_audited(second, key, path, refusal):
+    with pytest.raises(medkdu.InputError, match=refusal):
+        medkdu.check(second / "tiny.yaml", {"data.root": second / "data", key: second / path})

@@ -113,7 +113,7 @@ class Prior(Section):
     dim: PositiveInt = 64
     """The size of the VAE's code, or the number of principal or whitened components."""
     standardise: bool | None = None
-    """Scale each feature to unit variance on the training scans. By default, only for `columns`."""
+    """Scale each feature to unit variance on the training scans. By default, measurements and no embeddings."""
     whiten: bool = False
     """Decorrelate the features, and keep the `prior.dim` strongest directions."""
     remove: Names = ()
