@@ -41,7 +41,6 @@ from medkdu.study.checks.seen import (
 )
 from medkdu.study.columns import (
     StudyColumns,
-    describe_features,
     on_controls_alone,
     read_columns,
     rows_as_scans,
@@ -173,7 +172,7 @@ def _plan_of_one(config: Config, needs_targets: bool) -> Plan:
             cohorts.append(setup.modality.load_cohort(section, config))
     if len(cohorts) < len(sections):
         raise refusal(cohorts, setup.problems)
-    config = setup.config = with_listed_findings(config, cohorts[0], setup.warnings)
+    config = setup.config = with_listed_findings(config, cohorts[0])
 
     if needs_head_size(cohorts[0], config):
         early = _Draft([with_stand_in_head_size(cohort, config) for cohort in cohorts], Ledger())
@@ -226,7 +225,7 @@ def _read_labels(config: Config, draft: _Draft, is_scored: bool) -> None:
         draft.covariates = read_covariates(config, cohort, draft.warnings)
     with noting("Features"):
         draft.columns = read_columns(config, cohort, draft.targets, draft.covariates)
-        draft.warnings += describe_features(draft.columns.features)
+        draft.warnings += draft.columns.warnings
         if config.eval.brain_age:
             draft.columns, draft.targets = on_controls_alone(draft.columns, draft.targets)
     if design:
