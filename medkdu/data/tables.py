@@ -257,7 +257,7 @@ def _under_groups(above: list[str], header: list[str]) -> list[str] | None:
     counts = Counter(map(header_key, filter(None, header)))
     repeated = {key for key, count in counts.items() if count > 1}
     has_ids_above = any(_is_naming(upper) and not lower for upper, lower in zip(above, header, strict=False))
-    if not has_ids_above and not (repeated and _count_filled(above) > 1):
+    if _count_filled(above) < 2 or not (has_ids_above or repeated):
         return None
     names = [
         f"{group}_{lower}" if group and header_key(lower) in repeated and not _is_naming(lower) else lower or upper

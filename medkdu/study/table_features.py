@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import translate
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -12,15 +13,15 @@ from medkdu.data.assemble import site_settings
 from medkdu.data.cohort import Cohort
 from medkdu.data.measurements import Limits, failed_cells, masked, measurement_limits, unmeasured_rows
 from medkdu.data.number_formats import has_two_readings
-from medkdu.data.people import NAMES_FAMILIES
+from medkdu.data.people import NAMES_FAMILIES, looks_like_an_id
 from medkdu.data.spelling import as_number, header_key, words_of
 from medkdu.data.tables import ROLES
 from medkdu.data.values import codes_in_columns, is_checked, is_date, is_day_and_month, plain_matrix
 from medkdu.errors import InputError, listing, refuse, refuse_rows, with_private
 
-# Headers of what says who, when or which row: whole ones, and last words.
+# Headers of whole numbers that say who or which row, and last words of headers that say who or when.
 _BOOKKEEPING = re.compile(
-    r"unnamed:?_?\d*|index|level_\d|_?n_|#|nr\.?|\.{3}\d+|row.?(names?|id|no|nr|num|number|index)?|(acq|scan).?time"
+    r"unnamed:?_?\d*|index|level_\d|_?n_|#|nr\.?|\.{3}\d+|row.?(names?|id|no|nr|num|number|index)?"
     r"|(sub(j|ject)?|pat(ient)?|pt|participant|person|case|record|scan|image|study|sample|visit)"
     r".?(id|no\.?|nr\.?|num|number|code|key|index)?|[er]id|batch|fold|order|redcap_.*|.*serial.?(no|nr|number)"
 )
@@ -95,17 +96,19 @@ def _measurements(cohort: Cohort, names: list[str]) -> tuple[list[str], list[str
     """Return the columns of measurements, and those of other numbers. Columns of words are in neither list."""
     numbers, is_plain = plain_matrix(cohort.cells[names])
     has_values = ~np.isnan(numbers).all(0)
-    is_counter = _are_counters(numbers, cohort)
+    is_whole = (np.isnan(numbers) | (numbers == np.round(numbers))).all(0)
+    is_counter = np.zeros(len(names), bool)
+    is_counter[is_whole] = _are_counters(numbers[:, is_whole], list(compress(names, is_whole)), cohort)
     source = cohort.joined_source or cohort.source
     measured, others, problems = [], [], []
     for at, name in enumerate(names):
         if is_plain[at]:
             if has_values[at]:
-                (others if is_counter[at] or _is_bookkeeping(name) else measured).append(name)
+                (others if is_counter[at] or _names_who_or_when(name) else measured).append(name)
             continue
         texts = cohort.cells[name].dropna().tolist()
         share_of_numbers = np.mean([as_number(text) is not None for text in texts])
-        if _is_bookkeeping(name) or (_NAMES_A_TIME.search(name) and any(map(is_date, texts))):
+        if _names_who_or_when(name) or (_NAMES_A_TIME.search(name) and any(map(is_date, texts))):
             others += [name] if share_of_numbers > 0.5 else []
         elif damage := _damage(texts, share_of_numbers):
             problems.append(f'{source}: the feature "{name}" {damage} Or name the other columns in eval.features.')
@@ -134,27 +137,30 @@ def _damage(texts: list[str], share_of_numbers: float) -> str:
     return ""
 
 
-def _is_bookkeeping(header: str) -> bool:
-    key = header_key(header)
-    return bool(_BOOKKEEPING.fullmatch(key) or NAMES_FAMILIES.fullmatch(key)) or not _LAST_WORDS.isdisjoint(
-        words_of(header)[-1:]
-    )
+def _names_who_or_when(header: str) -> bool:
+    words = words_of(header)
+    return not _LAST_WORDS.isdisjoint(words[-1:]) or words in (["acq", "time"], ["scan", "time"])
 
 
-def _are_counters(numbers: np.ndarray, cohort: Cohort) -> np.ndarray:
+def _are_counters(whole: np.ndarray, names: list[str], cohort: Cohort) -> np.ndarray:
     """Return a mask of the columns that number the rows or the people, overall or within sites, in any order."""
-    is_counter = (np.isnan(numbers) | (numbers == np.round(numbers))).all(0)
     people = cohort.samples.drop_duplicates("subject")
-    whole = numbers[np.ix_(people.index, is_counter)]
+    of_people = whole[people.index]
     sites = pd.factorize(people["site"])[0][:, None]
-    site_by_site = whole + sites * (3 * np.fmax.reduce(abs(whole), axis=0, initial=1))
-    is_counter[is_counter] = (
-        _lack_ties(whole)
+    site_by_site = of_people + sites * (3 * np.fmax.reduce(abs(whole), axis=0, initial=1))
+    all_differ = ~(np.diff(np.sort(of_people, axis=0), axis=0) == 0).any(0)
+    is_named_so = [
+        bool(_BOOKKEEPING.fullmatch(key) or NAMES_FAMILIES.fullmatch(key)) or (differs and looks_like_an_id(name))
+        for name, key, differs in zip(names, map(header_key, names), all_differ, strict=True)
+    ]
+    return (
+        np.array(is_named_so, bool)
+        | _lack_ties(whole)
+        | _lack_ties(of_people)
         | _lack_ties(site_by_site)
-        | _only_rise(whole)  # with the ids
-        | _only_rise(whole[people["order"].to_numpy().argsort()])
+        | _only_rise(of_people)  # with the ids
+        | _only_rise(of_people[people["order"].to_numpy().argsort()])
     )
-    return is_counter
 
 
 def _lack_ties(whole: np.ndarray) -> np.ndarray:

@@ -34,8 +34,9 @@ def read_target(spec: evaluation.Target, config: Config, cohort: Cohort, warning
     if by_accuracy and spec.kind == "auto" and header_key(spec.column) == "label":
         spec = spec.model_copy(update={"kind": "multiclass"})  # also where the class folders are numbered
     text, guessed = _labels(spec, config, cohort)
-    if not spec.classes and not by_accuracy:
-        text = _as_meant(text, warnings, are_classes=spec.kind in ("binary", "multiclass"))
+    if not spec.classes:
+        are_classes = spec.kind in ("binary", "multiclass")
+        text = one_word_a_meaning(text) if by_accuracy else _as_meant(text, warnings, are_classes=are_classes)
     target = _read(spec, text, cohort)
     if spec.kind == "auto" and not spec.classes and not by_accuracy:
         _refuse_two_spellings(target, text, cohort)

@@ -57,6 +57,7 @@ def test_ids_and_counters_are_no_features_unless_they_are_named(table, plan):
         "record_id": random.integers(1, 10**6, 60),
         "Unnamed: 0": random.permutation(600)[:60],
         "scan_date": 20200100 + random.integers(1, 29, 60),
+        "MRID": random.integers(1, 10**6, 60),
         "shuffled": random.permutation(60),
         "with_gaps": random.permutation(90)[:60],
         "by_group": random.permutation(np.r_[1001:1031, 5001:5031]),
@@ -67,6 +68,7 @@ def test_ids_and_counters_are_no_features_unless_they_are_named(table, plan):
     measures = {
         "Left-Hippocampus": random.normal(4000, 400, 60).round(),
         "CC_Mid": random.normal(450, 60, 60).round(),
+        "PT": random.normal(12, 1, 60).round(1),
         "lesion_number": random.poisson(3, 60),
         "body_mass_index": random.integers(18, 35, 60),
     }
