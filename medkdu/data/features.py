@@ -33,7 +33,11 @@ class Seen:
 
     def also(self, cohort: Cohort, labels: Sequence[str] = ()) -> "Seen":
         sites = frozenset(filter(None, cohort.sites.tolist()))
-        return self | Seen(frozenset(cohort.subjects.tolist()), sites, frozenset(labels))
+        # A family goes by its first member's id, and another cohort may hold only the others.
+        members = (
+            f"{study}/{name}" if study else name for study, name in cohort.samples[["study", "participant"]].to_numpy()
+        )
+        return self | Seen(frozenset([*cohort.subjects.tolist(), *members]), sites, frozenset(labels))
 
     def hashed(self) -> SeenHashes:
         if not self.subjects:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from medkdu.data import tables
 from medkdu.data.cache import cache_folder, prepare
 from medkdu.data.cohort import Cohort
+from medkdu.data.measurements import failed_cells, masked
 from medkdu.data.scans import Scans
 from medkdu.data.seen import NO_SITE
 from medkdu.data.spelling import header_key
@@ -18,12 +18,12 @@ from medkdu.errors import InputError, listing, refuse_rows, with_private
 from medkdu.evaluation.model_ids import REGIONS
 from medkdu.evaluation.scores import without_a_model
 from medkdu.evaluation.targets import Target
-from medkdu.inference.table_inputs import feature_columns, given_columns, measured_columns, table_inputs
+from medkdu.inference.table_inputs import feature_columns, given_columns, limits_of, measured_columns, table_inputs
 from medkdu.priors.atlas import measure_regions
 from medkdu.recipe.loading import flatten, load_recipe
 from medkdu.recipe.schema import Config
 from medkdu.study.checks import leaks
-from medkdu.study.checks.appearance import check_familiar
+from medkdu.study.checks.appearance import check_familiar, check_processed_alike
 from medkdu.study.checks.ledger import Ledger, cohort_warnings, require_no_bad_rows, without_bad_rows
 from medkdu.study.checks.scorable import check_targets
 from medkdu.study.checks.seen import check_image_kind, check_unseen, seen_sites, unknown_sites
@@ -110,7 +110,7 @@ def _attempt(model: Model, config: Config, cohort: Cohort, problems: Ledger) -> 
     with problems.noting("Features"):
         cohort = with_features_table(cohort, config)
     with problems.noting("Sites"):
-        cohort, design = external_design(cohort)
+        cohort, design = external_design(cohort, [spec.column for spec in config.eval.targets])
     if problems:
         return None
     with problems.noting("Targets"):
@@ -130,9 +130,11 @@ def _attempt(model: Model, config: Config, cohort: Cohort, problems: Ledger) -> 
     with problems.noting("Leaks from training"):
         warnings += check_unseen(model.seen, "the model", scans, design.tested, benchmark)
     with problems.noting("Copies"):
-        warnings += leaks.check_distinct_images([scans], design.folds, benchmark)
-        if scans.has_images:
-            warnings += leaks.check_near_copies([scans], design.folds, benchmark, cache_folder(config))
+        warnings += leaks.check_copies([scans], design.folds, benchmark, cache_folder(config))
+    if problems:
+        return None
+    with problems.noting("Scans processed differently"):
+        warnings += check_processed_alike(scans, targets)
     if problems:
         return None
     if set(cohort.sites) == {NO_SITE} and not benchmark:
@@ -151,7 +153,8 @@ def _scans(model: Model, config: Config, cohort: Cohort) -> Scans:
         if isinstance(model, SavedModel):
             _refuse_unusable(model, scans)
         return scans
-    return rows_as_scans(cohort, cohort.attributes(feature_columns(model), "an input of the model"), config)
+    features = cohort.attributes(feature_columns(model), "an input of the model")
+    return rows_as_scans(cohort, masked(features, failed_cells(features, limits_of(model))), config)
 
 
 def _refuse_unusable(model: SavedModel, scans: Scans) -> None:
@@ -168,8 +171,9 @@ def _inputs(model: Model, config: Config, scans: Scans, warnings: list[str]) -> 
     cohort = scans.cohort
     inputs = {}
     if model.predictor.encodings:
-        given = {name: cohort.text(name, "an input of the model") for name in given_columns(model)}
-        cells = pd.DataFrame(given, index=cohort.cells.index)
+        names = given_columns(model)
+        found = [tables.need_column(cohort.cells, name, cohort.source, "an input of the model") for name in names]
+        cells = cohort.cells[found].set_axis(names, axis=1)
         for name in measured_columns(model):
             cells[name] = [str(facts.tiv_ml) for facts in scans.facts]
         table = table_inputs(model, cells)

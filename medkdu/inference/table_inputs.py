@@ -1,6 +1,5 @@
 """Reads the columns that a model takes beside the image: features and covariates."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,21 +8,21 @@ import pandas as pd
 from medkdu.data.ages import as_years, is_age
 from medkdu.data.attributes import Encoding
 from medkdu.data.facts import TIV
+from medkdu.data.measurements import Limits, failed_cells, masked, unmeasured_rows
 from medkdu.data.seen import row_digests, short_digests
-from medkdu.data.spelling import as_number, header_key, is_missing, meaning_key, value_key
+from medkdu.data.spelling import as_number, header_key, meaning_key, value_key
+from medkdu.data.tables import without_missing
+from medkdu.data.values import plain_matrix
 from medkdu.errors import listing
 from medkdu.study.predictor import COLUMNS
 from medkdu.study.saved import Model, TableModel
 
 OUT_OF_RANGE = "values outside the range of the training table"
 _MOST_OUT_OF_RANGE = 0.25
-_MOST_MISSING = 0.5
-# One covariate of two may be missing. A table of features that is mostly empty says nothing of the person.
-_FEW_COLUMNS = 5
 # A value is in another unit, or a code, if it lies so many ranges outside the training table's, or so many times off.
 _MOST_RANGES = 30
 _MOST_TIMES = 4
-_ROWS_FOR_A_MEDIAN = 5
+_ROWS_FOR_A_COLUMN = 5
 
 
 @dataclass(frozen=True)
@@ -52,50 +51,73 @@ def measured_columns(model: Model) -> list[str]:
     return [name for name in model.predictor.columns if measures and header_key(name) == TIV]
 
 
+def limits_of(model: Model) -> Limits:
+    """Return the limits beyond which a measurement counted as failed in training."""
+    return {name: own for encoding in model.predictor.encodings.values() for name, own in encoding.limits.items()}
+
+
 def table_inputs(model: Model, cells: pd.DataFrame) -> TableInputs:
     """`cells` has the text of each of the model's columns."""
     encodings = model.predictor.encodings
-    levels = {name: own for encoding in encodings.values() for name, own in encoding.levels.items()}
-    codes = set(map(value_key, model.config.data.missing))
-    cells = cells.fillna("").astype(object)
-    missing = cells.map(lambda text: is_missing(text) or value_key(text) in codes).astype(bool)
+    cells = without_missing(cells[model.predictor.columns], model.config.data.missing)
+    given, faults = _parsed(cells, {name: own for each in encodings.values() for name, own in each.levels.items()})
+    failed = failed_cells(given, limits_of(model))
+    table = masked(given, failed)
+    missing = cells.isna().to_numpy()
 
-    faults = [""] * len(cells)
-    values = {}
-    for name, own in levels.items():
-        if own is None:
-            values[name] = (
-                cells[name]
-                .map(as_years if is_age(name) else as_number)
-                .astype(float)
-                .replace([np.inf, -np.inf], np.nan)
-            )
-            remedy = "Give a number."
-        else:
-            by_spelling = cells[name].map(value_key).map({value_key(level): level for level in own}).astype(object)
-            by_meaning = cells[name].map(meaning_key).map({meaning_key(level): level for level in own})
-            values[name] = by_spelling.where(by_spelling.notna(), by_meaning)
-            remedy = f"The model knows {listing(own, 10)}."
-        values[name] = values[name].mask(missing[name])
-        for row in np.flatnonzero(values[name].isna() & ~missing[name]):
-            faults[row] = f'"{cells[name].iloc[row]}" in column "{name}" cannot be used. {remedy}'
-    table = pd.DataFrame(values, index=cells.index)
+    # As in training, one failed measurement takes the mean. Where most of a column has failed, it is in another unit.
+    is_off = failed & given.ne(0).to_numpy()
+    is_off &= is_off.sum(0) > (~missing).sum(0) / 2
+    for encoding in encodings.values():
+        numbers, is_far = _far_off(encoding, table)
+        is_off[:, table.columns.get_indexer(numbers)] |= is_far
+    for row in np.flatnonzero(is_off.any(1)):
+        faults[row] = faults[row] or (
+            f"{listing(table.columns[is_off[row]], 3)} is in another unit than in training, or holds a code. Convert "
+            "it, or empty the cell."
+        )
+    features = table.columns.isin(feature_columns(model))
+    lacking = (missing | failed)[:, features]
+    for row in np.flatnonzero(unmeasured_rows(lacking)):
+        count = f"{lacking[row].sum()} of the model's {features.sum()} features"
+        faults[row] = faults[row] or f"{count} are empty, 0 or in another unit. Correct them."
 
     inputs = {name: encoding(table) for name, encoding in encodings.items()}
     notes: list[list[str]] = [[] for _ in faults]
-    for row in np.flatnonzero(missing.any(axis=1)):
-        lacking = missing.columns[missing.iloc[row]]
-        notes[row].append(f"no {listing(lacking, 3)}, so the training mean was used")
-        if len(lacking) > max(_FEW_COLUMNS, _MOST_MISSING * len(levels)):
-            faults[row] = f"{len(lacking)} of the model's {len(levels)} columns are empty. Fill them in."
+    for mask, words in ((missing, "no {}"), (failed, "{} is 0 or in another unit")):
+        for row in np.flatnonzero(mask.any(1)):
+            notes[row].append(f"{words.format(listing(table.columns[mask[row]], 3))}, so the training mean was used")
     unusual = [_out_of_range(encoding, inputs[name]) for name, encoding in encodings.items() if encoding.levels]
     for row in np.flatnonzero(np.any(unusual, axis=0)):
         notes[row].append(OUT_OF_RANGE)
-    seen = _training_rows(model, table)
-    for encoding in encodings.values():
-        for row, fault in _in_other_units(encoding, table):
-            faults[row] = faults[row] or fault
-    return TableInputs(inputs, notes, faults, seen)
+    return TableInputs(inputs, notes, faults, _training_rows(model, table))
+
+
+def _parsed(cells: pd.DataFrame, levels: dict[str, list[str] | None]) -> tuple[pd.DataFrame, list[str]]:
+    """Return the cells as numbers and as the model's categories, and for each row its fault or ""."""
+    numbers, is_plain = plain_matrix(cells)
+    categories = {}
+    faults = [""] * len(cells)
+    for at, (name, own) in enumerate(levels.items()):
+        if own is None and is_plain[at] and not is_age(name):
+            continue
+        column = cells.iloc[:, at]
+        texts = column.fillna("")
+        if own is None:
+            values = texts.map(as_years if is_age(name) else as_number).astype(float).replace([np.inf, -np.inf], np.nan)
+            numbers[:, at] = values
+            remedy = "Give a number."
+        else:
+            by_spelling = texts.map(value_key).map({value_key(level): level for level in own}).astype(object)
+            by_meaning = texts.map(meaning_key).map({meaning_key(level): level for level in own})
+            values = categories[name] = by_spelling.where(by_spelling.notna(), by_meaning)
+            remedy = f"The model knows {listing(own, 10)}."
+        for row in np.flatnonzero(values.isna() & column.notna()):
+            faults[row] = f'"{column.iloc[row]}" in column "{name}" cannot be used. {remedy}'
+    table = pd.DataFrame(numbers, cells.index, cells.columns)
+    for name, values in categories.items():
+        table[name] = values
+    return table, faults
 
 
 def _training_rows(model: Model, table: pd.DataFrame) -> list[bool]:
@@ -105,27 +127,21 @@ def _training_rows(model: Model, table: pd.DataFrame) -> list[bool]:
     return np.isin(short_digests(digest or "0" for digest in digests), model.seen.images).tolist()
 
 
-def _in_other_units(encoding: Encoding, table: pd.DataFrame) -> Iterator[tuple[int, str]]:
-    """Yield a fault for each value that no new hospital explains: by itself, or by the median of its column."""
+def _far_off(encoding: Encoding, table: pd.DataFrame) -> tuple[list[str], np.ndarray]:
+    """Return the columns of numbers, and a mask of their values that no new hospital explains."""
     ranges = dict(zip(encoding.names, zip(encoding.lows, encoding.highs, strict=True), strict=True))
-    for name in (name for name, levels in encoding.levels.items() if levels is None):
-        values, (low, high) = table[name].to_numpy(float), ranges[name]
-        if low == high:  # no probe gives it any weight
-            continue
-        known = ~np.isnan(values)
-        is_far = np.maximum(low - values, values - high) > _MOST_RANGES * (high - low)
-        # Of a size that varies little, as a thickness does, one value shows the unit. A lone 0 is a failed measurement.
-        if 0 < high < _MOST_TIMES * low:
-            is_far |= _is_many_times_off(values, low, high) & (values != 0)
-        if known.sum() >= _ROWS_FOR_A_MEDIAN and high > 0 and _is_many_times_off(np.median(values[known]), low, high):
-            is_far = known
-        cause = f"is on another scale than in training, where it ran from {low:.4g} to {high:.4g}"
-        for row in np.flatnonzero(is_far):
-            yield row, f'{values[row]:.6g} in column "{name}" {cause}. Give that unit, or empty a code for no value.'
+    names = [name for name, levels in encoding.levels.items() if levels is None and len(set(ranges[name])) > 1]
+    values = table[names].to_numpy(float)
+    low, high = np.array([ranges[name] for name in names]).reshape(-1, 2).T
 
-
-def _is_many_times_off(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    return (values > _MOST_TIMES * max(high, -low)) | ((values < low / _MOST_TIMES) & (low > 0))
+    is_far = np.maximum(low - values, values - high) > _MOST_RANGES * (high - low)
+    is_off = np.abs(values) > _MOST_TIMES * np.maximum(high, -low)
+    is_off |= (values < low / _MOST_TIMES) & (low > 0) & (values != 0)  # a 0 is a failed measurement in any unit
+    known = (~np.isnan(values)).sum(0)
+    # Of a size that varies little, one value shows the unit. Of any other column, most values must.
+    is_narrow = (high < _MOST_TIMES * low) & np.array([name not in encoding.limits for name in names], bool)
+    is_converted = (known >= _ROWS_FOR_A_COLUMN) & (is_off.sum(0) > known / 2)
+    return names, is_far | (is_off & is_narrow) | (is_converted & ~np.isnan(values))
 
 
 def _out_of_range(encoding: Encoding, matrix: np.ndarray) -> np.ndarray:

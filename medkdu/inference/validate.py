@@ -68,6 +68,7 @@ def _results(model: Model, new: NewCohort, predictions: Predictions, cautions: l
     return {
         "scoring": SCORING,
         "method": str(name),
+        "headline": str(name),
         "method_label": findings.saved_label(about),
         "modality": about["modality"],
         "protocol": new.design.protocol,
@@ -86,7 +87,7 @@ def _results(model: Model, new: NewCohort, predictions: Predictions, cautions: l
         "warnings": list(dict.fromkeys([*new.warnings, *cautions, *(alert["text"] for alert in alerts)])),
         "provenance": {
             "scans": len(new.cohort),
-            "subjects": len(set(new.cohort.subjects)),
+            "subjects": len(set(new.cohort.people)),
             "audit_gaps": list(model.seen.gaps),
             "model": {key: about[key] for key in ("protocol", "sites", "scans", "versions")},
         },

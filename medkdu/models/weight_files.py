@@ -132,6 +132,8 @@ class WeightsFile:
             raise self._damaged(error) from error
         if about.get("vae"):
             raise InputError(f"{self.path}: it holds a VAE, which is no model.encoder. Give other model.weights.")
+        if validate(Image, image, str(self.path)).finds_brain:  # weights from before this key knew a brain's halo
+            image.setdefault("trim_halo", False)
         return validate(Model, model, str(self.path)), validate(Image, image, str(self.path))
 
     def _check_description(self, model: Model, image: Image, config: Config) -> None:

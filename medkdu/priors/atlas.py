@@ -7,13 +7,12 @@ import numpy as np
 import pandas as pd
 
 from medkdu.console import progress
-from medkdu.data.cache import READERS_VERSION, cache_folder, digest, if_writable, settings_key, source_keys
+from medkdu.data.cache import READERS_VERSION, cache_folder, digest, remembered, settings_key, source_keys
 from medkdu.data.cohort import Cohort
 from medkdu.data.modality import Modality
 from medkdu.data.reading import read_each
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError, refuse_rows
-from medkdu.files import read_tensors, write_tensors
 from medkdu.images.mri.atlas import Atlas, in_one_unit
 from medkdu.priors.base import Prior, Transform
 from medkdu.recipe.schema import Config
@@ -29,13 +28,8 @@ def measure_regions(config: Config, cohort: Cohort, path: Path | None) -> np.nda
         raise InputError("An atlas is for brain MRI. Choose another prior.kind.")
     atlas = Atlas(path)
     key = digest(atlas.labels, atlas.affine, READERS_VERSION, source_keys(cohort), settings_key(config, cohort))
-    file = cache_folder(config) / "region-measures" / f"{key[:32]}.safetensors"
-    if file.exists():
-        return read_tensors(file)[0]["values"]
-    values = _measure(atlas, cohort, config)
-    with if_writable(cache_folder(config)):
-        write_tensors(file, {"values": values}, {})
-    return values
+    name = f"region-measures/{key[:32]}"
+    return remembered(cache_folder(config), name, lambda: {"values": _measure(atlas, cohort, config)})["values"]
 
 
 def _measure(atlas: Atlas, cohort: Cohort, config: Config) -> np.ndarray:

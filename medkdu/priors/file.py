@@ -16,7 +16,7 @@ from medkdu.data.modality import Modality
 from medkdu.data.scans import Scans
 from medkdu.data.seen import FEATURE_COLUMN, SeenHashes, flags_of
 from medkdu.data.tables import need_column
-from medkdu.data.values import typed
+from medkdu.data.values import typed_columns
 from medkdu.errors import InputError, listing
 from medkdu.priors.base import Prior, Transform
 from medkdu.priors.ordered import ids_by_order
@@ -138,7 +138,7 @@ def _read_table(
     own = list(filter(FEATURE_COLUMN.fullmatch, cells)) if "flag" in cells else []
     names = names or own or [name for name in cells if name != "flag"]
     places = {row: f"{path}, row {row}" for row in cells.index}
-    values = pd.DataFrame({name: typed(cells[name], places, "Correct it.") for name in names})
+    values = typed_columns(cells[list(dict.fromkeys(names))], places, "Correct it.", {}, cohort.data.unchecked)
     if not names or (text := [name for name in names if values[name].dtype != float]):
         cause = f"the column(s) {listing(text)} hold text" if names else "there are no feature columns"
         raise InputError(f"{path}: {cause}. Name the numeric ones with prior.columns.")

@@ -40,7 +40,7 @@ class HubPrior(PretrainedPrior):
             ) from error
         self.preprocess = lambda pixels: transform(_as_rgb(pixels))
         self.warnings.append(
-            f"{name} was trained elsewhere. If its data include the scored images, the scores are too good."
+            "The prior's model was trained elsewhere. If its data include the scored images, the scores are too good."
         )
 
 

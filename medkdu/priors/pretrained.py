@@ -15,6 +15,7 @@ from medkdu.data.features import Features
 from medkdu.data.modality import Modality
 from medkdu.data.reading import read_each
 from medkdu.errors import InputError
+from medkdu.files import is_whole
 from medkdu.priors.base import Prior, Transform, require_pictures
 from medkdu.recipe.schema import Config
 from medkdu.training.hardware import choose_hardware
@@ -44,7 +45,7 @@ class PretrainedPrior(Prior):
         return lambda scans: self._features(self._cohorts[scans.cohort.section], modality).rows(scans.cohort.ids)
 
     def is_cached(self, cohort: Cohort, modality: Modality) -> bool:
-        return self._cache_file(self._cohorts[cohort.section], modality).exists()
+        return is_whole(self._cache_file(self._cohorts[cohort.section], modality))
 
     def _cache_file(self, cohort: Cohort, modality: Modality) -> Path:
         sample = self.preprocess(np.linspace(0, 1, 40 * 56, dtype=np.float32).reshape(1, 40, 56))
@@ -63,7 +64,7 @@ class PretrainedPrior(Prior):
     def _features(self, cohort: Cohort, modality: Modality) -> Features:
         """Nothing is fitted, so every fold and run shares them."""
         path = self._cache_file(cohort, modality)
-        if path.exists():
+        if is_whole(path):
             return Features.load(path)
         if path not in self._encoded:
             self._encoded[path] = Features(cohort.ids.tolist(), self.encode(cohort, modality))

@@ -66,6 +66,8 @@ def stored_recipe(folder: Path, about: dict[str, Any]) -> Config:
     try:
         image = dict(about["preprocessing"])
         version = image.pop("version")
+        if about.get("anatomy_version"):  # a model from before this key kept a stripped brain's halo
+            image.setdefault("trim_halo", False)
         keys = {"modality": about["modality"], "image": image, "model": about["encoder"], "data": about["data"]}
     except (KeyError, TypeError, ValueError) as error:
         raise does_not_fit(folder, error) from error

@@ -23,7 +23,7 @@ from medkdu.recipe.loading import candidates_of
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.evaluation import Eval
 from medkdu.study.checks import leaks
-from medkdu.study.checks.appearance import check_appearance, check_familiar
+from medkdu.study.checks.appearance import check_appearance, check_familiar, check_processed_alike
 from medkdu.study.checks.evaluation import check_evaluation
 from medkdu.study.checks.ledger import Ledger, cohort_warnings, refusal, require_no_bad_rows, without_bad_rows
 from medkdu.study.checks.priors import audit_prior, check_removed
@@ -278,8 +278,9 @@ def _read_scans(setup: _Setup, draft: _Draft) -> None:
     draft.warnings += check_appearance([(scans.cohort, scans.facts) for scans in draft.scans], config.image)
     folds, benchmark = draft.design.folds, config.traits.benchmark
     with noting("Leaks between folds"):
-        draft.warnings += leaks.check_distinct_images(draft.scans, folds, benchmark)
-        draft.warnings += leaks.check_near_copies(draft.scans, folds, benchmark, cache_folder(config))
+        draft.warnings += leaks.check_copies(draft.scans, folds, benchmark, cache_folder(config))
+    with noting("Scans processed differently"):
+        draft.warnings += check_processed_alike(draft.scans[0], draft.targets)
     if setup.start:
         who = f'the encoder "{setup.start.name}"'
         if setup.start.appearance is not None:
@@ -300,7 +301,9 @@ def _take_rows_for_scans(config: Config, draft: _Draft) -> None:
         return
     draft.scans.append(rows_as_scans(draft.cohorts[0], draft.columns.features, config))
     with draft.problems.noting("Leaks between folds"):
-        draft.warnings += leaks.check_distinct_images(draft.scans, draft.design.folds, benchmark=False)
+        draft.warnings += leaks.check_copies(
+            draft.scans, draft.design.folds, benchmark=False, cache=cache_folder(config)
+        )
 
 
 def _audit_encoder(config: Config, seen: SeenHashes, who: str, scans: Scans, draft: _Draft) -> None:

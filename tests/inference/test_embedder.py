@@ -113,11 +113,13 @@ def test_bad_images_are_named_by_their_place_and_leave_no_file(finished, new, tm
     assert not list(tmp_path.rglob("*.nii"))
 
 
-def test_an_image_without_an_orientation_is_warned_of_at_the_callers_line(finished, new):
-    image = nib.Nifti1Image(nib.load(new["path"].iloc[0]).get_fdata(), None)
-    image.header.set_zooms((2, 2, 2))
-    with pytest.warns(UserWarning, match=r"no orientation.*\(X\[0\]\)") as caught:
-        Embedder(finished).transform([image])
+def test_a_readers_note_is_a_warning_at_the_callers_line(finished, new):
+    voxels = nib.load(new["path"].iloc[0]).get_fdata()
+    with pytest.raises(InputError, match="no orientation"):
+        Embedder(finished).transform([nib.Nifti1Image(voxels, None)])
+    voxels[0, 0, 0] = np.nan
+    with pytest.warns(UserWarning, match=r"NaN voxels.*\(X\[0\]\)") as caught:
+        Embedder(finished).transform([nib.Nifti1Image(voxels, np.diag([2.0, 2, 2, 1]))])
     assert caught.pop(UserWarning).filename == __file__
 
 

@@ -166,14 +166,13 @@ def test_a_picture_carries_the_flags_that_predict_gives(xray, tmp_path, capsys, 
     assert [str(x.message).endswith(line) for x, line in zip(caught, said, strict=True)] == [True, True]
 
 
-def test_a_volume_carries_its_flags_and_its_readers_notes(finished, tmp_path, capsys):
-    voxels = np.indices((8, 8, 8)).sum(0) % 2
-    scan = nib.Nifti1Image(voxels.astype(np.float32), None)
-    scan.header.set_zooms((2, 2, 2))
-    nib.save(scan, path := tmp_path / "unoriented.nii")
+def test_a_volume_carries_its_flags_and_its_readers_notes(finished, clean_root, tmp_path, capsys):
+    voxels = nib.load(clean_root / "scans/p000.nii.gz").get_fdata(dtype=np.float32)
+    voxels[4, 4, 4] = np.nan
+    nib.save(nib.Nifti1Image(voxels, np.diag([2.0, 2, 2, 1])), path := tmp_path / "holed.nii")
     assert command("predict", finished, path, "--out", tmp_path / "p.csv") == 0
     (flag,) = pd.read_csv(tmp_path / "p.csv")["flag"]
-    assert "orientation" in flag
+    assert "NaN" in flag
     capsys.readouterr()
 
     (record,) = explained(finished, path, "--target", "age", "--method", "gradcam", out=tmp_path / "maps")

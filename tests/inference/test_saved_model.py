@@ -18,6 +18,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from support import command, editing, plan_tiny, run_tiny, save, small, table_of, write_cohort
 
+import medkdu
 from medkdu import Embedder, InputError, LeaveSiteOut, read_image
 from medkdu.data.features import Features
 from medkdu.inference.loading_code import loading_code
@@ -64,8 +65,11 @@ def test_only_scans_unlike_the_training_scans_are_flagged(tmp_path):
     save(new / "scans/p001.nii.gz", np.random.default_rng(0).random((8, 8, 8)))
     with editing(new) as table:
         del table["path"]
-    flags = predicted(model, new / "participants.tsv", out=tmp_path / "p.csv")["flag"]
-    assert flags[:2].tolist() == ["unlike the training scans"] * 2
+    flags = predicted(model, new / "participants.tsv", "--skip-bad", out=tmp_path / "p.csv")["flag"]
+    assert flags[:2].str.startswith("not scored").all()
+    assert (
+        medkdu.features(model, new / "participants.tsv")["flag"][:2].str.startswith("unlike the training scans").all()
+    )
     assert (flags[2:] == "").sum() >= 7
 
 

@@ -156,14 +156,16 @@ def test_probabilities_that_were_off_at_a_new_site_are_written_as_a_score(table_
 )
 def test_a_column_in_another_unit_gets_no_prediction(table_model, measures, column, factor, rows):
     new = measures[:rows].assign(**{column: measures[column] * factor})
-    with pytest.raises(InputError, match=f'in column "{column}" is on another scale'):
+    with pytest.raises(InputError, match=f"{column} is in another unit"):
         medkdu.predict(table_model, new)
 
 
 def test_an_unusual_row_is_predicted_and_a_code_leaves_its_row_empty(table_model, measures):
     new = measures[:20].copy()
     new.loc[0, ["thickness", "lesions"]] = [1.6, 40_000]
-    new.loc[1, "thickness"] = -9999
+    new.loc[1, "marker"] = -9999
+    new.loc[2, "thickness"] = 0
     table = medkdu.predict(table_model, new, skip_bad=True)
     assert table["side"].isna().tolist() == [False, True] + [False] * 18
     assert "outside the range" in table["flag"][0]
+    assert "thickness is 0 or in another unit, so the training mean was used" in table["flag"][2]

@@ -103,7 +103,10 @@ def test_a_runs_probes_do_not_count_as_seen_by_its_encoder_but_its_pretraining_d
         plan_from(finished, clean_root)
 
 
-def test_a_copy_a_near_copy_a_person_and_a_site_are_each_refused(encoder, healthy, root):
+def test_a_copy_a_near_copy_a_person_and_a_site_are_each_refused(healthy, root, tmp_path):
+    # Only in its own folder does an encoder know ids.
+    keys = {"data.root": healthy, "eval.targets": None, "prior.kind": "pca", "train.epochs": 1}
+    encoder = medkdu.pretrain(TINY, tmp_path / "run", keys)
     shutil.copy(healthy / "scans/person003.nii.gz", root / "scans/p001.nii.gz")
     with pytest.raises(InputError, match=r"1 scan\(s\) \(p001\) are copies"):
         plan_from(encoder, root)

@@ -14,12 +14,10 @@ from medkdu.data.spelling import header_key
 from medkdu.errors import InputError, listing, refuse_rows, with_private
 from medkdu.evaluation.targets import Target
 from medkdu.recipe.schema import Config
-from medkdu.study.checks.leaks import ALLOW_NEAR_COPIES
+from medkdu.study.checks.leaks import ALLOW_NEAR_COPIES, tolerated_copies
 from medkdu.study.splits import Design
 
 _ALLOW_SHARED_IDS = "data.allow_shared_ids=true"
-# A published split repeats a few of its training images.
-_MOST_REPEATED_IN_A_BENCHMARK = 0.01
 
 
 def check_unseen(seen: SeenHashes, who: str, scans: Scans, tested: np.ndarray, benchmark: bool) -> list[str]:
@@ -54,7 +52,7 @@ def check_unseen(seen: SeenHashes, who: str, scans: Scans, tested: np.ndarray, b
             problems.append((cohort.samples["where"][rows], text))
 
     copies = identical | near
-    is_published = benchmark and (copies & tested).sum() <= _MOST_REPEATED_IN_A_BENCHMARK * tested.sum()
+    is_published = benchmark and (copies & tested).sum() <= tolerated_copies(cohort) * tested.sum()
     report(
         identical & tested,
         f"are copies of images that {who} was trained on",
@@ -67,11 +65,11 @@ def check_unseen(seen: SeenHashes, who: str, scans: Scans, tested: np.ndarray, b
         is_published or settings.allow_near_copies,
         f"Remove them, or if they are different images, set {ALLOW_NEAR_COPIES}.",
     )
-    # One seen image gives its person away, also where the model has no ids.
-    refused = identical | (near & (not settings.allow_near_copies))
+    # One seen image gives its person away, also where the model has no ids, and one seen person their family.
+    refused = identical | (near & (not settings.allow_near_copies)) | (people & (not settings.allow_shared_ids))
     report(
         np.isin(cohort.subjects, cohort.subjects[refused]) & tested & ~copies & ~people,
-        f"are of people whom {who} was trained on, as their other scans show",
+        f"are of people or families whom {who} was trained on, as their other scans show",
         False,
         "Remove them.",
     )
