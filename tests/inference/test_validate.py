@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -106,7 +107,7 @@ def test_a_failure_at_the_new_hospital_is_said_at_the_top(finished, new, tmp_pat
     with editing(new) as table:
         table["age"] = table["age"].astype(float) * 12
     assert command("validate", finished, new / "participants.tsv", "--out", tmp_path / "out") == 0
-    assert 'Warning: The model "kdu" fails for "age". At north' in capsys.readouterr().out
+    assert re.search('Warning: The model "kdu" fails for "age".*At north.*too low', capsys.readouterr().out)
 
 
 def test_the_models_own_keys_and_the_data_folder_are_kept_from_change(finished, new):
