@@ -7,6 +7,7 @@ ids is believed. Any other clue must be borne out by the cohort, since its keys 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -47,12 +48,11 @@ _NO_PERSON = re.compile(
     r"|(?:.*\D)?(?:199\d|20[0-2]\d)(?:[-_]?[01]\d(?:[-_]?[0-3]\d)?)?",
     re.IGNORECASE,
 )
-_CODE = re.compile(r"(?=.*[a-z])(?=.*\d\d)[a-z\d_-]+|\d+", re.IGNORECASE)
+_CODE = re.compile(r"(?=.*[a-z])(?=.*\d\d)[a-z\d_-]+|\d{6,}", re.IGNORECASE)
 _DATE = re.compile(r"(19|20)\d\d-?[01]\d-?[0-3]\d.*|\d\d?-?[a-z]{3}-?\d{2,4}", re.IGNORECASE)
 _FEWEST_PEOPLE = 5
 _FEWEST_LARGE_SETS = 10
 _FEWEST_DIGITS = 6
-_DEEPEST_FOLDER = 4
 # Among unrelated people half of the pairs differ in sex, and among one person's rows only typing errors do.
 _MOST_MIXED = 0.15
 _LEAST_SHARE_OF_FILES = 0.05
@@ -192,12 +192,10 @@ def _other_columns(cohort: Cohort, targets: Sequence[str]) -> Iterator[_Clue]:
 
 def _are_codes(values: np.ndarray) -> bool:
     """Return whether the values look like P0012 or 4711093, or number people as 1, 2, 3 or 101, 102, 103 do."""
-    if not all(map(_CODE.fullmatch, values)) or any(map(_DATE.fullmatch, values)):
-        return False
-    if not all(text.isdecimal() for text in values) or min(map(len, values)) >= _FEWEST_DIGITS:
-        return not any(text.isdecimal() and len(text) < _FEWEST_DIGITS for text in values)
-    numbers = sorted(map(int, values))
-    return numbers[0] % 100 == 1 and numbers[-1] - numbers[0] == len(numbers) - 1
+    if "".join(values).isdecimal() and min(map(len, values)) < _FEWEST_DIGITS:
+        numbers = sorted(map(int, values))
+        return numbers[0] % 100 == 1 and numbers[-1] - numbers[0] == len(numbers) - 1
+    return all(map(_CODE.fullmatch, values)) and not any(map(_DATE.fullmatch, values))
 
 
 def _repeat_as_people_do(cohort: Cohort, keys: pd.Series) -> bool:
@@ -256,44 +254,50 @@ def _paths(cohort: Cohort, targets: Sequence[str]) -> Iterator[_Clue]:
     paths = people.own_paths(cohort).mask(named.notna(), "")
     if not paths.any():
         return
-    split = paths.str.rpartition("/")
-    folders, names = split[0], each(split[2], without_extension)
-
-    def first_borne_out(evidence: str, candidates: Iterable[pd.Series], fewest_large: int) -> Iterator[_Clue]:
-        for keys in candidates:
-            keys = keys.where(keys.str.contains(r"\d"))
-            if keys.dropna().duplicated(keep=False).sum() < _LEAST_SHARE_OF_FILES * len(keys):
-                continue
-            if each(keys.dropna(), _is_no_person).mean() <= 0.8:
-                for clue in _borne_out(cohort, evidence, keys, targets, fewest_large):
-                    yield clue
-                    return
-
-    levels = (each(folders, lambda path, at=at: [*path.split("/"), *[""] * at][at]) for at in range(_DEEPEST_FOLDER))
-    yield from first_borne_out("the files' folders", (_unless_shards(keys, names) for keys in levels), _FEWEST_PEOPLE)
-    if not _are_random(names):
-        # Where each folder numbers its files anew, a name's start holds only there.
-        scope = folders + "/" if names.duplicated().mean() > 0.1 else ""
-        starts = (_of_several_names(stems(names, pattern), names, scope) for pattern in (*_STARTS, _LETTERED))
-        yield from first_borne_out("the start of the files' names", starts, _FEWEST_LARGE_SETS)
+    parts = paths.str.rpartition("/")
+    folders, names = parts[0], each(parts[2], without_extension)
+    for evidence, candidates, fewest_large in (
+        ("the files' folders", _folders(folders, names), _FEWEST_PEOPLE),
+        ("the start of the files' names", _starts(folders, names, _classes(cohort, targets)), _FEWEST_LARGE_SETS),
+    ):
+        likely = filter(_may_be_people, (keys.where(keys.str.contains(r"\d")) for keys in candidates))
+        clues = (clue for keys in likely for clue in _borne_out(cohort, evidence, keys, targets, fewest_large))
+        yield from islice(clues, 1)
 
 
-def _is_no_person(key: str) -> bool:
-    return bool(_NO_PERSON.fullmatch(key))
+def _may_be_people(keys: pd.Series) -> bool:
+    """Among thousands of files, a few names begin alike by chance."""
+    given = keys.dropna()
+    if given.duplicated(keep=False).sum() < _LEAST_SHARE_OF_FILES * len(keys):
+        return False
+    return bool(each(given, lambda key: bool(_NO_PERSON.fullmatch(key))).mean() <= 0.8)
 
 
-def _unless_shards(folders: pd.Series, names: pd.Series) -> pd.Series:
-    """A large archive keeps 3fa81c.png in the folder 3f, only to spread its files."""
-    pairs = zip(folders, names, strict=True)
-    is_shard = [len(folder) < 4 and name.startswith(folder) and name.isalnum() for folder, name in pairs]
-    return folders if np.mean(is_shard) < 0.9 or names.str.len().median() < 8 else folders.str[:0]
+def _folders(folders: pd.Series, names: pd.Series) -> Iterator[pd.Series]:
+    """Yield each level's folders. A large archive keeps 3fa81c07.png in the folder 3f, only to spread its files."""
+    levels = folders.str.split("/", expand=True).fillna("")
+    for _, level in levels.items():
+        are_shards = [len(folder) < 4 and name.startswith(folder) for folder, name in zip(level, names, strict=True)]
+        if np.mean(are_shards) < 0.9 or not names.str.fullmatch(r"[^\W_]{8,}").all():
+            yield level
 
 
-def _of_several_names(starts: pd.Series, names: pd.Series, scope: pd.Series | str) -> pd.Series:
-    """Two cameras each have an IMG_0001, so a key that only equal names share joins nothing."""
-    keys = (scope + starts).where(starts.str.contains(r"\d"), "")
-    is_alone = names.groupby(keys).transform("nunique") == 1
-    return keys.mask(is_alone & keys.duplicated(keep=False), "")
+def _starts(folders: pd.Series, names: pd.Series, classes: list[pd.Series]) -> Iterator[pd.Series]:
+    """Yield the ways to cut a person's id from the start of the files' names."""
+    # Where each folder numbers its files anew, a start holds only there.
+    scope = folders + "/" if names.duplicated().mean() > 0.1 else ""
+    for pattern in (*_STARTS, _LETTERED):
+        starts = stems(names, pattern)
+        rests = pd.Series([name.removeprefix(start) for name, start in zip(names, starts, strict=True)], names.index)
+        if any(_stand_for(rests, column) for column in classes):  # 12_cat and 12_dog are two numberings
+            continue
+        keys = (scope + starts).where(starts.str.contains(r"\d"), "")
+        # Two cameras each have an IMG_0001.
+        yield keys.mask((names.groupby(keys).transform("nunique") == 1) & keys.duplicated(keep=False), "")
+
+
+def _classes(cohort: Cohort, targets: Sequence[str]) -> list[pd.Series]:
+    return [cohort.cells[name] for target in {*targets, "label"} if (name := find_column(cohort.cells, target))]
 
 
 def _borne_out(
@@ -309,8 +313,7 @@ def _borne_out(
     shared = sizes[sizes > 1]
     if shared.empty:
         return
-    classes = [cohort.cells[name] for target in (*targets, "label") if (name := find_column(cohort.cells, target))]
-    if any(_stand_for(keys, column) for column in (cohort.samples["site"], *classes)):
+    if any(_stand_for(keys, column) for column in (cohort.samples["site"], *_classes(cohort, targets))):
         return
     keys = keys.where(keys.isin(shared.index))
     sexes_differ = _share_mixed(cohort, keys, people.sexes_of(cohort)) > _MOST_MIXED

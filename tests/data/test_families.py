@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import RidgeClassifier
+from sklearn.model_selection import PredefinedSplit, cross_val_score
 from support import score, small, tiny
 
 import medkdu
@@ -152,11 +154,12 @@ def test_pictures_of_one_person_share_a_fold(tmp_path, name):
         "{side}/{day}/site{kind}_{row:03d}.png",
         "{side}/{day}/batch{kind}/{row}.png",
         "{side}/{kind}/patient_{number}.png",
+        "{side}/class{day}/{anew}_class{day}.png",
     ],
 )
 def test_numbered_pictures_are_not_one_person(tmp_path, path):
     fields = [{"side": "train" if row < 96 else "test", "kind": row % 12, "day": row % 5 + 1} for row in ROWS]
-    paths = [path.format(row=row, number=row % 96 // 12, **fields[row]) for row in ROWS]
+    paths = [path.format(row=row, number=row % 96 // 12, anew=row % 96, **fields[row]) for row in ROWS]
     cohort, design = of_files(tmp_path, paths)
     assert (len(set(cohort.subjects)), design.tested.sum()) == (120, 24)
 
@@ -188,10 +191,10 @@ def test_random_labels_score_at_chance(tmp_path):
     features = random.normal(size=(60, 150)).repeat(2, axis=0) + random.normal(0, 0.05, (120, 150))
     columns = {f"region_{at}": column for at, column in enumerate(features.T)}
     columns |= {"participant_id": each_row("P{pair}{letter}"), "y": random.permutation([0, 1] * 30).repeat(2)}
-    table_recipe(tmp_path / "data", columns)
-    keys = {"data.table": tmp_path / "data/people.csv", "eval.targets": "y"}
+    # Folds that part the pairs would let even the plainest model find the labels.
+    cohort, parted = of_table(tmp_path / "data", columns, **{"data.columns.family": "none"})
+    folds = PredefinedSplit(parted.folds[cohort.samples["order"].argsort()])
+    assert cross_val_score(RidgeClassifier(), features, columns["y"], cv=folds, scoring="roc_auc").mean() > 0.85
 
-    def auc(name, **more):
-        return score(medkdu.run("table", out=tmp_path / name, overrides=keys | more), "features", "y", "auc")["value"]
-
-    assert auc("kept") < 0.7 < 0.85 < auc("parted", **{"data.columns.family": "none"})
+    keys = {"data.table": tmp_path / "data/people.csv", "eval.targets": "y", "eval.folds": 3}
+    assert score(medkdu.run("table", out=tmp_path / "run", overrides=keys), "features", "y", "auc")["value"] < 0.7
