@@ -20,6 +20,7 @@ _NO_PLACE = re.compile(
     r"|standort|inst(itution|itute)?|scanner|lab|study|loc(ation)?|cohort|data(set)?|sample|batch|group|source|domain)"
     r"(id|no|nr)?|siemens|philips|ge"
 )
+_NUMBERED_SITE = re.compile(r".*(site|cent(re|er))[\W_]*\d+")
 _LEAST_LIKENESS = 0.82
 _FEWEST_LETTERS = 5
 # Where this many sites are all there is, as with NHS1 to NHS9, the number is what names a hospital.
@@ -47,6 +48,8 @@ def _place(site: str) -> tuple[str, ...]:
     name = value_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", site))
     while (shorter := _SAMPLE.sub("", name)) != name:
         name = shorter
+    if _NUMBERED_SITE.fullmatch(value_key(site)):
+        return ()
     words = tuple(map(site_key, re.findall(r"[^\W_]+", name)))
     whole = "".join(words)
     is_a_place = any(map(str.isalpha, whole)) and not (_NO_PLACE.fullmatch(whole) or _is_lettered(whole))

@@ -49,9 +49,11 @@ _NO_PERSON = re.compile(
     re.IGNORECASE,
 )
 _CODE = re.compile(r"(?=.*[a-z])(?=.*\d\d)[a-z\d_-]+|\d{6,}", re.IGNORECASE)
+_MEASUREMENT = re.compile(r"-?\d*\.\d+(e[-+]?\d+)?")
 _DATE = re.compile(r"(19|20)\d\d-?[01]\d-?[0-3]\d.*|\d\d?-?[a-z]{3}-?\d{2,4}", re.IGNORECASE)
 _FEWEST_PEOPLE = 5
 _FEWEST_LARGE_SETS = 10
+_FEWEST_NUMBERED = 20
 _FEWEST_DIGITS = 6
 # Among unrelated people half of the pairs differ in sex, and among one person's rows only typing errors do.
 _MOST_MIXED = 0.15
@@ -175,19 +177,27 @@ def _other_columns(cohort: Cohort, targets: Sequence[str]) -> Iterator[_Clue]:
     count = subjects.nunique()
     names = _free_columns(cohort)
     for name, column in zip(names, cohort.cells[names].to_numpy(object).T, strict=True):
-        if "." in str(column[0]) and not people.looks_like_an_id(name):  # a wide table's measurements, at no cost
+        if _MEASUREMENT.fullmatch(str(column[0])):  # which spares a wide table all that follows
             continue
         values = pd.unique(column[pd.notna(column)])
         if not max(_FEWEST_PEOPLE, count / 5) <= len(values) < count or not isinstance(values[0], str):
             continue
-        is_id = people.looks_like_an_id(name)
-        if not (is_id or _are_codes(values)) or _is_named(name) or is_age(name) or find_column(targets, name):
+        has_header = people.looks_like_an_id(name) and people.could_be_ids(name, cohort.cells[name])
+        if not (has_header or _are_codes(values)) or _is_named(name) or is_age(name) or find_column(targets, name):
             continue
         if any(re.fullmatch(_THINGS, word) for word in words_of(name)):
             continue
         keys = people.ids_in(cohort.cells[name])
+        is_id = has_header and _cannot_be_amounts(name, keys.dropna().unique())
         if keys.groupby(subjects).nunique().max() == 1 and (is_id or _repeat_as_people_do(cohort, keys)):
             yield from _borne_out(cohort, _by_column(name), keys, targets, _FEWEST_LARGE_SETS)
+
+
+def _cannot_be_amounts(header: str, values: np.ndarray) -> bool:
+    """`lesion_number` and `CC_Mid` are headed much as ids are, and hold small whole numbers that repeat."""
+    if not "".join(values).isdecimal() or words_of(header)[-1] == "id" or header.endswith("ID"):
+        return True
+    return len(values) >= _FEWEST_NUMBERED and (_are_codes(values) or {len(text) for text in values} == {5})
 
 
 def _are_codes(values: np.ndarray) -> bool:

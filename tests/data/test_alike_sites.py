@@ -1,5 +1,6 @@
 """Sites that may be one hospital are held out together."""
 
+import numpy as np
 import pandas as pd
 import pytest
 from support import write_cohort
@@ -40,6 +41,7 @@ def test_names_of_one_hospital(names):
     "names",
     [
         ("site1", "site2"),
+        ("ADNI_site_1", "ADNI_site_2"),
         ("Siemens Trio", "Siemens Prisma", "GE 1.5T", "GE 3T"),
         ("Centre A", "Centre B", "centrex", "centrey", "Klinik 1", "Klinik 2"),
         ("S01", "S02", "1", "1-12", "A", "B"),
@@ -57,6 +59,9 @@ def test_they_share_every_fold_and_keep_their_names(tmp_path, folds):
     plan = plan_of_sites(tmp_path, ["UM_1", "UM_2", "NYU", "KKI", "Yale"], **{"eval.folds": folds})
     assert plan.design.groups["UM_1"] == plan.design.groups["UM_2"]
     assert len(set(plan.folds)) == (3 if folds == 3 else 4)
+    split = plan.split(plan.design.groups["NYU"])
+    for inner in split.inner() if folds != 3 else ():
+        assert len(set(inner.held_out[np.char.startswith(split.sites, "UM")])) == 1
     assert sum("UM_1 = UM_2" in warning for warning in plan.warnings) == 1
 
 

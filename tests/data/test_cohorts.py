@@ -5,9 +5,11 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
-from support import editing, plan_tiny, save, snapshot, table_of, write_cohort
+from layouts import write_radiographs
+from support import editing, plan_tiny, save, small, snapshot, table_of, tiny, write_cohort
 
 from medkdu import InputError
+from medkdu.images.modalities import modality_named
 from medkdu.images.mri import prepare as preparing
 
 STACK = {"data__orientation": "LAS", "data__voxel_mm": 2}
@@ -203,7 +205,7 @@ def test_the_cache_is_keyed_on_file_and_settings(root, monkeypatch):
     assert plan_tiny(root).scans.digests.tolist() == second.scans.digests.tolist()
     assert read == ["p005.nii.gz"] * 2
     assert np.flatnonzero(first.scans.digests != second.scans.digests).tolist() == [5]
-    assert any("different grids (35 at 8×8×8" in warning for warning in second.warnings)
+    assert {facts.voxel_mm for facts in second.scans.facts} == {"2.0×2.0×2.0"}
 
     assert plan_tiny(root, image__normalise="none").scans[0].mean() > 9
 
@@ -262,3 +264,10 @@ def test_real_ixi_is_read_whole(real_data):
     assert pd.Series(plan.cohort.sites).value_counts().to_dict() == {"Guys": 249, "HH": 145, "IOP": 60}
     assert [int(target.known.sum()) for target in plan.targets] == [438, 441]
     assert not [warning for warning in plan.warnings if "missing" not in warning]
+
+
+@pytest.mark.parametrize(("views", "count"), [("frontal", 24), ("lateral", 24), ("AP", 12)])
+def test_views_are_known_as_padchest_writes_them(tmp_path, views, count):
+    table = pd.read_csv(write_radiographs(tmp_path) / "labels.csv")
+    table.assign(view=np.resize(["PA", "L", "AP_horizontal", "L"], 48)).to_csv(tmp_path / "labels.csv", index=False)
+    assert len(modality_named("xray").load_cohort("data", tiny(**small("xray", tmp_path, data__views=views)))) == count

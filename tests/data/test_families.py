@@ -54,6 +54,7 @@ def sexes(step):
     [
         ({"mrn": each_row("{pair}")}, 60),
         ({"Hospital No": each_row("H{pair:04d}")}, 60),
+        ({"Hospital No": each_row("1{pair:03d}")}, 60),
         ({"record": each_row("H{pair:04d}"), "sex": sexes(2)}, 60),
         ({"who": each_row("{pair}"), "sex": sexes(2)}, 60),
         ({"urn": [1000003 + (row // 2) ** 3 * 41 for row in ROWS]}, 60),
@@ -91,6 +92,8 @@ def test_pairs_share_every_fold(tmp_path, columns, people):
         {"family_id": [0] * 60 + ["unrelated"] * 30 + list(range(1, 31))},
         {"family": [row % 5 for row in ROWS], "twin_no": each_row("{one}"), "pt": [11.5 + row % 30 for row in ROWS]},
         {"rater_id": [row % 30 for row in ROWS], "first_name": [f"name {row % 50}" for row in ROWS]},
+        {"CC_Mid": [400 + row * 7 % 90 for row in ROWS], "lesion_number": [row % 30 for row in ROWS]},
+        {"long_name_1": [""] + [row % 50 / 8 - 3 for row in range(119)]},
         {"icv": [1400000 + row % 119 * 3011 for row in ROWS], "score": [row % 30 + 1 for row in ROWS]},
     ],
 )
