@@ -56,7 +56,7 @@ def test_the_table_with_its_ids_is_a_prior(pretrained, clean_root, tmp_path):
     out = tmp_path / "features.csv"
     assert command("features", pretrained[1], clean_root / "participants.tsv", "--keep", "id,site", "--out", out) == 0
     results = run_tiny(clean_root, tmp_path / "run", **QUICK | {"prior__kind": "file", "prior__path": out})
-    assert any("does not say what it was fitted on" in warning for warning in results["warnings"])
+    assert any("does not record all that it was fitted on" in warning for warning in results["warnings"])
 
     table = pd.read_csv(out).set_index("id").filter(like="feature_")
     given = plan_tiny(clean_root, prior__kind="file", prior__path=out)
