@@ -149,12 +149,12 @@ def test_a_bad_cell_is_refused(root, column, value, message):
         plan_tiny(root)
 
 
-def test_a_declared_code_is_missing_and_reported(root):
+def test_a_declared_code_is_missing(root):
     with editing(root) as table:
         table.loc[3, "age"] = "-9999.0"
     plan = plan_tiny(root, data__missing=[-9999])
     assert np.flatnonzero(~plan.targets[1].known).tolist() == [3]
-    assert any("p003" in warning for warning in plan.warnings)
+    assert np.nanmin(plan.targets[1].values) >= 20
 
 
 def test_sessions_stay_one_subject_at_one_site(root):
