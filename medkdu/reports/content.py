@@ -46,6 +46,7 @@ class CohortFacts:
         rows_left_out: How many rows of the table were, where a row stands for several scans.
         datasets: The public data sets that it was recognised as.
         covariates: Their names.
+        has_families: Several of its people count as one subject in folds and intervals.
     """
 
     rows: list[Record]
@@ -56,6 +57,7 @@ class CohortFacts:
     rows_left_out: dict[str, int] = field(default_factory=dict)
     datasets: list[str] = field(default_factory=list)
     covariates: list[str] = field(default_factory=list)
+    has_families: bool = False
 
 
 @dataclass(frozen=True)

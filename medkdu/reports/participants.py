@@ -46,6 +46,8 @@ def flow_boxes(content: Content) -> list[Box]:
         "external": "Scored by the saved model",
     }
     size = f"{counted(len(held_out.ids), 'scan')} of {counted(len(set(held_out.subjects)), 'subject')}"
+    if content.cohort.has_families:
+        size += " or families"
     boxes.append(Box(design[content.results["protocol"]], [size]))
     targets = [f"{target.name}: {labels_of(target)}" for target in held_out.targets]
     if len(targets) > _MOST_TARGETS_LISTED:

@@ -32,7 +32,7 @@ def write_cohorts(
     cohorts = {"scored": asdict(_facts(labelled.cohort, rows, list(labelled.covariates)))}
     if pretraining is not None:
         columns = _described_columns(pretraining, list(rows[0]["columns"]))
-        total = tables.cohort([], pretraining.subjects, [], columns)
+        total = tables.cohort([], pretraining.people, [], columns)
         cohorts["pretraining"] = asdict(_facts(pretraining, total, []))
     if seen and not seen.gaps:
         cohorts["start"] = asdict(_from_hashes(seen))
@@ -72,12 +72,13 @@ def _facts(cohort: Cohort, rows: list[dict], covariates: list[str]) -> CohortFac
     return CohortFacts(
         rows,
         len(cohort),
-        len(set(cohort.subjects)),
+        len(set(cohort.people)),
         sites,
         left_out=_by_reason(cohort.left_out),
         rows_left_out=_by_reason(cohort.rows_left_out),
         datasets=[*filter(None, datasets)],
         covariates=covariates,
+        has_families=bool((cohort.people != cohort.subjects).any()),
     )
 
 

@@ -127,6 +127,8 @@ def _partition(content: Content) -> str:
             "The scores marked as adapted used the held-out site's unlabelled scans to move its features. Nothing else "
             "that was fitted for a fold saw its held-out scans."
         )
+    if content.cohort.has_families:
+        unseen += " A family's members were held out together, and counted as one subject in weights and intervals."
     labelled = counted(len(content.held_out.ids), "labelled scan")
     return {
         "sites": f"Whole sites were held out, and scored in {folds}. {unseen}",

@@ -187,8 +187,8 @@ def _selection(content: Content, config: Config) -> Iterator[str]:
         yield f"The encoder was also fine-tuned, for {epochs} at a learning rate of {settings.finetune_lr:g}."
     if content.results["provenance"].get("winners"):
         yield (
-            "The model was chosen among the scored encoders and the linear model on the images themselves, by "
-            "cross-validation inside each fold's training data."
+            "The model was chosen among the scored ones that need only a scan, by cross-validation inside each fold's "
+            "training data."
         )
     candidates = content.results["provenance"].get("candidates")
     if candidates:

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from medkdu.evaluation.records import Limits
-from medkdu.reports.findings import number, span
+from medkdu.reports.findings import POOLED_NAMES, number, span
 
 _LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
     "−": "$-$",
+    "²": "$^2$",
     "±": r"$\pm$",
     "×": r"$\times$",
     "≥": r"$\geq$",
@@ -24,6 +25,7 @@ _LATEX = {
     "*": "{*}",
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
 }
+_HEADINGS = {f"pooled_{key}": f"Pooled {name}" for key, name in POOLED_NAMES.items()}
 _MOST_ROWS_ON_A_PAGE = 40
 _MOST_COLUMNS = 8
 
@@ -92,7 +94,7 @@ def as_latex(table: Table, is_simulated: bool) -> str:
 
 
 def _heading(name: str, example: object) -> str:
-    words = name[:1].upper() + name[1:].replace("_", " ")
+    words = _HEADINGS.get(name) or name[:1].upper() + name[1:].replace("_", " ")
     return f"{words} (95% interval)" if isinstance(example, Estimate) else words
 
 
