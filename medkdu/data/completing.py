@@ -63,8 +63,8 @@ def _joined(section: str, data: Data, table: Table, join: Join) -> Table:
     by = _key_columns(section, data, table, other, join)
     if not join.by:
         _require_sure_keys(section, table, other, by)
-    for own, theirs in by.items():
-        require_whole_ids(table.path, table.cells[own])
+    for key, theirs in by.items():
+        require_whole_ids(table.path, table.cells[key])
         require_whole_ids(other.path, other.cells[theirs])
     wanted = _keys(table.cells[list(by)])
     offered = _keys(other.cells[list(by.values())])

@@ -283,7 +283,7 @@ def _over_parts(header: list[str], below: list[str]) -> list[str] | None:
 def _stacked(upper: list[str], lower: list[str]) -> list[tuple[str, str, str]]:
     """Return each column's upper cell, the last filled one up to there, and its lower cell."""
     pairs = list(zip_longest(upper, lower, fillvalue=""))
-    groups = accumulate((cell for cell, _ in pairs), lambda last, cell: cell or last)
+    groups: Iterable[str] = accumulate([cell for cell, _ in pairs], lambda last, cell: cell or last)
     return [(above, group, below) for (above, below), group in zip(pairs, groups, strict=True)]
 
 

@@ -100,14 +100,16 @@ def _measurements(cohort: Cohort, names: list[str]) -> tuple[list[str], list[str
     is_counter = np.zeros(len(names), bool)
     is_counter[is_whole] = _are_counters(numbers[:, is_whole], list(compress(names, is_whole)), cohort)
     source = cohort.joined_source or cohort.source
-    measured, others, problems = [], [], []
+    measured: list[str] = []
+    others: list[str] = []
+    problems = []
     for at, name in enumerate(names):
         if is_plain[at]:
             if has_values[at]:
                 (others if is_counter[at] or _names_who_or_when(name) else measured).append(name)
             continue
         texts = cohort.cells[name].dropna().tolist()
-        share_of_numbers = np.mean([as_number(text) is not None for text in texts])
+        share_of_numbers = sum(as_number(text) is not None for text in texts) / len(texts)
         if _names_who_or_when(name) or (_NAMES_A_TIME.search(name) and any(map(is_date, texts))):
             others += [name] if share_of_numbers > 0.5 else []
         elif damage := _damage(texts, share_of_numbers):
