@@ -7,5 +7,5 @@ seed: 0
 data: { table: null }
 
 eval:
-  features: "*" # every column of numbers that is no id, target or covariate
+  features: "*" # every column of numbers that is no id, counter, target or covariate
   with_covariates: true

@@ -12,6 +12,7 @@ from medkdu.data.facts import NO_FACTS
 from medkdu.data.joining import join_rows, keys_and_cells
 from medkdu.data.measurements import Limits
 from medkdu.data.scans import Scans
+from medkdu.data.seen import row_digests
 from medkdu.data.spelling import header_key, meaning_key
 from medkdu.data.tables import each, without_missing
 from medkdu.errors import InputError, listing, refuse_rows
@@ -21,8 +22,6 @@ from medkdu.study.checks.leaks import targets_in_prior
 from medkdu.study.covariates import named_covariates
 from medkdu.study.table_features import TableFeatures, read_features
 
-# Two people can share fewer values than this by chance.
-_VALUES_THAT_IDENTIFY = 10
 _MOST_COLUMNS_AUDITED = 300
 
 
@@ -156,10 +155,6 @@ def _controls(config: Config, cohort: Cohort) -> tuple[pd.Series | None, np.ndar
     return None, np.ones(len(cohort), bool)
 
 
-def describe_features(features: pd.DataFrame) -> list[str]:
-    return []
-
-
 def on_controls_alone(columns: StudyColumns, targets: list[Target]) -> tuple[StudyColumns, list[Target]]:
     """For brain age, the age model is fitted and scored on the controls."""
     ages = [target for target in targets if header_key(target.name) == "age" and not target.classes]
@@ -171,10 +166,8 @@ def on_controls_alone(columns: StudyColumns, targets: list[Target]) -> tuple[Stu
 
 def rows_as_scans(cohort: Cohort, features: pd.DataFrame, config: Config) -> Scans:
     """Return the rows of a study that has no images. Their features stand in for those in the search for copies."""
-    digests = []
-    for name, row in zip(cohort.ids.tolist(), features.to_numpy().tolist(), strict=True):
-        values = [str(value) for value in row]
-        digests.append(digest(values if len(set(values)) >= _VALUES_THAT_IDENTIFY else [name, *values]))
+    rows = zip(cohort.ids.tolist(), features.to_numpy(), row_digests(features), strict=True)
+    digests = [own or digest([name, *map(str, row.tolist())]) for name, row, own in rows]
     count = len(cohort)
     facts = np.fromiter((NO_FACTS for _ in range(count)), object, count)
     nowhere = np.zeros(count, int)

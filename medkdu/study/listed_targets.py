@@ -8,7 +8,7 @@ from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.evaluation import Target
 
 
-def with_listed_findings(config: Config, cohort: Cohort, warnings: list[str] | None = None) -> Config:
+def with_listed_findings(config: Config, cohort: Cohort) -> Config:
     """Return the recipe with a target for each finding, which says in which column it is listed."""
     targets = [each for target in config.eval.targets for each in _as_findings(target, cohort)]
     return config.model_copy(update={"eval": config.eval.model_copy(update={"targets": tuple(targets)})})

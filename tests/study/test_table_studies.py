@@ -209,7 +209,7 @@ def test_a_row_that_the_model_cannot_trust_is_flagged_or_left_out(tmp_path):
     assert predicted["diagnosis"][0] == pytest.approx(medkdu.predict(tmp_path / "run", cohort(seed=1))["diagnosis"][0])
     flags = predicted["flag"]
     assert flags[0] == ""
-    for flag, words in zip(flags[1:], ["outside the range", "no age", '"other" in column', '"failed"'], strict=True):
+    for flag, words in zip(flags[1:], ["another unit", "no age", '"other" in column', '"failed"'], strict=True):
         assert words in flag
     with pytest.raises(InputError, match="volume_3"):
         medkdu.predict(tmp_path / "run", new.drop(columns="volume_3"))
