@@ -120,13 +120,6 @@ def check_copies(cohorts: Sequence[Scans], folds: np.ndarray, benchmark: bool, c
     raise ProblemsError([_leak(rows) if refuses_leaks and _is_leak(rows) else _repeat(rows) for rows in groups])
 
 
-def check_distinct_images(cohorts: Sequence[Scans], folds: np.ndarray, benchmark: bool) -> list[str]:
-    return [] if cohorts[0].has_images else check_copies(cohorts, folds, benchmark, Path())
-
-
-check_near_copies = check_copies
-
-
 def tolerated_copies(cohort: Cohort) -> float:
     """Return the share of a natural test split that may be copies, for the split still to be scored whole."""
     splits = cohort.samples["split"].value_counts().to_dict()

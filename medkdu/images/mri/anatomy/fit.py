@@ -9,6 +9,7 @@ from medkdu.data.preprocessing import Channel, Scan
 from medkdu.errors import InputError
 from medkdu.images.mri.anatomy import registration
 from medkdu.images.mri.anatomy.appearance import LARGEST_BRAIN_ML, SMALLEST_BRAIN_ML, field_of_view_ml
+from medkdu.images.mri.anatomy.coverage import share_cut_off
 from medkdu.images.mri.anatomy.itk import sampled, smoothed, to_transform, volume_ml
 from medkdu.images.mri.anatomy.registration import FINE_MM
 from medkdu.images.mri.anatomy.template import box, covered, template
@@ -17,9 +18,8 @@ LEAST_FIT = 0.4
 DOUBTFUL_FIT = 0.6
 # A brain that is back to front can fit at 0.54. One that fits so much better on other axes has a wrong header.
 _BETTER_ON_OTHER_AXES = 0.08
-# Shares of the template's brain that lie outside the scan.
-_CUT_WITH_WARNING = 0.05
-_MOST_CUT = 0.25
+# The share of a brain from which a cut is refused. SPM's bounding box takes up to 3% off every cerebellum.
+_LEAST_CUT = 0.045
 # The longest axis of the affine transform over its shortest.
 _MOST_STRETCH = 1.5
 # In a T1-weighted image, grey matter has about 0.7 of white matter's intensity.
@@ -33,7 +33,9 @@ def require_possible_head(head: Channel) -> None:
     if field_of_view_ml(head) < SMALLEST_BRAIN_ML:
         sides = "×".join(f"{side:.0f}" for side in voxel_sizes(head.affine) * head.values.shape)
         raise InputError(f"{head.source}: it spans {sides} mm, which is too small for a brain. {_CHECK_THE_HEADER}")
-    if head.values.min() < -0.1 * head.values.max():
+    # Resampling by splines leaves deep negative values too, but only at edges.
+    is_widely_negative = -head.values.clip(max=0).sum(dtype=float) > 0.05 * head.values.clip(0).sum(dtype=float)
+    if is_widely_negative and head.values.min() < -0.1 * head.values.max():
         raise InputError(f"{head.source}: it has negative values, as a normalised scan or a CT has. {GIVE_A_T1}")
 
 
@@ -46,7 +48,7 @@ def require_brain_size(mask: Channel) -> None:
         )
 
 
-def judged(scan: Scan, brain: Channel, matrix: np.ndarray) -> Scan:
+def judged(scan: Scan, brain: Channel, mask: Channel, matrix: np.ndarray) -> Scan:
     """Return the scan with its fit and any doubts, or refuse it with the cause."""
     seen = covered(brain, matrix, FINE_MM)
     _require_t1_contrast(brain, matrix, seen)
@@ -67,12 +69,13 @@ def judged(scan: Scan, brain: Channel, matrix: np.ndarray) -> Scan:
             f"{brain.source}: the registration failed: it stretched one axis {stretches.max() / stretches.min():.1f} "
             f"times as far as another. {_CHECK_THE_HEADER}"
         )
-    cut = 1 - seen[template("brain", FINE_MM).values > 0.5].mean()
-    if cut > _MOST_CUT:
-        raise InputError(f"{brain.source}: {cut:.0%} of the brain lies outside the scan. Give a scan of all of it.")
+    cut = max(share_cut_off(mask, matrix), 1 - seen[template("brain", FINE_MM).values > 0.5].mean())
+    if cut >= _LEAST_CUT:
+        raise InputError(
+            f"{brain.source}: about {cut:.0%} of the brain lies outside the scan, so its volumes would be too low. "
+            "Give a scan of all of it."
+        )
 
-    if cut > _CUT_WITH_WARNING:
-        scan = scan.with_note("part of the brain lies outside the scan, so its volumes are too low.", f"{cut:.0%}")
     if fit < DOUBTFUL_FIT:
         scan = scan.with_note("it fits the template poorly. See its overlay from medkdu prepare.", f"{fit:.2f}")
     return replace(scan, facts=scan.facts._replace(fit=round(fit, 3)))

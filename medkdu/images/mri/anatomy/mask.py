@@ -15,7 +15,8 @@ from scipy.spatial.transform import Rotation
 
 from medkdu.data.preprocessing import Channel
 from medkdu.errors import InputError
-from medkdu.images.mri.anatomy.itk import sampled, smoothed, to_transform
+from medkdu.images.mri.anatomy.appearance import LARGEST_BRAIN_ML
+from medkdu.images.mri.anatomy.itk import sampled, smoothed, to_transform, volume_ml
 from medkdu.images.mri.anatomy.registration import affine_to_template, likeness
 from medkdu.images.mri.anatomy.template import box
 from medkdu.training.memory import free_memory
@@ -31,6 +32,13 @@ _TILTS = ((-30, 0, 0), (30, 0, 0), (0, 0, 0), (0, 30, 0), (0, -30, 0), (0, 0, 30
 _TILTED_MM = 2.0
 _TILTED_SIDE = 128
 _BYTES_FOR_A_HEAD = 2 * 2**30
+# As shares of the typical intensity of tissue: less than a scanner's background, less than fluid, and about half of
+# the brain's rim, which is where a blurred edge lay.
+_NOISE = 0.005
+_FAINT = 0.05
+_EDGE = 0.25
+# A stripped brain has a halo if its faint voxels would cover this share of its surface.
+_LEAST_HALO = 0.1
 
 
 def brain_mask(head: Channel) -> np.ndarray:
@@ -45,6 +53,24 @@ def brain_mask(head: Channel) -> np.ndarray:
     probabilities = replace(upright_head, values=_probabilities(upright_head, _FINAL_SIDE))
     share = smoothed(probabilities, voxel_sizes(head.affine).min())
     return largest_part(sampled(share, (head.values.shape, head.affine)) > 0.5)
+
+
+def stripped_mask(brain: Channel, trim_halo: bool) -> np.ndarray | None:
+    """Return the mask of a scan that another tool has stripped, or None if too much of it is filled for that.
+
+    Resampling such a scan spreads faint values around the brain, which would count as fluid and shift every tissue.
+    """
+    typical = np.median(brain.values[brain.values >= brain.values.mean()])
+    filled = np.abs(brain.values) > (_NOISE * typical if trim_halo else 0)
+    if volume_ml(replace(brain, values=filled)) > LARGEST_BRAIN_ML:
+        return None
+    mask = largest_part(brain.values != 0)
+    if not trim_halo:
+        return mask
+    clear = largest_part(brain.values > _FAINT * typical)
+    surface = clear & ~ndimage.binary_erosion(clear)
+    has_halo = mask.sum() - clear.sum() > _LEAST_HALO * surface.sum()
+    return largest_part(brain.values > _EDGE * typical) if has_halo else mask
 
 
 def _rough_pose(head: Channel) -> np.ndarray:

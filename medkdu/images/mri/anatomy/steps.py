@@ -10,7 +10,7 @@ from medkdu.data.cache import digest, remembered
 from medkdu.data.preprocessing import ANATOMY_VERSION, Channel, Scan, Warp
 from medkdu.images.mri.anatomy import appearance, bias, fit, registration
 from medkdu.images.mri.anatomy.itk import sampled, volume_ml
-from medkdu.images.mri.anatomy.mask import brain_mask, largest_part
+from medkdu.images.mri.anatomy.mask import brain_mask, stripped_mask
 from medkdu.images.mri.anatomy.tissues import tissue_shares
 from medkdu.recipe.sections.image import Image
 
@@ -33,8 +33,9 @@ def find_brain(scan: Scan, image: Image) -> Scan:
     """Find the first channel's brain and how it lies, and refuse a scan in which either fails."""
     head = scan.channels[0]
     fit.require_possible_head(head)
-    if _is_stripped(scan):
-        mask = replace(head, values=largest_part(head.values != 0))
+    own_mask = None if scan.facts.has_skull else stripped_mask(head, image.trim_halo)
+    if own_mask is not None:
+        mask = replace(head, values=own_mask)
     else:
         packed = _remembered(scan, "mask", [head.values, head.affine], lambda: np.packbits(brain_mask(head)))
         mask = replace(head, values=np.unpackbits(packed, count=head.values.size).reshape(head.values.shape) > 0)
@@ -43,7 +44,7 @@ def find_brain(scan: Scan, image: Image) -> Scan:
     brain = _to_register(head, mask)
     pose = _remembered(scan, "affine", [brain.values, brain.affine], lambda: registration.affine_to_template(brain))
     scan = replace(scan, mask=mask, pose=pose, facts=scan.facts._replace(tiv_ml=round(volume_ml(mask), 1)))
-    return fit.judged(scan, brain, pose)
+    return fit.judged(scan, brain, mask, pose)
 
 
 def register(scan: Scan, image: Image) -> Scan:
@@ -79,13 +80,6 @@ def split_tissues(scan: Scan, image: Image) -> Scan:
     (brain,) = scan.channels
     shares = tissue_shares(brain, mask.values, pose)
     return replace(scan, channels=tuple(replace(brain, values=shares[name], name=name) for name in image.tissues))
-
-
-def _is_stripped(scan: Scan) -> bool:
-    """Return whether another tool has masked the scan already."""
-    head = scan.channels[0]
-    filled_ml = volume_ml(replace(head, values=head.values != 0))
-    return not scan.facts.has_skull and filled_ml <= appearance.LARGEST_BRAIN_ML
 
 
 def _found(scan: Scan) -> tuple[Channel, np.ndarray]:
