@@ -20,12 +20,12 @@ from medkdu.study.selection import folder_of
 _MOST_SITES_DESCRIBED = 3
 
 
-def prediction_alerts(labelled: LabelledScans, predictions: Predictions, method: ModelId) -> Iterator[Alert]:
+def prediction_alerts(labelled: LabelledScans, predictions: Predictions, headline: ModelId) -> Iterator[Alert]:
     """Yield one alert for each target and model that fails at some site, and for classes that were never tested."""
     for whole, target in zip(labelled.targets, labelled.tested_targets, strict=True):
         if untested := untested_classes(target):
             yield {
-                "model": str(method),
+                "model": str(headline),
                 "target": target.name,
                 "sites": [],
                 "kinds": ["untested"],
@@ -33,7 +33,7 @@ def prediction_alerts(labelled: LabelledScans, predictions: Predictions, method:
             }
         for model, draws in predictions[target.name].items():
             # Demographics miss any site whose people differ, and a model with few labels is expected to be poor.
-            if model == DEMOGRAPHICS or not model.has_all_labels:
+            if (model == DEMOGRAPHICS and model != headline) or not model.has_all_labels:
                 continue
             failures = find_failures(target, draws[0], labelled.units, whole.values)
             if detail := nearly_constant(target, draws[0], labelled.units.folds):

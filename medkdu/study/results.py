@@ -30,13 +30,9 @@ def gather_results(plan: Plan, run: RunFolder, evaluation: Evaluation, confounds
     scores, comparisons = score_all(plan, predictions, plan.config.eval.mean, [lineup.headline, STACK, SELECTED])
     for score in scores:
         score["marks"] = _all_marks(plan, lineup, ModelId.parse(score["model"]), score["target"])
-    alerts = [*prediction_alerts(plan, predictions, plan.model), *training_alerts(plan, run)]
+    alerts = [*prediction_alerts(plan, predictions, lineup.headline), *training_alerts(plan, run)]
     alerts += candidate_alerts(run, evaluation.choices)
-    own_failures = [
-        alert["text"]
-        for alert in alerts
-        if alert["model"] == str(lineup.headline) or alert["kinds"] in (["training"], ["untested"])
-    ]
+    own_failures = [alert["text"] for alert in alerts if alert["model"] == str(lineup.headline) or not alert["target"]]
     results: Results = {
         "scoring": SCORING,
         "method": plan.model.base,

@@ -123,9 +123,7 @@ def test_another_file_is_no_gloria_checkpoint(tree, tmp_path):
             chexpert(tree, prior__kind="gloria", prior__path=tmp_path / name)
 
 
-@pytest.mark.parametrize(
-    ("header", "message"), [("PatientID", None), ("MRN", None), ("x", "names the patient")]
-)
+@pytest.mark.parametrize(("header", "message"), [("PatientID", None), ("MRN", None), ("x", "names the patient")])
 def test_an_images_id_is_never_taken_for_its_patient(tmp_path, header, message):
     table = pd.read_csv(write_radiographs(tmp_path) / "labels.csv").rename(columns={"patient_id": header})
     table.to_csv(tmp_path / "labels.csv", index_label="id")

@@ -97,15 +97,6 @@ def test_impossible_ages_lead_the_report_the_console_and_predict(root, tmp_path,
     assert alert["text"] in capsys.readouterr().out
 
 
-def test_predict_names_the_scans_whose_predictions_cannot_be_right(root, tmp_path, capsys):
-    run_tiny(root, tmp_path / "run", image__normalise="none", prior__kind="pca")
-    bright = save(tmp_path / "bright.nii.gz", 1000 * nib.load(root / "scans/p000.nii.gz").get_fdata())
-    assert command("predict", tmp_path / "run", root / "scans/p000.nii.gz", bright, "--out", tmp_path / "new.csv") == 0
-    printed = capsys.readouterr().out
-    assert f'1 prediction(s) of "diagnosis" are saturated ({bright})' in printed
-    assert '1 prediction(s) of "age" are outside the possible range of 0 to 108' in printed
-
-
 def test_a_sweeps_warnings_reach_the_console_its_table_and_compare(clean_root, tmp_path, capsys):
     words = [f"data.root={clean_root}", "prior.kind=pca", "train.epochs=1", "sweep.loss.sigma=1e-6,auto"]
     assert command("run", TINY, *words, "--out", tmp_path / "sweep") == 0

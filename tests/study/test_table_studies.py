@@ -27,7 +27,10 @@ def cohort(seed=0, effect=0.0, older=0.0, ageing=0.0, prefix="p"):
     measures = 5000 - 10 * (age + ageing * ill)[:, None] + random.normal(0, 300, (300, 12))
     measures += random.normal(0, 30, (3, 12))[sites]
     measures[:, 0] -= effect * ill
-    about = {"participant_id": [f"{prefix}{n:03d}" for n in range(300)], "site": [f"site{n + 3 * (prefix != 'p')}" for n in sites]}
+    about = {
+        "participant_id": [f"{prefix}{n:03d}" for n in range(300)],
+        "site": [f"site{n + 3 * (prefix != 'p')}" for n in sites],
+    }
     about |= {"diagnosis": np.where(ill, "patient", "control"), "age": age, "sex": random.choice(["F", "M"], 300)}
     return pd.DataFrame(about).join(pd.DataFrame(measures).add_prefix("volume_"))
 
