@@ -38,10 +38,6 @@ def check_targets(targets: Sequence[Target], cohort: Cohort, design: Design) -> 
     return [" ".join([*sentences, "Add subjects."])] if sentences else []
 
 
-def check_target(target: Target, cohort: Cohort, design: Design) -> list[str]:
-    return check_targets([target], cohort, design)
-
-
 def _scored(target: Target, cohort: Cohort, design: Design) -> Scored:
     name = f'"{target.name}"'
     tested = target.scored(design.tested)
