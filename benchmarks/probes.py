@@ -7,10 +7,12 @@ Tables give their measures, and images their voxels or pixels, as the model `raw
 
 import os
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.model_selection import GridSearchCV
@@ -27,15 +29,28 @@ from medkdu.study.probing import fit_on
 from medkdu.study.raw import raw_of
 
 
-def studies(data: Path) -> dict[str, tuple[str, dict[str, object]]]:
+def with_ixi_labels(data: Path, path: Path) -> Path:
+    """Write IXI's cortical thicknesses beside its people's site, age and sex."""
+    thicknesses = pd.read_csv(data / "tables/ixi_thickness.csv")
+    thicknesses["participant_id"] = thicknesses["participant_id"].str.removeprefix("sub-")
+    people = pd.read_csv(data / "ixi/participants.tsv", sep="\t").drop(columns="path")
+    people.merge(thicknesses).to_csv(path, index=False)
+    return path
+
+
+def studies(data: Path, scratch: Path) -> dict[str, tuple[str, dict[str, object]]]:
     """Return each cohort's recipe and keys."""
     tables = data / "tables"
-    fcon = {"data.table": tables / "fcon1000.csv", "data.columns.subject": "sub_id", "eval.targets": "age,sex"}
+    fcon = {"data.table": tables / "fcon1000.csv", "eval.targets": "age,sex"}
     abide = {"data.table": tables / "abide_freesurfer.tsv", "eval.targets": "age,sex,autism"}
+    thickness = {"data.table": with_ixi_labels(data, scratch / "thickness.csv"), "eval.targets": "age,sex"}
+    heads = {"data.root": data / "heads", "data.sites": None, "data.allow_mixed_processing": True, "image.spacing": 6}
     films = {"prior.kind": "pca", "prior.columns": None, "eval.mean": False}
     return {
         "fcon1000": ("table", fcon),
         "abide": ("table", abide),
+        "ixi-thickness": ("table", thickness),
+        "heads": ("ixi-cpu", heads),
         "ixi": ("ixi-cpu", {"data.root": data / "ixi"}),
         "ixi-best": ("ixi-best", {"data.root": data / "ixi", "eval.regions": False}),
         "nih": ("nih-cpu", films | {"data.root": data / "nih", "eval.targets": "age,sex,Effusion,Cardiomegaly"}),
@@ -81,10 +96,11 @@ def compare(name: str, recipe: str, keys: dict[str, object]) -> None:
 
 
 def main(names: list[str]) -> None:
-    known = studies(Path(os.environ["MEDKDU_TEST_DATA"]))
     print("| Cohort | Target | Metric | medkdu | scikit-learn |")
-    for name in names or known:
-        compare(name, *known[name])
+    with tempfile.TemporaryDirectory() as scratch:
+        known = studies(Path(os.environ["MEDKDU_TEST_DATA"]), Path(scratch))
+        for name in names or known:
+            compare(name, *known[name])
 
 
 if __name__ == "__main__":
