@@ -3,6 +3,7 @@
 A high correlation does not show that, since registered brains of different people have one too. So an
 image is compared with each of its nearest neighbours on what is left of both once the other neighbours
 are regressed out. Two people then have little in common, and a copy still has nearly everything.
+A few alike brains among unlike ones have no such neighbours, so a pair of volumes must also agree inside its outline.
 """
 
 import math
@@ -22,7 +23,7 @@ from medkdu.data.neighbours import nearest_neighbours
 from medkdu.data.scans import Scans
 
 # Part of the names of cached results. Raise it whenever `search` changes its output.
-_VERSION = 2
+_VERSION = 3
 _NEIGHBOURS = 32
 # The partial correlation from which two images are copies. Chance reaches less far where an image has
 # many points, as a volume does, and a full list of neighbours to be judged against.
@@ -38,6 +39,10 @@ _ROUNDING = 1e-3
 # Where a whole cohort lies that close together, as phantoms do, copies must be closer than its other pairs.
 _LEAST_ROUNDING = 1e-4
 _FEWEST_FOR_A_SPREAD = 8
+# Inside two brains, detail correlates at up to 0.96 on a 12 mm grid, 0.89 at 8 mm and 0.63 at 4 mm, and in copies at
+# 0.98, 0.97 and 0.88 or more. So a copy falls short of 1 by at most this, over the square of the spacing in mm.
+_INNER_SHORTFALL = 4.3
+_LEAST_INNER = 0.7
 _RIDGE = 1e-5
 _MOST_ROUNDS = 3
 _NO_NUISANCE = np.empty((0, sketches.LENGTH))
@@ -64,7 +69,7 @@ def near_copies(cohorts: Sequence[Scans], cache: Path) -> pd.DataFrame:
     # Sorted by content, so that neither ids nor the order of rows can change the result.
     digests, first_rows = np.unique(np.concatenate([scans.digests for scans in cohorts]), return_index=True)
     shape = cohorts[0].shape
-    key = digest(_VERSION, sketches.VERSION, shape, digests, _examples(cohorts[0]).digests)
+    key = digest(_VERSION, sketches.VERSION, shape, cohorts[0].image.spacing, digests, _examples(cohorts[0]).digests)
 
     def search_each_channel() -> dict[str, np.ndarray]:
         # The channels of a volume are scans of their own, and a copy of any one of them is a leak.
@@ -73,6 +78,8 @@ def near_copies(cohorts: Sequence[Scans], cache: Path) -> pd.DataFrame:
             search(read_sketches(cohorts, first_rows, channel), shape, read_nuisance(cohorts[0], channel))
             for channel in channels
         ]
+        if len(shape) == 4:
+            results = [_alike_inside(results[channel], cohorts, first_rows, channel) for channel in channels]
         return {
             "pairs": np.concatenate([result.pairs for result in results]),
             "likeness": np.concatenate([result.likeness for result in results]),
@@ -84,6 +91,21 @@ def near_copies(cohorts: Sequence[Scans], cache: Path) -> pd.DataFrame:
     table = pd.DataFrame({"group": groups_of(found["pairs"], len(digests)), "likeness": likeness})
     rows = np.unique(found["pairs"])
     return table.iloc[rows].set_axis(digests[rows].tolist())
+
+
+def _alike_inside(found: Search, cohorts: Sequence[Scans], rows: np.ndarray, channel: int) -> Search:
+    """Return the pairs of volumes that are alike inside too. `rows` count through one cohort after another."""
+    places = [(scans, row) for scans in cohorts for row in range(len(scans))]
+    shape = cohorts[0].shape
+    spacing = np.mean(np.multiply(cohorts[0].image.spacing, shape[1:]) / sketches.detail_shape(shape))
+    least = max(_LEAST_INNER, 1 - _INNER_SHORTFALL / spacing**2)
+    pairs, first_places = np.unique(np.sort(found.pairs), axis=0, return_index=True)
+    is_copy = np.ones(len(pairs), bool)
+    for position, pair in enumerate(rows[pairs]):
+        volumes = [scans.stored([row])[0, channel].numpy() for scans, row in (places[each] for each in pair)]
+        if sketches.inner_correlation(*volumes) < least:
+            is_copy[position] = False
+    return Search(pairs[is_copy], found.likeness[first_places][is_copy], found.compared)
 
 
 def read_sketches(cohorts: Sequence[Scans], rows: np.ndarray, channel: int = 0, title: str = "") -> np.ndarray:

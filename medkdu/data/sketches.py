@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from scipy.ndimage import center_of_mass, correlate1d
+from scipy import ndimage
 
 from medkdu.errors import InputError
 from medkdu.files import open_array, read_tensors, write_tensors
@@ -29,6 +29,7 @@ _COARSE_SIGMA = 2.0
 # JPEG keeps this mix of red, green and blue at full resolution, and much less of the rest.
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _FEWEST_DETAILED_POINTS = 24
+_FEWEST_INNER_POINTS = 100
 
 
 def detail_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -69,11 +70,37 @@ def resampling_effects(volumes: Iterable[np.ndarray]) -> np.ndarray:
     """
     effects = []
     for volume in volumes:
-        changed = [sketch(correlate1d(volume, [0.2, 0.6, 0.2], axis)) for axis in (1, 2, 3)]
+        changed = [sketch(ndimage.correlate1d(volume, [0.2, 0.6, 0.2], axis)) for axis in (1, 2, 3)]
         changed += [sketch(volume, nudge) for nudge in 0.25 * np.eye(3)]
         changed.append(sketch((volume - volume.min()) ** 0.8))
         effects.append(np.array(changed, float) - sketch(volume))
     return np.mean(effects, axis=0)
+
+
+def inner_correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the correlation of two (X, Y, Z) volumes' detail away from their outline, or NaN if too little is left.
+
+    On a coarse grid, most of a stripped brain's sketch is that outline, which all registered brains share.
+    """
+    first, second = _without_background(first), _without_background(second)
+    grid = detail_shape((1, *first.shape))
+    if grid != first.shape:
+        first, second = (_blurred(volume, grid, 0.5, np.zeros(3)) for volume in (first, second))
+    halfway = (_off_centre(second) - _off_centre(first)) / 2
+    first, second = ndimage.shift(first, halfway), ndimage.shift(second, -halfway)
+    tissue = ndimage.binary_fill_holes((first > first.mean()) & (second > second.mean()))
+    inside = ndimage.binary_erosion(tissue, iterations=2)
+    if inside.sum() < _FEWEST_INNER_POINTS:
+        return math.nan
+
+    def local_mean(volume: np.ndarray, sigma: float) -> np.ndarray:
+        weights = ndimage.gaussian_filter(inside.astype(float), sigma)
+        return ndimage.gaussian_filter(volume * inside, sigma)[inside] / weights[inside]
+
+    details = [local_mean(volume, 0.5) - local_mean(volume, 1.0) for volume in (first, second)]
+    if min(detail.std() for detail in details) <= 1e-4 * first[inside].mean():  # as inside a mask or a phantom
+        return math.nan
+    return float(np.corrcoef(details)[0, 1])
 
 
 def shard_sketches(shard: Path, channel: int = 0) -> np.ndarray:
@@ -113,7 +140,7 @@ def _off_centre(volume: np.ndarray) -> np.ndarray:
     if not tissue.any():
         return np.zeros(3)
     middle = (np.array(volume.shape) - 1) / 2
-    return np.array(center_of_mass(tissue)) - middle
+    return np.array(ndimage.center_of_mass(tissue)) - middle
 
 
 def _blurred(grey: np.ndarray, grid: tuple[int, ...], sigma: float, shift: np.ndarray) -> np.ndarray:

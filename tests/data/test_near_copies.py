@@ -2,6 +2,7 @@
 
 import io
 
+import heads
 import layouts
 import nibabel as nib
 import numpy as np
@@ -164,6 +165,27 @@ def test_a_persons_rescan_is_no_copy_but_under_another_id_it_is_a_leak(brains):
         table["session"] = "1"
         table.loc[30, ["participant_id", "session"]] = ["p003", "2"]
     assert not any("copies" in x for x in plan_tiny(brains, eval__protocol="subjects", **BRAINS).warnings)
+
+
+def test_stripped_brains_on_a_coarse_grid_are_no_copies_for_their_outline(tmp_path):
+    """Two people were registered to one outline, and the others lie as they were scanned."""
+    root = heads.write_brains(tmp_path, 8)
+    random = np.random.default_rng(0)
+    for number in range(2, 8):
+        pose = heads.turn(random.uniform(-25, 25, 3))
+        heads.write(root / f"s{number}.nii", seed=number, skull=False, spacing=4.0, pose=pose)
+    registered = nib.load(root / "s0.nii")
+    for number in range(2):
+        voxels = registered.get_fdata() * (1 + 0.08 * texture(random, registered.shape))
+        save(root / f"s{number}.nii", voxels.astype(np.float32), registered.affine)
+    keys = {"eval__targets": "sex", "prior__kind": "pca", "image__shape": 16, "image__spacing": 12}
+    scans = plan_tiny(root, **keys).scans
+    assert len(scans) == 8
+    assert [0, 1] in pairs_among(list(scans.stored(range(8)).numpy()))  # by their sketches alone
+
+    nib.save(resample_to_output(AS_INT16(nib.load(root / "s0.nii")), 3, order=1), root / "s1.nii")
+    with pytest.raises(InputError, match=r"s0.nii.*s1.nii.*near-copies"):
+        plan_tiny(root, **keys)
 
 
 def test_a_recompressed_and_resized_radiograph_is_refused(tmp_path):

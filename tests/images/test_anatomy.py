@@ -1,5 +1,6 @@
 """The brain mask, N4, registration and tissue maps, on simulated heads whose truth is known."""
 
+import re
 from dataclasses import replace
 
 import heads
@@ -182,6 +183,39 @@ def test_what_is_no_t1_brain_is_refused_with_its_cause(tmp_path, fault, message)
     nib.save(nib.Nifti1Image(voxels.astype(np.float32), affine), tmp_path / "a.nii")
     with pytest.raises(InputError, match=rf"a\.nii: .*({message})"):
         prepare(tmp_path / "a.nii")
+
+
+@pytest.mark.parametrize(
+    ("direction", "share", "is_padded"),
+    [((0, 0, 1), 0.15, False), ((0, 0, -1), 0.1, False), ((0, 1, 0), 0.08, True), ((0, 0.3, 1), 0.12, True)],
+)
+def test_a_brain_that_is_cut_off_is_refused_with_the_share_that_it_lacks(tmp_path, direction, share, is_padded):
+    image, _ = heads.simulate(skull=False)
+    voxels = image.get_fdata(dtype=np.float32)
+    heights = np.moveaxis(np.indices(voxels.shape), 0, -1) @ direction
+    kept = heights < np.quantile(heights[voxels > 0], 1 - share)
+    cut = nib.Nifti1Image(voxels * kept, image.affine)
+    nib.save(cut if is_padded else cut.slicer[ndimage.find_objects(kept.astype(int))[0]], tmp_path / "a.nii")
+    with pytest.raises(InputError, match="of the brain lies outside the scan") as refusal:
+        prepare(tmp_path / "a.nii", Image(brain_mask=True, **GRID))
+    estimate = int(re.search(r"about (\d+)%", str(refusal.value))[1]) / 100
+    assert estimate == pytest.approx(1 - kept[voxels > 0].mean(), abs=0.05)
+
+
+@pytest.mark.parametrize(("order", "tolerance"), [(1, 0.1), (3, 0.07)])  # linear interpolation blurs the tissues too
+def test_a_stripped_brain_keeps_its_volumes_when_it_is_resampled(tmp_path, order, tolerance):
+    image, _ = heads.simulate(skull=False, spacing=2.0)
+    nib.save(image, tmp_path / "a.nii")
+    moved = ndimage.shift(image.get_fdata(dtype=np.float32), 0.3, order=order)
+    nib.save(nib.Nifti1Image(moved, image.affine), tmp_path / "b.nii")
+    keys = Image(tissues="gm,wm", **GRID)
+    first, second = (prepare(tmp_path / name, keys) for name in ("a.nii", "b.nii"))
+    assert second.facts.tiv_ml == pytest.approx(first.facts.tiv_ml, rel=0.03)
+    np.testing.assert_allclose(second.image.sum((1, 2, 3)), first.image.sum((1, 2, 3)), rtol=tolerance)
+    if order == 1:  # what earlier models were trained on
+        as_released = keys.model_copy(update={"trim_halo": False})
+        assert prepare(tmp_path / "b.nii", as_released).facts.tiv_ml > 1.05 * first.facts.tiv_ml
+        assert np.array_equal(prepare(tmp_path / "a.nii", as_released).image, first.image)
 
 
 @pytest.mark.parametrize("skull", [True, False])

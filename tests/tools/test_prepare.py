@@ -13,10 +13,11 @@ from support import TINY, command, snapshot, table_of
 
 import medkdu
 from medkdu import InputError
+from medkdu.data.facts import Facts
 from medkdu.images.mri.anatomy import registration
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.planning import make_plan
-from medkdu.tools.prepare import scans
+from medkdu.tools.prepare import api, scans
 
 AFFINE = {"image.registration": "affine", "image.n4": False, "image.shape": [28, 32, 28], "image.spacing": 6}
 KEYS = [f"{key}={value}" for key, value in AFFINE.items()]
@@ -67,12 +68,13 @@ def test_parts_and_a_stop_give_the_same_folder_and_repeat_no_work(brains, prepar
     assert command(*words, "--part", "2/3") == 0
     assert (len(list(tmp_path.glob("images/*"))), (tmp_path / "participants.tsv").exists()) == (4, False)
     (tmp_path / "records/s1.json").unlink()  # as a kill between two files leaves it
+    (tmp_path / "images/s4.nii.gz").write_bytes(bytes(1000))
 
     written = []
     write = scans._write
     monkeypatch.setattr(scans, "_write", lambda job, *rest: written.append(job.id) or write(job, *rest))
     assert command(*words) == 0
-    assert len(written) == 9
+    assert len(written) == 10
     assert {path.relative_to(tmp_path): content for path, content in snapshot(tmp_path).items()} == {
         path.relative_to(prepared): content for path, content in snapshot(prepared).items()
     }
@@ -103,6 +105,19 @@ def test_a_bad_scan_is_a_row_with_its_cause_and_no_table_is_needed(brains, tmp_p
     assert table["path"].tolist() == ["images/a.nii.gz", ""]
     assert "no T1-weighted brain" in table["flag"][1]
     assert command(*words, "data.skip_bad=true") == 0
+
+
+def test_a_head_among_its_sites_stripped_brains_is_not_handed_on(brains, tmp_path, monkeypatch):
+    def outcome_of(job, *_):
+        return scans.Outcome(Facts(has_skull=job.id == "s2"))
+
+    monkeypatch.setattr(api, "prepare_one", outcome_of)
+    monkeypatch.setattr(api, "_write_recipe", lambda *_: None)
+    keys = {"data.root": brains, **AFFINE}
+    with pytest.raises(InputError, match=r"at north differ: 5 without a skull, 1 with a skull \(s2\)"):
+        medkdu.prepare("t1-raw", tmp_path, keys)
+    assert table_of(tmp_path).query("path == ''")["participant_id"].tolist() == ["s2"]
+    assert table_of(medkdu.prepare("t1-raw", tmp_path, keys | {"data.allow_mixed_processing": True}))["path"].all()
 
 
 def test_a_row_without_a_file_stays_in_the_table(brains, tmp_path):

@@ -35,13 +35,8 @@ def check_processed_alike(scans: Scans, targets: Sequence[Target]) -> list[str]:
     facts = pd.DataFrame(scans.facts.tolist(), dtype=object)
     sites = cohort.samples["site"]
     one_site = pd.Series("", sites.index)
-    problems = []
-
-    # Once all are stripped, a site with masks of its own is like one with another scanner.
-    if _strips(scans.image):
-        remedy = "Each kind gets another tool's mask, and a model can tell the two apart. Give all as heads."
-        problems += _rarer_kinds(cohort, facts["has_skull"], sites, remedy)
-    else:
+    problems = mixed_masks(cohort, scans.facts, scans.image)
+    if not _strips(scans.image):
         remedy = "A model can tell them apart. Strip all with one tool, or give all as heads."
         problems += _rarer_kinds(cohort, facts["has_skull"], one_site, remedy)
     remedy = "CAT12's differ from medkdu's. Make all with one tool."
@@ -60,6 +55,18 @@ def check_processed_alike(scans: Scans, targets: Sequence[Target]) -> list[str]:
         raise ProblemsError(problems)
     remark = f"The scans were processed differently, which {_ALLOW} lets pass. The scores may come from that alone."
     return [with_private(remark, problems[0].text)]
+
+
+def mixed_masks(cohort: Cohort, facts: np.ndarray, image: Image) -> list[Problem]:
+    """Return a problem for each site at which the recipe strips some scans, and another tool has stripped the rest.
+
+    A whole site with masks of its own is like one with another scanner, and passes.
+    """
+    if not _strips(image):
+        return []
+    has_skull = pd.Series([each.has_skull for each in facts], name="has_skull", dtype=object)
+    remedy = "Each kind gets another tool's mask, and a model can tell the two apart. Give all as heads."
+    return list(_rarer_kinds(cohort, has_skull, cohort.samples["site"], remedy))
 
 
 def _strips(image: Image) -> bool:

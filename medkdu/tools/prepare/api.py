@@ -18,7 +18,7 @@ from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.evaluation import Eval
 from medkdu.reports import page
 from medkdu.reports.thumbnails import data_uri
-from medkdu.study.checks.appearance import check_appearance
+from medkdu.study.checks.appearance import check_appearance, mixed_masks
 from medkdu.study.folder import check_cache, require_outside_data
 from medkdu.tools.prepare.recipe import RECIPE, RECORD, recipe_for_prepared
 from medkdu.tools.prepare.scans import Job, Outcome, prepare_one
@@ -51,6 +51,8 @@ def prepare(config: Config, out: Path, part: str | None = None) -> str:
     every = zip(cohort.ids.tolist(), cohort.sources(), source_keys(cohort), strict=True)
     jobs = [Job(name, path, item, key) for name, (path, item), key in every][share]
     outcomes = _prepare_all(jobs, config, out)
+    if not (part or config.data.allow_mixed_processing):
+        outcomes = _without_mixed_masks(cohort, outcomes, config)
     failures = [outcome.error for outcome in outcomes if outcome.error]
     if part:
         for error in failures:
@@ -60,7 +62,7 @@ def prepare(config: Config, out: Path, part: str | None = None) -> str:
     table = participants(cohort, jobs, outcomes)
     write_csv(out / TABLE, list(table), table.to_numpy().tolist(), delimiter="\t")
     _write_recipe(study, cohort, jobs, outcomes, out)
-    problems = [*cohort.faults, *(Problem("Unusable scans", error) for error in failures)]
+    problems = [*cohort.faults, *(Problem("Unusable scans", error) for error in dict.fromkeys(failures))]
     warnings = _warnings(cohort, outcomes, config)
     write_text(out / _PAGE, _page(cohort, jobs, outcomes, problems, warnings, config, out))
     for warning in warnings:
@@ -118,9 +120,19 @@ def _prepare_all(jobs: Sequence[Job], config: Config, out: Path) -> list[Outcome
     return outcomes
 
 
+def _facts(outcomes: Sequence[Outcome]) -> np.ndarray:
+    return np.fromiter((outcome.facts for outcome in outcomes), object, len(outcomes))
+
+
+def _without_mixed_masks(cohort: Cohort, outcomes: Sequence[Outcome], config: Config) -> list[Outcome]:
+    """Fail the rarer kind of scan at each site. A study of the prepared files could no longer tell the kinds apart."""
+    causes = {row: each.text for each in mixed_masks(cohort, _facts(outcomes), config.image) for row in each.rows}
+    rows = zip(cohort.samples["where"], outcomes, strict=True)
+    return [Outcome(error=causes[where]) if where in causes else outcome for where, outcome in rows]
+
+
 def _warnings(cohort: Cohort, outcomes: Sequence[Outcome], config: Config) -> list[str]:
-    facts = np.fromiter((outcome.facts for outcome in outcomes), object, len(outcomes))
-    warnings = [*cohort.warnings, *check_appearance([(cohort, facts)], config.image)]
+    warnings = [*cohort.warnings, *check_appearance([(cohort, _facts(outcomes))], config.image)]
     flagged = [name for name, outcome in zip(cohort.ids, outcomes, strict=True) if outcome.notes]
     if flagged:
         warnings.append(f"{len(flagged)} scan(s) have a flag in the table: {listing(flagged)}.")

@@ -1,6 +1,7 @@
 """Prepares one scan, and writes its files."""
 
 import gzip
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -68,11 +69,11 @@ class Job:
 
 
 def prepare_one(job: Job, config: Config, out: Path) -> Outcome:
-    """Write a scan's files, unless they are there. A scan that failed is tried again."""
+    """Write a scan's files, unless they are there and whole. A scan that failed is tried again."""
     outputs = [job.image, job.picture, job.mask] if config.image.finds_brain else [job.image, job.picture]
     with suppress(OSError, InputError):
         record = read_json(out / job.record)
-        if record["key"] == job.key and all((out / file).exists() for file in outputs):
+        if record["key"] == job.key and record.get("checksums") == _checksums(out, outputs):
             return Outcome(Facts(**record["facts"]), tuple(record["notes"]))
     for file in (job.record, *outputs):
         (out / file).unlink(missing_ok=True)
@@ -80,8 +81,13 @@ def prepare_one(job: Job, config: Config, out: Path) -> Outcome:
         outcome = _write(job, config, out)
     except InputError as error:
         return Outcome(error=str(error))
-    write_json(out / job.record, {"key": job.key, "facts": outcome.facts._asdict(), "notes": outcome.notes})
+    record = {"key": job.key, "checksums": _checksums(out, outputs)}
+    write_json(out / job.record, record | {"facts": outcome.facts._asdict(), "notes": outcome.notes})
     return outcome
+
+
+def _checksums(out: Path, files: list[Path]) -> list[int]:
+    return [zlib.crc32((out / file).read_bytes()) for file in files]
 
 
 def _write(job: Job, config: Config, out: Path) -> Outcome:
