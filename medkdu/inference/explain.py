@@ -141,7 +141,7 @@ def _contributions_note(model: Model, out: Path) -> list[str]:
 def _grad_cam_obstacle(model: SavedModel) -> str | None:
     """Return the part of the model that Grad-CAM cannot follow, if there is one."""
     if not model.predictor.is_plain:
-        return "combination of inputs or non-linear probe"
+        return "inputs or probe"
     if not supports_grad_cam(model.network):
         return "encoder"
     if not model.config.model.is_plain:  # no one block's map then holds all that the score comes from

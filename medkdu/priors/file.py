@@ -44,6 +44,8 @@ class FilePrior(Prior):
         flags = None
         if path.suffix == ".safetensors":
             features = Features.load(path)
+            if features.values.ndim != 2:
+                raise InputError(f"{path}: it has several views of each scan. Use the embedding file beside it.")
             keys, values = pd.DataFrame({"id": features.ids}), pd.DataFrame(features.values)
             self._seen = features.seen
             self.warnings += features.doubts(cohorts[0])

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
@@ -292,11 +293,19 @@ def candidates_of(config: Config) -> dict[str, Config]:
     candidates = {}
     for values in product(*config.select.values()) if config.select else ():
         changes = dict(zip(config.select, values, strict=True))
-        name = ", ".join(f"{key}={_as_text(value)}" for key, value in changes.items())
+        name = ", ".join(f"{key}={_shown(value, config.select[key])}" for key, value in changes.items())
         if name in candidates:
             raise InputError(f"select lists a value twice, at {name}. Keep one.")
         candidates[name] = _config(_change(recipe, _nest(changes)), f"The candidate {name}")
     return candidates
+
+
+def _shown(value: Any, among: Sequence[Any]) -> str:
+    """Return a value for a candidate's name. It is shared, so a path loses the folders that all have."""
+    paths = [each for each in among if isinstance(each, str) and Path(each).is_absolute()]
+    if value not in paths:
+        return _as_text(value)
+    return Path(value).relative_to(os.path.commonpath([Path(path).parent for path in paths])).as_posix()
 
 
 def _as_text(value: Any) -> str:

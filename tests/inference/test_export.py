@@ -139,7 +139,12 @@ def test_the_card_of_an_encoder_names_its_channels_and_no_scores(two_channels):
 def test_an_exported_file_brings_its_network_and_preprocessing(two_channels, tmp_path):
     home, _ = two_channels
     weights = shutil.copy(home / "export/encoder.safetensors", tmp_path / "alone.safetensors")
-    recipe = {"data.root": home / "data", "model.weights": str(weights), "train.epochs": 0, "train.device": "cpu"}
+    root = write_cohort(tmp_path / "new", {"north": (6, 6), "south": (6, 6)}, prefix="n", seed=2)
+    write_cohort(root / "flair", {"north": (12, 12)}, prefix="n", seed=3)
+    with editing(root) as table:
+        table["path_T1w"] = table.pop("path")
+        table["path_FLAIR"] = "flair/" + table["path_T1w"]
+    recipe = {"data.root": root, "model.weights": str(weights), "train.epochs": 0, "train.device": "cpu"}
     recipe |= {"eval": {"targets": "age", "resamples": 100, "maps": 0, "folds": 2}}
     medkdu.run(recipe, tmp_path / "run")
     states = [Encoder.load(folder).network.state_dict() for folder in (tmp_path / "run", home / "encoder")]

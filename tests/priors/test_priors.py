@@ -61,7 +61,7 @@ def test_a_file_is_joined_by_id(clean_root, tmp_path, name):
     pd.DataFrame(values, ids, list("abc")).to_csv(tmp_path / "f.csv", index_label="Participant ID")
     np.savez(tmp_path / "f.npz", ids=ids, features=values)
     Features(ids, values, "elsewhere", Seen(frozenset(["stranger"]))).save(tmp_path / "f.safetensors")
-    features = from_file(clean_root, tmp_path, name)
+    features = from_file(clean_root, tmp_path, name, prior__standardise=False)
     np.testing.assert_array_equal(features.rows(IDS), VALUES)
     assert ("stranger" in features.seen.subjects) == (name == "f.safetensors")
 
@@ -71,7 +71,10 @@ def test_a_file_is_joined_by_participant_and_session(root, tmp_path):
         table["session"] = "1"
         table.loc[1, ["participant_id", "session"]] = ["p000", "2"]
     table[["participant_id", "session", "site", "volume"]][::-1].to_csv(tmp_path / "f.csv", index=False)
-    assert from_file(root, tmp_path, "f.csv").values[:, 0].tolist() == table["volume"].astype(float).tolist()
+    assert (
+        from_file(root, tmp_path, "f.csv", prior__standardise=False).values[:, 0].tolist()
+        == table["volume"].astype(float).tolist()
+    )
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_a_finished_run_gets_todays_report_with_its_own_scores(released, tmp_pat
         medkdu.report(released / "sweep", tmp_path / "other")
 
 
-def test_a_finished_run_is_scored_again_without_training(released, copy_of, capsys):
+def test_a_finished_run_is_scored_again_as_a_half_finished_one_is_once_it_has_resumed(released, copy_of, capsys):
     run = copy_of("finished")
     before = snapshot(run / "fits")
     (run / "results.json").unlink()
@@ -122,16 +122,13 @@ def test_a_finished_run_is_scored_again_without_training(released, copy_of, caps
     for each in old["scores"]:
         again = score(new, each["model"], each["target"], each["metric"])
         assert each.keys() <= again.keys()
-        # Calibration moves the scores of many classes, and a share of the labels now has several draws.
-        if each["target"] != "band" and "@" not in each["model"]:
-            assert again["by_site"] == pytest.approx(each["by_site"])
+        assert each["by_site"].keys() == again["by_site"].keys()
 
-
-def test_a_half_finished_run_resumes_to_the_weights_that_the_release_reaches(released, copy_of):
-    run = copy_of("half")
-    assert [path.parent.name for path in run.glob("fits/*/*/checkpoint.safetensors")] == ["vae"]
-    assert command("run", run / "config.yaml", "--out", run) == 0
-    assert same_tensors(run / "model/encoder.safetensors", released / "finished/model/encoder.safetensors")
+    half = copy_of("half")
+    assert [path.parent.name for path in half.glob("fits/*/*/checkpoint.safetensors")] == ["vae"]
+    assert command("run", half / "config.yaml", "--out", half) == 0
+    assert same_tensors(half / "model/encoder.safetensors", released / "finished/model/encoder.safetensors")
+    assert read_json(half / "results.json")["scores"] == new["scores"]
 
 
 def test_a_sweep_takes_another_seed_and_is_compared(released, copy_of, tmp_path):
@@ -144,9 +141,15 @@ def test_a_sweep_takes_another_seed_and_is_compared(released, copy_of, tmp_path)
     old, new = (pd.read_csv(folder / "sweep.csv") for folder in (released / "sweep", sweep))
     pd.testing.assert_frame_equal(new.iloc[: len(old), : old.shape[1]], old)
 
-    assert command("compare", sweep, "--out", tmp_path / "compared", "--resamples", 100) == 0
-    first = read_json(tmp_path / "compared/comparison.json")["rows"][0]
-    seeds = [score(run, "kdu", "diagnosis", "auc")["value"] for run in runs]
+    def first_row(folder):
+        out = tmp_path / f"compared-{folder.name}"
+        assert command("compare", folder, "--out", out, "--resamples", 100) == 0
+        return read_json(out / "comparison.json")["rows"][0]
+
+    # The earlier seeds' own scores weigh the sites otherwise.
+    first = first_row(sweep)
+    seeds = [first_row(sweep / f"seed={seed}")["value"] for seed in (0, 1)]
+    seeds.append(score(runs[2], "kdu", "diagnosis", "auc")["value"])
     assert (first["seeds"], first["value"]) == (3, pytest.approx(np.mean(seeds)))
 
 

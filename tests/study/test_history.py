@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from safetensors import safe_open
-from support import TINY, editing, plan_tiny, save, write_cohort
+from support import TINY, editing, plan_tiny, save, tiny, write_cohort
 
 import medkdu
 from medkdu import InputError
 from medkdu.data.seen import NO_IDS, SeenCohort, SeenHashes
 from medkdu.files import read_tensors
 from medkdu.inference.features import features
+from medkdu.recipe.loading import candidates_of
 
 PEOPLE = [f"p{number:03d}" for number in range(36)]
 
@@ -173,3 +174,9 @@ def test_features_of_new_people_are_taken_with_any_id(finished, follow_up, tmp_p
     np.testing.assert_allclose(plan.prior.source.given(plan.cohort)["feature_0"], expected, rtol=1e-6)
     np.testing.assert_allclose(plan.columns.features["feature_0"], expected, rtol=1e-6)
     assert not plan.prior.source.standardise
+
+
+def test_a_candidates_name_holds_no_absolute_path(tmp_path):
+    paths = [str(tmp_path / name / "prior.csv") for name in ("first", "second")]
+    config = tiny(prior__kind="file", select={"prior.path": paths})
+    assert list(candidates_of(config)) == ["prior.path=first/prior.csv", "prior.path=second/prior.csv"]
