@@ -158,11 +158,12 @@ def earlier_scoring(results: Described) -> list[str]:
 
 def own_alerts(results: Described) -> list[str]:
     """Return how the training failed, and the predictions of the model that is saved."""
-    leading = {ModelId.parse(headline_model(results)).base, BEST.base}
+    saved = ModelId.parse(headline_model(results))
+    leading = {BEST, saved, saved.with_variant(Variant.FINETUNED), saved.with_variant(Variant.ADAPTED)}
     return [
         alert["text"]
         for alert in results.get("alerts", ())
-        if ModelId.parse(alert["model"]).base in leading or {"training", "untested"}.intersection(alert["kinds"])
+        if ModelId.parse(alert["model"]) in leading or {"training", "untested"}.intersection(alert["kinds"])
     ]
 
 
