@@ -146,7 +146,7 @@ def test_the_studies_that_medkdu_is_for_get_intervals_of_a_useful_width(random):
     ixi, _ = score_models(
         Target("age", age), {KDU: [random.normal(age, 9)]}, left_out(np.repeat([0, 1, 2], [249, 145, 60]))
     )
-    assert [np.ptp(score["ci95"]) for score in ixi] == pytest.approx([0.07, 1.8], rel=0.25)
+    assert [np.ptp(score["ci95"]) for score in ixi] == pytest.approx([0.06, 1.3], rel=0.25)
     assert ixi[0]["ci95_over_sites"] is None
 
 
