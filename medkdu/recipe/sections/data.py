@@ -114,7 +114,7 @@ class Data(Section):
     simulated: bool = False
     """Marks every output as simulated. So does a `simulated` column that holds `yes`."""
     skip_bad: bool = False
-    """Leave out [bad rows](checking.md), and list them in the report."""
+    """Leave out [bad rows](checking.md), and list them in `check.html`."""
     allow_near_copies: bool = False
     """Take [near-copies](checking.md#copies) for different images. Identical ones are still found."""
     allow_mixed_processing: bool = False
