@@ -9,7 +9,7 @@ import pytest
 import torch
 from nibabel.affines import from_matvec
 from nibabel.orientations import axcodes2ornt, ornt_transform
-from support import editing, plan_tiny, run_tiny, save, score, tiny, write_cohort
+from support import editing, plan_tiny, run_tiny, save, score, table_of, tiny, write_cohort
 
 from medkdu import InputError
 from medkdu.data import sketches
@@ -135,7 +135,8 @@ def test_each_channel_is_resampled_by_its_own_affine(tmp_path):
         MRI.prepare((first, far), -1, Data(), image)
     with pytest.raises(InputError, match="a file for each of the channels a, b"):
         MRI.prepare(first, -1, Data(), image)
-    assert list(MRI.prepare((first, first), -1, Data(), image).notes.values()) == ["a = b"]
+    with pytest.raises(InputError, match="the channels a and b are the same image"):
+        MRI.prepare((first, first), -1, Data(), image)
 
 
 @pytest.mark.parametrize("channel", ["T1w", "FLAIR"])
@@ -219,8 +220,9 @@ def test_a_recipe_that_does_not_fit_is_refused(root, overrides, message):
 
 
 def test_augmentation_moves_all_channels_alike(root):
-    with editing(root) as table:
-        table["FLAIR"] = table["path_T1w"]
+    for name in table_of(root)["participant_id"]:  # the two channels are equal once each is z-scored
+        scan = nib.load(root / bids(name, "T1w"))
+        save(root / bids(name, "FLAIR"), 2 * scan.get_fdata(dtype=np.float32), scan.affine)
     elastic = {"RandomElasticDeformation": {"max_displacement": 1}}
     moves = ["RandomAffine", elastic, "RandomFlip", "Mirror", "Shift", "Crop", "Cutout"]
     scans = scans_of(root)
