@@ -155,7 +155,5 @@ def test_a_report_gives_site_probes_calibration_and_groups(finished):
     assert own["openbhb"] == pytest.approx(score(results, "kdu", "age", "mae")["value"] * own["linear"] ** 0.3)
     table = pd.read_csv(finished / "predictions.csv").query("model == 'kdu' and target == 'age' and truth >= 60")
     (old,) = [x for x in results["details"]["age"]["groups"] if x["group"] == "age 60 and over"]
-    assert old["value"] == pytest.approx(
-        (table["prediction"] - table["truth"]).abs().groupby(table["site"]).mean().mean()
-    )
+    assert old["value"] == pytest.approx((table["prediction"] - table["truth"]).abs().mean())
     assert re.search(r"(?s)Sensitivity.*Specificity.*AUC, sex F.*The site in the features", page)

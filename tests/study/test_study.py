@@ -79,7 +79,7 @@ def test_a_multi_class_target_without_a_kernel_or_covariates(root, tmp_path):
     assert score(results, "raw", "band", "auc")["value"] > 0.75
     assert score(results, "demographics", "band", "auc")["value"] == 0.5
     rows = pd.read_csv(tmp_path / "run/predictions.csv").query("model == 'raw'")
-    accuracy = (rows["truth"] == rows["prediction"]).groupby(rows["site"]).mean().mean()
+    accuracy = (rows["truth"] == rows["prediction"]).mean()
     assert score(results, "raw", "band", "accuracy")["value"] == pytest.approx(accuracy)
     shares = pd.read_csv(tmp_path / "run/probabilities.csv").groupby(["model", "id"])["probability"]
     np.testing.assert_allclose(shares.sum(), np.ones(4 * 36))
