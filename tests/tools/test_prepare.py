@@ -163,7 +163,7 @@ def test_head_size_is_a_covariate_and_a_model_takes_and_explains_a_scan_as_it_ca
     assert sizes[truth["brain"] > 0.5].mean() > 3 * sizes[truth["brain"] == 0].mean()
 
 
-def test_our_maps_and_anothers_flag_each_other(brains, run, tmp_path):
+def test_our_maps_and_anothers_do_not_pass_for_each_other(brains, run, tmp_path):
     theirs = tmp_path / "theirs"
     theirs.mkdir()
     shutil.copy(brains / "participants.tsv", theirs)
@@ -175,9 +175,10 @@ def test_our_maps_and_anothers_flag_each_other(brains, run, tmp_path):
         medkdu.run(TINY, tmp_path / name, {"data.root": root, **PLAIN, **STUDY})
 
     files = [ours / "images/s0.nii.gz", theirs / "s0.nii"]
-    on_ours, on_theirs = (medkdu.predict(tmp_path / name, files)["flag"] for name in ("on-ours", "on-theirs"))
-    assert ["tissue map" in flag for flag in on_ours] == [False, True]
-    assert ["tissue map" in flag for flag in on_theirs] == [True, False]
+    assert ["tissue map" in flag for flag in medkdu.predict(tmp_path / "on-ours", files)["flag"]] == [False, True]
+    assert "tissue map" not in medkdu.predict(tmp_path / "on-theirs", files[1])["flag"][0]
+    with pytest.raises(InputError, match="another contrast than the training scans"):
+        medkdu.predict(tmp_path / "on-theirs", files[0])
     for file in files:
         with pytest.raises(InputError, match="tissue map"):
             medkdu.predict(run, file)
