@@ -96,6 +96,10 @@ def introduce(plan: Plan) -> None:
         "none": ", for pretraining alone, since eval.targets is empty",
     }
     say(f"{len(cohort)} scans of {len(set(cohort.people))} subjects{scheme[plan.design.protocol]}.")
+    if cohort.faults:
+        rows = {row for fault in cohort.faults for row in fault.rows}
+        kinds = listing(kind.lower() for kind in by_kind(cohort.faults))
+        say(f"{len(rows)} more row(s) are left out ({kinds}). The data check's page names them.")
     for target in plan.targets:
         classes = listing((f"{number} = {name}" for number, name in enumerate(target.classes)), 10)
         say(f"Target {target.name}: {target.kind}" + (f" ({classes})." if classes else "."))

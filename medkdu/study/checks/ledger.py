@@ -12,6 +12,8 @@ Result = TypeVar("Result")
 
 # No page will hold the rest.
 _MOST_PROBLEMS_SHOWN = 1000
+# So small a share of repeated rows is only counted in a study's opening line.
+_FEW_REPEATS = 0.01
 
 
 class Ledger(list[Problem]):
@@ -79,6 +81,8 @@ def cohort_warnings(cohorts: list[Cohort]) -> Iterator[str]:
     for cohort in cohorts:
         bad = _bad(cohort) if cohort.data.skip_bad else []
         repeats = [fault for fault in cohort.faults if fault.kind == leaks.REPEATS]
+        if _row_count(repeats) <= _FEW_REPEATS * len(cohort):
+            repeats = []
         sentences = []
         if bad:
             kinds = listing(kind.lower() for kind in by_kind(bad))
