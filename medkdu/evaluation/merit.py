@@ -4,47 +4,72 @@ It follows the scores that a report shows. An AUC is taken within sites. A value
 most of a value such as age may lie between sites, and a constant would win within each.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 from scipy.special import log_expit
 
 from medkdu.evaluation.metrics import measure
 
-# In standard deviations of the target. A failed scan's error counts as no more, or it alone would flatten a probe.
+# Only a constant escapes the errors of a failed scan, or of a site whose scans are on another scale, so they alone
+# would flatten a probe. These limit what they count for, in standard deviations of the target: a scan's error, and
+# how far a site's errors may exceed a constant's.
 _LARGEST_ERROR = 4
+_LARGEST_EXCESS = 0.5
 
 
-def scan_weights(truth: np.ndarray, sites: np.ndarray, metric: str) -> np.ndarray:
-    """Return what each training scan counts for in `merit`.
+@dataclass(frozen=True)
+class Merit:
+    """Judges predictions for some of the training scans, whose `truth` and `sites` it holds.
 
-    For an AUC, that makes a site count by its two class counts, as in the headline. For a value it is one over the
-    variance, so that errors in different units can be added.
+    Its methods take the mask of one inner fold's rows, and for those values (n,) or log odds (n, classes).
     """
-    weights = np.ones(len(truth))
-    if metric == "accuracy":
-        return weights
-    if metric != "auc":
-        return weights / (truth.var() or 1)
-    for rows in (sites == site for site in np.unique(sites)):
-        shares = np.unique(truth[rows], return_counts=True)[1] / rows.sum()
-        weights[rows] = 1 - shares @ shares
-    return weights / (weights.mean() or 1)
+
+    truth: np.ndarray
+    sites: np.ndarray
+    metric: str
+
+    def __call__(self, held: np.ndarray, predicted: np.ndarray) -> tuple[float, float]:
+        """Return the skill, and the plain fit that breaks ties. Both add up over folds, and higher is better."""
+        truth = self.truth[held]
+        if predicted.ndim == 1:
+            limited = self.limited_errors(held, predicted) / self._spread
+            whole = (predicted - truth) / self._spread
+            return -(limited @ limited), -(whole @ whole)
+
+        skill = 0.0
+        weights = self._weights[held]
+        for rows in _each_site(self.sites[held]):
+            skill += np.nan_to_num(measure(self.metric, truth[rows], predicted[rows])) * weights[rows].sum()
+        log_likelihoods = log_expit(predicted[np.arange(len(truth)), truth.astype(int)])
+        return skill, log_likelihoods.clip(np.log(1e-12)).sum()
+
+    def limited_errors(self, held: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        """Return the errors of values, with those of a failed scan or site scaled down."""
+        errors = ((predicted - self.truth[held]) / self._spread).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
+        of_a_constant = (self.truth[held] - self.truth.mean()) / self._spread
+        for rows in _each_site(self.sites[held]):
+            # One large error more is allowed, so that a site of a few scans is not limited by chance.
+            most = np.square(of_a_constant[rows]).sum() + rows.sum() * _LARGEST_EXCESS**2 + _LARGEST_ERROR**2
+            errors[rows] *= np.sqrt(most / max(most, np.square(errors[rows]).sum()))
+        return errors * self._spread
+
+    @cached_property
+    def _spread(self) -> float:
+        return float(self.truth.std()) or 1.0
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        """What each scan counts for. For an AUC, a site then counts by its class counts, as in the headline."""
+        weights = np.ones(len(self.truth))
+        if self.metric == "auc":
+            for rows in _each_site(self.sites):
+                shares = np.unique(self.truth[rows], return_counts=True)[1] / rows.sum()
+                weights[rows] = 1 - shares @ shares
+        return weights / (weights.mean() or 1)
 
 
-def merit(
-    truth: np.ndarray, predicted: np.ndarray, sites: np.ndarray, metric: str, weights: np.ndarray
-) -> tuple[float, float]:
-    """Return the skill, and the plain fit that breaks ties. Both are sums over the scans, and higher is better.
-
-    Args:
-        predicted: Values (n,), or each class's log odds (n, classes).
-        weights: These scans' part of `scan_weights`.
-    """
-    if predicted.ndim == 1:
-        squares = weights * np.square(predicted - truth)
-        return -squares.clip(max=_LARGEST_ERROR**2).sum(), -squares.sum()
-
-    skill = 0.0
-    for rows in (sites == site for site in np.unique(sites)):
-        skill += np.nan_to_num(measure(metric, truth[rows], predicted[rows])) * weights[rows].sum()
-    log_likelihoods = log_expit(predicted[np.arange(len(truth)), truth.astype(int)])
-    return skill, log_likelihoods.clip(np.log(1e-12)).sum()
+def _each_site(sites: np.ndarray) -> Iterator[np.ndarray]:
+    return (sites == site for site in np.unique(sites))

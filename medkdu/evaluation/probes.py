@@ -12,7 +12,7 @@ from sklearn.metrics import roc_curve
 from medkdu.evaluation import log_odds
 from medkdu.evaluation.bases import LARGE, is_wide, rotate, scaling
 from medkdu.evaluation.folds import assign_folds
-from medkdu.evaluation.merit import merit, scan_weights
+from medkdu.evaluation.merit import Merit
 from medkdu.evaluation.platt import fit_platt
 from medkdu.evaluation.rows import Matrix, Rows, take
 from medkdu.evaluation.solvers import fit_logistic, ridge_path
@@ -37,7 +37,7 @@ class Probe:
 
     For two classes, `threshold` is the probability that parted them best in the inner folds. A probe that is not
     linear has a `lift`, which the scaled features go through before `weight`. `merits` (inner folds, 2) is how
-    its penalty did in each: their `merit`, divided by the number of training rows.
+    its penalty did in each: their `Merit`, divided by the number of training rows.
     """
 
     mean: np.ndarray
@@ -121,7 +121,7 @@ def fit_probe(
     if not (is_linear and isinstance(features, Rows)):
         whole = features[:]
         features = whole.astype(np.float32 if large and whole.dtype != float else float, copy=False)
-    weights = scan_weights(truth, sites, metric if classes else "r")
+    merit = Merit(truth, sites, metric)
     by_fold = []
     paths: list[list[Trial]] = []
     for held in inner_folds(sites if hospitals is None else hospitals, subjects):
@@ -136,7 +136,7 @@ def fit_probe(
         for probe in learner.path(others, truth[~held], classes, standardise, penalties):
             trials.append(Trial(probe, held, tested))
             predicted = _decide_in_float32(probe, tested) if wide else probe.decide(tested)
-            scores.append(merit(truth[held], predicted, sites[held], metric, weights[held]))
+            scores.append(merit(held, predicted))
             # Light penalties are the slowest to fit, so the search ends once they only do harm.
             if large and len(scores) > 3 and (np.array(scores[-2:]) < scores[-3]).all():
                 break

@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.optimize import nnls
 
 from medkdu.evaluation import log_odds
+from medkdu.evaluation.merit import Merit
 from medkdu.evaluation.probes import Probe, Trial, calibrate
 
 # The weights are drawn toward each other as strongly as so many scans would draw them apart.
@@ -48,10 +49,13 @@ def fit_stack(
     is_continuous = members[0].ndim == 1
     if is_continuous:
         # A member's offset at a held-out site is part of its error.
+        merit = Merit(truth, sites, metric)
         mean = truth.mean()
-        weights = _weights([each[tried] - mean for each in members], truth[tried] - mean)
-        # A weight above 1 fits the inner folds' shrunken predictions better, and would magnify a new site's offset.
-        weights = weights.clip(max=1) if are_independent else weights / max(1.0, weights.sum())
+        wanted = truth[tried] - mean
+        weights = _weights([wanted + merit.limited_errors(tried, each[tried]) for each in members], wanted)
+        # Each member has been shrunk as far as it should be, so their sum is shrunk no further. A weight above 1 fits
+        # the inner folds' predictions better, and would magnify a new site's offset.
+        weights = weights.clip(max=1) if are_independent and weights.sum() > 1 else weights / weights.sum()
         # Each member is right on average for its training scans, and so is this sum.
         return Stack(weights, np.array([(1 - weights.sum()) * mean]))
 

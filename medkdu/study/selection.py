@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from medkdu.console import say
-from medkdu.evaluation.merit import merit, scan_weights
+from medkdu.evaluation.merit import Merit
 from medkdu.evaluation.model_ids import SELECTED
 from medkdu.files import read_json, write_json
 from medkdu.study import reuse
@@ -115,18 +115,16 @@ def _source(plan: Plan, folder: RunFolder) -> FeatureSource:
 
 
 def inner_merit(plan: Plan, outcomes: Sequence[Outcome], with_labels: Split) -> tuple[float, float]:
-    """Add up the targets' `merit` for each scan, by one model's inner predictions."""
+    """Add up the targets' `Merit` for each scan, by one model's inner predictions."""
     total = np.zeros(2)
     inner = {outcome.target: outcome.inner for outcome in outcomes if outcome.inner is not None}
     for target in plan.targets:
-        parts = inner_parts(target, with_labels)
-        tried = (parts >= 0) & target.known[with_labels.train]
-        if tried.any():
-            truth = target.values[with_labels.train][tried]
-            sites = with_labels.sites[with_labels.train][tried]
-            cells = np.char.add(parts[tried].astype(str), sites)
-            metric = target.metrics[0]
-            weights = scan_weights(truth, sites, metric)
-            total += np.array(merit(truth, inner[target.name][tried], cells, metric, weights)) / tried.sum()
+        known = target.known[with_labels.train]
+        rows = with_labels.train & target.known
+        merit = Merit(target.values[rows], with_labels.sites[rows], target.metrics[0])
+        parts = inner_parts(target, with_labels)[known]
+        tried = parts[parts >= 0]
+        for part in np.unique(tried):
+            total += np.array(merit(parts == part, inner[target.name][known][parts == part])) / len(tried)
     skill, fit = total.round(9).tolist()
     return skill, fit

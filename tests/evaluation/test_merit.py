@@ -7,7 +7,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from medkdu.evaluation.failures import nearly_constant
-from medkdu.evaluation.merit import merit, scan_weights
+from medkdu.evaluation.merit import Merit
 from medkdu.evaluation.probes import fit_probe
 from medkdu.evaluation.stacking import fit_stack
 from medkdu.evaluation.targets import Target
@@ -47,6 +47,21 @@ def test_one_failed_scan_does_not_flatten_a_probe():
     assert np.abs(probe.decide(features) - truth).mean() < 0.3
 
 
+def test_one_site_on_another_scale_flattens_neither_a_probe_nor_the_stack():
+    random = np.random.default_rng(0)
+    features = random.normal(size=(300, 5))
+    truth = features[:, 0] + random.normal(0, 0.3, 300)
+    sites = np.tile(["a", "b", "c", "d"], 75)
+    is_sound = sites != "d"
+    features[~is_sound, 1:] += 300
+    probe = fit_probe(features, truth, 0, sites, np.arange(300).astype(str), metric="r")
+    assert np.abs(probe.decide(features) - truth)[is_sound].mean() < 0.3
+
+    members = [truth + random.normal(0, 0.3, 300) + offset * ~is_sound for offset in (20, 30)]
+    stack = fit_stack(members, truth, np.arange(300) % 4, sites, "r")
+    assert np.abs(stack.decide(members) - truth)[is_sound].mean() < 0.3
+
+
 def test_the_stack_does_not_go_flat_there_either(students):
     ages, sites, _ = students
     random = np.random.default_rng(1)
@@ -58,9 +73,9 @@ def test_the_stack_does_not_go_flat_there_either(students):
 def test_a_large_site_with_one_patient_does_not_decide_a_choice():
     truth = np.r_[np.zeros(199), 1, np.zeros(20), np.ones(20)]
     sites = np.repeat(["large", "small"], [200, 40])
-    weights = scan_weights(truth, sites, "auc")
+    merit = Merit(truth, sites, "auc")
     right_at_the_large_site = np.outer(np.where(sites == "large", truth, -truth), [-1, 1])
-    skills = [merit(truth, sign * right_at_the_large_site, sites, "auc", weights)[0] for sign in (1, -1)]
+    skills = [merit(truth >= 0, sign * right_at_the_large_site)[0] for sign in (1, -1)]
     assert skills[1] / skills[0] == pytest.approx((20 * 20 / 40) / (199 / 200))
 
 
