@@ -193,8 +193,10 @@ def _on_controls(age: Target, controls: Mapping[str, Sequence[str]], cohort: Coh
     """A brain-age model was fitted and scored on controls. A patient's gap is a finding, and no error."""
     ((column, values),) = controls.items()
     if not cohort.has(column):
-        warnings.append(f'Age was fitted on controls, and the table has no column "{column}". Everyone is scored.')
-        return age
+        raise InputError(
+            f'{cohort.source}: the model\'s age is scored on controls, and no column "{column}" says who they are. Add '
+            f"it, with {listing(values)} for each control."
+        )
     is_control = control_mask(cohort.text(column, "eval.controls"), values)
     warnings.append(f"Age is scored on the {is_control.sum()} scan(s) of controls, as it was in the model's own study.")
     return replace(age, values=np.where(is_control, age.values, np.nan))

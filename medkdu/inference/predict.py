@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, log_expit, logsumexp
+from scipy.special import expit
 
 from medkdu.errors import InputError
 from medkdu.evaluation.failures import saturated
 from medkdu.evaluation.harmonise import FEWEST_SCANS, Harmoniser
+from medkdu.evaluation.log_odds import of_mean_probability
 from medkdu.files import require_new
 from medkdu.inference import card
 from medkdu.inference.finding import find_sources
@@ -119,14 +120,9 @@ def _mean_predictions(
         for target, predictions in by_target.items():
             predictions.append(member.predictor.decide(target, inputs))
     return {
-        target: _mean_log_odds(np.array(own)) if members[0].classes(target) else np.mean(own, axis=0)
+        target: of_mean_probability(own) if members[0].classes(target) else np.mean(own, axis=0)
         for target, own in by_target.items()
     }
-
-
-def _mean_log_odds(log_odds: np.ndarray) -> np.ndarray:
-    """In logarithms throughout, since probabilities that round to 1 would lose their order."""
-    return logsumexp(log_expit(log_odds), axis=0) - logsumexp(log_expit(-log_odds), axis=0)
 
 
 def _adapted(model: SavedModel, features: np.ndarray) -> np.ndarray:

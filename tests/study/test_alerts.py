@@ -86,6 +86,7 @@ def test_impossible_ages_lead_the_report_the_console_and_predict(root, tmp_path,
     assert command("run", TINY, *words, "--out", tmp_path / "run") == 0
     results, printed = read_json(tmp_path / "run/results.json"), capsys.readouterr().out
     (alert,) = [alert for alert in results["alerts"] if (alert["model"], alert["target"]) == ("kdu", "age")]
+    assert results["targets"]["age"]["scans"] == 36  # although the bright corner makes gamma's scans look alike
     assert (alert["kinds"], "gamma" in alert["sites"]) == (["level", "range"], True)
     assert all(word in alert["text"] for word in ('"age"', "At gamma", "outside the possible range"))
     assert alert["text"] in results["warnings"]

@@ -147,6 +147,8 @@ def test_the_brain_age_gap_loses_its_trend_and_older_patients_are_no_finding(tmp
     assert "brain-age gap of the group patient" in (tmp_path / "report.html").read_text()
     validated = medkdu.validate(tmp_path, cohort(seed=1, prefix="q"), tmp_path / "validation")
     assert validated["targets"]["age"]["scans"] == 150
+    with pytest.raises(InputError, match='no column "diagnosis" says who they are'):
+        medkdu.validate(tmp_path, cohort(seed=1, prefix="q").drop(columns="diagnosis"), tmp_path / "everyone")
 
 
 def test_compare_scores_the_ensemble_that_predict_gives(tmp_path):

@@ -26,6 +26,7 @@ _FEW_COPIES = 0.01
 # By these, CIFAR is known as class folders or an .npz too.
 _SPLITS_OF_CIFAR = {"train": 50_000, "test": 10_000}
 _MOST_ALIKE_RESCANS = 0.98
+_MOST_COPIES_IN_A_FOLD = 3
 _MOST_ROWS_AUDITED = 20_000
 
 
@@ -154,6 +155,9 @@ def _join_near_copies(table: pd.DataFrame, cohorts: Sequence[Scans], cache: Path
     for _, rows in found.sort_index().groupby("group", sort=False):
         # Registration makes one person's repeated scans as alike as a rough copy.
         if _is_one_person(rows) and rows["likeness"].max() < _MOST_ALIKE_RESCANS:
+            continue
+        # They leak nowhere, and so many people are likelier to share an artefact than an image.
+        if rows["subject"].nunique() > _MOST_COPIES_IN_A_FOLD and not _is_leak(rows):
             continue
         if not rows["allowed"].any():
             table.loc[rows.index, "group"] = table.loc[rows.index[0], "group"]
