@@ -43,6 +43,14 @@ def hospitals_of(sites: Iterable[str], site_file: SiteFile) -> dict[str, str]:
     return hospitals
 
 
+def sister_names(site: str, site_file: SiteFile) -> list[str]:
+    """Return the names that other samples of this site's hospital would have, to hold against hashes of names."""
+    place = "".join(_place(site))
+    if not place or site_key(site) in map(site_key, site_file.separate):
+        return []
+    return [place + ending for ending in ("", *"123456789abcdefgh")]
+
+
 def _place(site: str) -> tuple[str, ...]:
     """Return the words of a name without those that number its samples, or none if they name no place."""
     name = value_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", site))

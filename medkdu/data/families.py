@@ -25,7 +25,7 @@ from medkdu.data.tables import each, find_column, need_column
 
 # P12a, and a second copy of a file.
 _LETTER = r"[_. -]?[a-z]| ?\(\d\)"
-_LETTERED = re.compile(rf"(.*?\d)(?:{_LETTER})", re.IGNORECASE)
+LETTERED = re.compile(rf"(.*?\d)(?:{_LETTER})", re.IGNORECASE)
 # These number the visits of a person, or the members of a family.
 _MEMBER = re.compile(
     rf"(.*?\d)(?:{_LETTER}|[_. -](?:19|20)\d\d-?\d\d-?\d\d|v\d{{1,2}}|[_. -](?:left|right|o[ds]|twin[_-]?\w"
@@ -296,7 +296,7 @@ def _starts(folders: pd.Series, names: pd.Series, classes: list[pd.Series]) -> I
     """Yield the ways to cut a person's id from the start of the files' names."""
     # Where each folder numbers its files anew, a start holds only there.
     scope = folders + "/" if names.duplicated().mean() > 0.1 else ""
-    for pattern in (*_STARTS, _LETTERED):
+    for pattern in (*_STARTS, LETTERED):
         starts = stems(names, pattern)
         rests = pd.Series([name.removeprefix(start) for name, start in zip(names, starts, strict=True)], names.index)
         if any(_stand_for(rests, column) for column in classes):  # 12_cat and 12_dog are two numberings

@@ -15,7 +15,11 @@ _GAP_BELOW_A_WIDE_COLUMN = 30
 # Standard deviations as a share of the median. Cortical thickness has under 0.125, and regional volumes under 0.3.
 _NARROW, _WIDE = 0.125, 0.3
 _FEWEST_LEVELS = 8
-_MOST_FAILED_ZEROS = 0.25
+# More zeros than this share of a column are true, as those of years smoked are. Segmentations fail more often.
+_MOST_FAILED_ZEROS, _MOST_FAILED_IN_ANATOMY = 0.03, 0.25
+_ANATOMY = re.compile(
+    r"vol|area|hippoc|amygd|thalam|cort|matter|left|right|(?<![a-z])([lr]h|[et]?icv|e?tiv)(?![a-z])", re.I
+)
 _FEW_COLUMNS = 5
 _MAY_BE_ABSENT = re.compile(
     r"ventric|(?<![a-z])vent(?![a-z])|lesion|intensit|wmh|vessel|tumou?r|count|dos(e|age)", re.I
@@ -48,10 +52,12 @@ def measurement_limits(table: pd.DataFrame, sites: np.ndarray | None = None) -> 
     floors = low / np.where(spread <= _NARROW, _GAP, _GAP_BELOW_A_WIDE_COLUMN)
     is_a_score_from_zero = low <= 3 * (high - low) / np.maximum(levels - 1, 1)
     is_a_score_from_zero &= (np.isnan(values) | (2 * values == np.round(2 * values))).all(0)
-    has_many_zeros = _unexplained_zeros(values, is_size, sites).mean(0) > _MOST_FAILED_ZEROS
+    zeros = _unexplained_zeros(values, is_size, sites).sum(0)
     limits = {}
     for at, name in zip(np.flatnonzero(is_size), table.columns[is_size].tolist(), strict=True):
-        may_be_zero = is_a_score_from_zero[at] or has_many_zeros[at] or _MAY_BE_ABSENT.search(name)
+        share = _MOST_FAILED_IN_ANATOMY if _ANATOMY.search(name) else _MOST_FAILED_ZEROS
+        has_many_zeros = zeros[at] > max(2, share * len(values))
+        may_be_zero = is_a_score_from_zero[at] or has_many_zeros or _MAY_BE_ABSENT.search(name)
         floor = 0.0 if may_be_zero and not _NEVER_ABSENT.search(name) else float(floors[at])
         limits[name] = [floor, float(high[at] * _GAP)]
     return limits

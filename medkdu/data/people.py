@@ -95,7 +95,8 @@ def people_in_paths(cohort: Cohort) -> pd.Series:
     if cohort.names_subjects or cohort.family_column == "none":
         return pd.Series(None, cohort.samples.index, dtype=object)
     named = own_paths(cohort).map(person_in_path).str.casefold()
-    return named.mask(named == "")
+    classes = cohort.cells["label"].astype(str).str.casefold() if "label" in cohort.cells else ""  # as sub-solid is
+    return named.mask((named == "") | (named == classes))
 
 
 def with_participants_from_paths(cohort: Cohort) -> Cohort:

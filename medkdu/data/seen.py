@@ -14,7 +14,9 @@ import pandas as pd
 import safetensors.numpy
 
 from medkdu.data.cache import digest, image_digest
+from medkdu.data.families import LETTERED
 from medkdu.data.near_copies import read_sketches
+from medkdu.data.people import VISIT
 from medkdu.data.scans import Scans
 from medkdu.data.sketches import LENGTH, sketch
 from medkdu.data.spelling import person_key, site_key, value_key
@@ -73,6 +75,11 @@ def _hashes(texts: Iterable[str]) -> np.ndarray:
     return short_digests(hashlib.sha256(text.encode(errors="replace")).hexdigest() for text in texts)
 
 
+def _stems(ids: Iterable[str]) -> list[str]:
+    """Return the ids without the endings that tell one person's scans apart, as in P12b and P12_ses-2."""
+    return [match[1] if (match := VISIT.fullmatch(name) or LETTERED.fullmatch(name)) else name for name in ids]
+
+
 def _no_hashes() -> np.ndarray:
     return np.empty(0, np.int64)
 
@@ -128,7 +135,7 @@ class SeenCohort:
         sites = set(samples["site"])
         return cls(
             role,
-            people=np.unique(_hashes(map(person_key, samples["participant"]))),
+            people=np.unique(_hashes(map(person_key, [*samples["participant"], *_stems(samples["participant"])]))),
             people_by_study=np.unique(_hashes(map(_in_study, samples["study"], samples["participant"]))),
             sites=np.unique(_hashes(map(site_key, sites - {"", NO_SITE}))),
             images=np.unique(short_digests(scans.digests)),
@@ -192,8 +199,10 @@ class SeenHashes:
         return np.where(samples["study"] == "", self.same_ids(samples), in_this_study | in_no_study)
 
     def same_ids(self, samples: pd.DataFrame) -> np.ndarray:
-        """Return a mask of the rows whose `participant` was seen, in whichever study."""
-        return np.isin(_hashes(map(person_key, samples["participant"])), self._all("people"))
+        """Return a mask of the rows whose `participant` was seen, in whichever study or with whichever ending."""
+        ids = samples["participant"]
+        whole, stems = (np.isin(_hashes(map(person_key, names)), self._all("people")) for names in (ids, _stems(ids)))
+        return whole | stems
 
     def same_images(self, scans: Scans) -> np.ndarray:
         return np.isin(short_digests(scans.digests), self.images)

@@ -38,7 +38,7 @@ _FEW_CATEGORIES = 20
 _SIGNED = {"change", "diff", "difference", "delta", "gap", "z"}
 _NOT_RECORDED = re.compile(
     r"unknown|unk|missing|not (known|recorded|available|assessed|done|reported|applicable)"
-    r"|n\.[ad]\.?|refused|declined|pending|tbd",
+    r"|n\.[ad]\.?|tbd",
     re.IGNORECASE,
 )
 
@@ -145,10 +145,6 @@ def one_word_a_meaning(column: pd.Series) -> pd.Series:
         return column
     usual = usual_spellings(column.dropna().tolist(), meaning_key)
     return each(keys, usual.get)
-
-
-def means_control(text: str) -> bool:
-    return meaning_key(text) == "control"
 
 
 def means_missing(text: str) -> bool:

@@ -13,7 +13,7 @@ from medkdu.files import require_new
 from medkdu.inference.finding import find_sources
 from medkdu.inference.kept_columns import kept_names
 from medkdu.inference.output import Output, ScanTable, require_usable
-from medkdu.inference.sources import Reading, Source, read_all, usable
+from medkdu.inference.sources import Reading, Source, read_all, usable, with_seen_ids
 from medkdu.study.encoder import Encoder
 from medkdu.study.sweeps import listed_runs
 
@@ -56,15 +56,13 @@ def _with_history(
 ) -> list[Reading | InputError]:
     """Flag what else the encoder has seen of each scan. A study that takes the table is audited by its flags."""
     seen = encoder.seen_by_outputs
-    people = pd.DataFrame([source.subject.rpartition("/")[::2] for source in sources], columns=["study", "participant"])
     sites = {site for site in {source.site for source in sources} if seen.has_site([site])}
     labels = sorted(seen.labels, key=lambda name: (name not in encoder.about.get("targets", ()), name))
     flagged = []
-    for source, reading, is_same in zip(sources, readings, seen.same_people(people), strict=True):
+    for source, reading in zip(sources, with_seen_ids(seen, sources, readings), strict=True):
         if isinstance(reading, Reading):
             applies = {
-                SEEN_ID: is_same and not reading.seen,
-                SEEN_LABELS + listing(labels, 30): (is_same or reading.seen) and labels,
+                SEEN_LABELS + listing(labels, 30): (reading.seen or SEEN_ID in reading.notes) and labels,
                 SEEN_SITE: source.site in sites and not reading.seen,
             }
             reading = replace(reading, notes=[*reading.notes, *filter(applies.get, applies)])

@@ -10,7 +10,7 @@ import numpy as np
 from medkdu.data import tables
 from medkdu.data.cache import cache_folder, prepare
 from medkdu.data.cohort import Cohort
-from medkdu.data.measurements import failed_cells, masked
+from medkdu.data.measurements import masked
 from medkdu.data.scans import Scans
 from medkdu.data.seen import NO_SITE
 from medkdu.data.spelling import header_key
@@ -18,7 +18,7 @@ from medkdu.errors import InputError, listing, refuse_rows, with_private
 from medkdu.evaluation.model_ids import REGIONS
 from medkdu.evaluation.scores import without_a_model
 from medkdu.evaluation.targets import Target
-from medkdu.inference.table_inputs import feature_columns, given_columns, limits_of, measured_columns, table_inputs
+from medkdu.inference.table_inputs import failed_in, feature_columns, given_columns, measured_columns, table_inputs
 from medkdu.priors.atlas import measure_regions
 from medkdu.recipe.loading import flatten, load_recipe
 from medkdu.recipe.schema import Config
@@ -80,7 +80,8 @@ def _recipe(model: Model, table: Path, overrides: Mapping[str, Any]) -> Config:
         if key != "cache" and not key.startswith("data.") and key not in _KEYS_OF_LABELS:
             raise InputError(f"{key} cannot be set here. The keys are cache, data.*, {listing(_KEYS_OF_LABELS)}.")
     cells = tables.read_cells(table)
-    data = model.config.data.model_dump(mode="json", exclude_defaults=True)
+    # Another site's files need not lie as the training cohort's did.
+    data = model.config.data.model_dump(mode="json", exclude={"orientation"}, exclude_defaults=True)
     # The new table may use the usual headers where the model's did not.
     columns = {role: name for role, name in data.get("columns", {}).items() if tables.find_column(cells, name)}
     columns |= {role: name for role, name in data.get("columns", {}).items() if name == "none" and role != "site"}
@@ -154,7 +155,7 @@ def _scans(model: Model, config: Config, cohort: Cohort) -> Scans:
             _refuse_unusable(model, scans)
         return scans
     features = cohort.attributes(feature_columns(model), "an input of the model")
-    return rows_as_scans(cohort, masked(features, failed_cells(features, limits_of(model))), config)
+    return rows_as_scans(cohort, masked(features, failed_in(model, features)), config)
 
 
 def _refuse_unusable(model: SavedModel, scans: Scans) -> None:

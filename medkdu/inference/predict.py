@@ -18,7 +18,7 @@ from medkdu.inference.finding import find_sources
 from medkdu.inference.kept_columns import kept_names
 from medkdu.inference.output import Output, ScanTable, require_usable
 from medkdu.inference.reading import Readings, read_for, stacked_inputs
-from medkdu.inference.sources import Reading, Source, usable
+from medkdu.inference.sources import Reading, Source, usable, with_seen_ids
 from medkdu.inference.table_inputs import given_columns
 from medkdu.reports.findings import headline_alerts
 from medkdu.study.predictor import ENCODER
@@ -76,7 +76,7 @@ def predict(
         headers[target]: _column(model.classes(target), values[possible], is_score=target in scores)
         for target, values in predictions.items()
     }
-    table = ScanTable(sources, readings, kept, pd.DataFrame(columns), adapted=adapt)
+    table = ScanTable(sources, with_seen_ids(model.seen, sources, readings), kept, pd.DataFrame(columns), adapted=adapt)
     return table.output([*_estimates(model, adapt, scores), *_ensemble_notes(members), *table.flag_notes()], out)
 
 

@@ -18,7 +18,9 @@ def read_for(models: Sequence[Model], sources: Sequence[Source]) -> list[Reading
     """Return each model's readings. They must prepare scans alike, and take the same columns."""
     encoders = [model for model in models if isinstance(model, SavedModel)]
     if encoders:
-        of_images = encode_all(encoders, prepare_each(encoders[0], sources), len(sources))
+        # Seeds may have saved different models, and only one with regions measures those.
+        preparer = max(encoders, key=lambda model: model.has_regions)
+        of_images = encode_all(encoders, prepare_each(preparer, sources), len(sources))
     else:
         of_images = [[Reading(np.empty(0), 0.0, False, []) for _ in sources] for _ in models]
     return [for_probes(model, sources, readings) for model, readings in zip(models, of_images, strict=True)]

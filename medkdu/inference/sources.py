@@ -1,10 +1,11 @@
 """Takes scans through a saved encoder, and says what is doubtful about each."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import torch
 
 from medkdu.console import progress
@@ -12,7 +13,7 @@ from medkdu.data.channels import Files
 from medkdu.data.facts import unfamiliar
 from medkdu.data.modality import Prepared
 from medkdu.data.reading import read_each
-from medkdu.data.seen import SEEN
+from medkdu.data.seen import SEEN, SEEN_ID, SeenHashes
 from medkdu.errors import InputError, Problem, ProblemsError, listing
 from medkdu.evaluation.model_ids import REGIONS
 from medkdu.recipe.sections.training import Train
@@ -87,6 +88,19 @@ def flag_summary(scans: Iterable[tuple[str, Sequence[str]]]) -> dict[str, str]:
         for flag in flags:
             flagged.setdefault(flag, []).append(name)
     return {flag: f'Flagged "{flag}": {len(names)} scan(s) ({listing(names, 3)}).' for flag, names in flagged.items()}
+
+
+def with_seen_ids(
+    seen: SeenHashes, sources: Sequence[Source], readings: Sequence[Reading | InputError]
+) -> list[Reading | InputError]:
+    """Flag the other scans of people who were trained on."""
+    people = pd.DataFrame([source.subject.rpartition("/")[::2] for source in sources], columns=["study", "participant"])
+    flagged = []
+    for reading, is_same in zip(readings, seen.same_people(people), strict=True):
+        if is_same and isinstance(reading, Reading) and not reading.seen:
+            reading = replace(reading, notes=[*reading.notes, SEEN_ID])
+        flagged.append(reading)
+    return flagged
 
 
 def read_all(encoder: Encoder, sources: Sequence[Source]) -> list[Reading | InputError]:

@@ -8,11 +8,11 @@ import pandas as pd
 from medkdu.data.ages import as_years, is_age
 from medkdu.data.attributes import Encoding
 from medkdu.data.facts import TIV
-from medkdu.data.measurements import Limits, failed_cells, masked, unmeasured_rows
+from medkdu.data.measurements import failed_cells, masked, unmeasured_rows
 from medkdu.data.seen import row_digests, short_digests
 from medkdu.data.spelling import as_number, header_key, meaning_key, value_key
 from medkdu.data.tables import without_missing
-from medkdu.data.values import plain_matrix
+from medkdu.data.values import codes_in_columns, plain_matrix
 from medkdu.errors import listing
 from medkdu.study.predictor import COLUMNS
 from medkdu.study.saved import Model, TableModel
@@ -51,9 +51,20 @@ def measured_columns(model: Model) -> list[str]:
     return [name for name in model.predictor.columns if measures and header_key(name) == TIV]
 
 
-def limits_of(model: Model) -> Limits:
-    """Return the limits beyond which a measurement counted as failed in training."""
-    return {name: own for encoding in model.predictor.encodings.values() for name, own in encoding.limits.items()}
+def failed_in(model: Model, table: pd.DataFrame) -> np.ndarray:
+    """Return a mask of the cells that training would have taken for failed measurements, or for codes such as 88."""
+    failed = np.zeros(table.shape, bool)
+    for encoding in model.predictor.encodings.values():
+        names = [name for name, levels in encoding.levels.items() if levels is None and name in table]
+        if not names:
+            continue
+        # The training table's range stands beside the new rows, so that a single row can be judged too.
+        usual = pd.DataFrame([encoding.lows, encoding.means, encoding.highs], columns=encoding.names)[names]
+        values = table[names].astype(float)
+        are_codes = codes_in_columns(pd.concat([values, usual]))[: len(values)]
+        is_new = (values.to_numpy() < usual.to_numpy()[0]) | (values.to_numpy() > usual.to_numpy()[2])
+        failed[:, table.columns.get_indexer(names)] |= failed_cells(values, encoding.limits) | (are_codes & is_new)
+    return failed
 
 
 def table_inputs(model: Model, cells: pd.DataFrame) -> TableInputs:
@@ -61,7 +72,7 @@ def table_inputs(model: Model, cells: pd.DataFrame) -> TableInputs:
     encodings = model.predictor.encodings
     cells = without_missing(cells[model.predictor.columns], model.config.data.missing)
     given, faults = _parsed(cells, {name: own for each in encodings.values() for name, own in each.levels.items()})
-    failed = failed_cells(given, limits_of(model))
+    failed = failed_in(model, given)
     table = masked(given, failed)
     missing = cells.isna().to_numpy()
 
@@ -84,7 +95,7 @@ def table_inputs(model: Model, cells: pd.DataFrame) -> TableInputs:
 
     inputs = {name: encoding(table) for name, encoding in encodings.items()}
     notes: list[list[str]] = [[] for _ in faults]
-    for mask, words in ((missing, "no {}"), (failed, "{} is 0 or in another unit")):
+    for mask, words in ((missing, "no {}"), (failed, "{} is 0, a code or in another unit")):
         for row in np.flatnonzero(mask.any(1)):
             notes[row].append(f"{words.format(listing(table.columns[mask[row]], 3))}, so the training mean was used")
     unusual = [_out_of_range(encoding, inputs[name]) for name, encoding in encodings.items() if encoding.levels]

@@ -196,8 +196,9 @@ def against_chance(score: Score) -> str | None:
 
 
 def _added_value(results: Results, target: str) -> list[str]:
-    """Answer whether a model adds anything to the covariates, by the target's first metric."""
-    for each in results["comparisons"]:
+    """Answer whether the leading model adds anything to the covariates, by the target's first metric."""
+    headline = ModelId.parse(headline_model(results)).base
+    for each in sorted(results["comparisons"], key=lambda each: ModelId.parse(each["model"]).base != headline):
         is_with_covariates = ModelId.parse(each["model"]).variant == Variant.COVARIATES
         if is_with_covariates and (each["target"], each["baseline"]) == (target, str(DEMOGRAPHICS)):
             metric = each["metric"]

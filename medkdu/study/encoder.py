@@ -153,7 +153,11 @@ class Encoder:
         for file in each_file(path):
             if not os.path.exists(file):  # noqa: PTH110, since Path's raises for a name that is too long
                 raise InputError(f"{file}: no such file. Check the path.")
-        return self.modality.load(path, item, self.config.data, self.config.image)
+        data = self.config.data
+        is_array = all(Path(file).suffix.lower() == ".npy" for file in each_file(path))
+        if not (is_array or self.about.get("orients_headers")):  # it was stated for the training arrays
+            data = data.model_copy(update={"orientation": None})
+        return self.modality.load(path, item, data, self.config.image)
 
     def prepare(self, path: Files, item: int = -1) -> Prepared:
         return self.preprocess(self.read(path, item), path, item)

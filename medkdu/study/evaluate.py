@@ -66,6 +66,9 @@ def cross_validate(plan: Plan, run: RunFolder, raw: Pixels | Voxels | None) -> E
         if lineup.contenders:
             winner = evaluation.winners[fold] = best_model(plan, lineup, outcomes, split)
             outcomes += [replace(each, model=BEST, probe=None) for each in outcomes if each.model == winner]
+            if lineup.with_covariates:
+                of_the_winner = replace(lineup, stacked=[], with_covariates=BEST)
+                outcomes += combinations(of_the_winner, plan.targets, {ALL_LABELS: split}, outcomes)
         for outcome in sorted(outcomes, key=_place_in_tables):
             _record(evaluation, plan, lineup, fold, outcome)
         if chosen:
@@ -99,6 +102,9 @@ def _settle_best(evaluation: Evaluation, saved: ModelId) -> None:
     if is_unanimous:
         for models in evaluation.predictions.values():
             del models[BEST]
+            with_covariates = models.pop(BEST.with_variant(Variant.COVARIATES), None)
+            if with_covariates:
+                models[saved.with_variant(Variant.COVARIATES)] = with_covariates
 
 
 def _record(evaluation: Evaluation, plan: Plan, lineup: Lineup, fold: int, outcome: Outcome) -> None:

@@ -84,7 +84,7 @@ def lineup_of(plan: Plan) -> Lineup:
         raise InputError("eval.with_covariates adds demographics to a model that has them already. Unset it.")
     judged = set(stacked)
     if with_covariates:
-        judged |= {with_covariates, DEMOGRAPHICS}
+        judged |= {with_covariates, DEMOGRAPHICS, *contenders}
     if settings.brain_age:
         judged.update(contenders or [headline])
     # A probe's own inner folds cannot judge an encoder that learned their labels, or a combination or a choice.

@@ -149,6 +149,7 @@ def _describe_encoder(plan: Plan, scans: Scans) -> dict[str, Any]:
         "preprocessing": {"version": plan.modality.version, **config.image.model_dump()},
         "anatomy_version": ANATOMY_VERSION if config.image.finds_brain else None,
         "data": reading | {"columns": columns},
+        "orients_headers": bool(config.data.orientation) and not _are_arrays(scans),
         "image_kind": plan.cohort.image_kind,
         "suffixes": suffixes_of(scans.cohort.samples["path"]) if config.traits.is_volume else [],
         "appearance": appearance(scans.facts),
@@ -161,6 +162,10 @@ def _describe_encoder(plan: Plan, scans: Scans) -> dict[str, Any]:
         "simulated": plan.simulated,
         "versions": versions(),
     }
+
+
+def _are_arrays(scans: Scans) -> bool:
+    return all(str(path).lower().endswith(".npy") for path in scans.cohort.samples["path"])
 
 
 def _pretraining_scans(plan: Plan) -> int:

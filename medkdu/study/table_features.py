@@ -178,8 +178,9 @@ def _lack_ties(whole: np.ndarray) -> np.ndarray:
 
 
 def _only_rise(whole: np.ndarray) -> np.ndarray:
+    """A few rows may share a number, as those who were enrolled together do."""
     steps = np.diff(whole, axis=0)
-    return ((steps > 0).sum(0) >= _FEWEST_COUNTED) & ~(steps <= 0).any(0)
+    return ((steps > 0).sum(0) >= max(_FEWEST_COUNTED, len(whole) / 3)) & ~(steps < 0).any(0)
 
 
 def _refuse_two_units(cohort: Cohort, table: pd.DataFrame, failed: np.ndarray) -> None:

@@ -23,6 +23,8 @@ from medkdu.recipe.sections import evaluation
 # Where the recipe gives no order, these are class 0.
 _NEGATIVE = {"control", "controls", "ctrl", "ctl", "hc", "cn", "nc", "healthy", "healthy control", "normal"}
 _NEGATIVE |= {"no", "n", "false", "negative", "none", "no finding"}
+# These may be an outcome, or say that there is none.
+_MAY_BE_MISSING = {"refused", "declined", "pending"}
 # A rare class that is spelled nearly as one this much commoner is a typing error.
 _TIMES_AS_COMMON = 5
 _MOST_CLASSES_COMPARED = 50
@@ -57,7 +59,7 @@ def _as_meant(
     unrecorded = [value for value in distinct if means_missing(value) and value_key(value) not in kept]
     if are_amounts:  # a code among them is refused
         unrecorded = [value for value in unrecorded if as_number(value) is None]
-    if not classes and len(distinct) - len(unrecorded) < 2:  # accepted or declined
+    if not classes and len(distinct) - len(unrecorded) < 2:  # known or unknown
         unrecorded = []
     meant = text.mask(text.isin(unrecorded))
     if not classes:
@@ -73,10 +75,16 @@ def _as_meant(
 
 
 def _refuse_two_spellings(target: Target, text: pd.Series, cohort: Cohort) -> None:
-    """Refuse three or more classes of which some may be one, as in two sites' ways to code them."""
+    """Refuse three or more classes of which some may be one, as in two sites' ways to code them, or be none."""
     if len(target.classes) < 3:
         return
     name, counts = target.name, text.value_counts()
+    doubtful = [value for value in target.classes if value.casefold() in _MAY_BE_MISSING]
+    if doubtful:
+        raise InputError(
+            f'{cohort.source}: in "{name}", {listing(doubtful)} may be a class or a missing value. List it under '
+            "data.missing, or give the target kind: multiclass."
+        )
     numbers = [value for value in target.classes if as_number(value) is not None]
     words = [value for value in target.classes if not any(map(str.isdigit, value))]
     suspects = [value for value in words if value.casefold() in _NEGATIVE]

@@ -167,6 +167,12 @@ def test_numbered_pictures_are_not_one_person(tmp_path, path):
     assert (len(set(cohort.subjects)), design.tested.sum()) == (120, 24)
 
 
+def test_a_class_that_is_named_like_a_person_is_none(tmp_path):
+    kinds = ["solid", "sub-solid", "ground-glass"]
+    cohort, _ = of_files(tmp_path, [f"{'train' if row < 96 else 'test'}/{kinds[row % 3]}/{row}.png" for row in ROWS])
+    assert len(set(cohort.subjects)) == 120
+
+
 def test_a_patient_in_both_folders_of_a_split_is_refused(tmp_path):
     paths = [
         f"{'train' if row < 91 else 'test'}/A/{name}" for row, name in enumerate(each_row("{pair:08d}_00{one}.png"))

@@ -1,6 +1,7 @@
 """`Embedder` and `LeaveSiteOut` as scikit-learn's users handle them."""
 
 import doctest
+import shutil
 import tempfile
 
 import nibabel as nib
@@ -17,6 +18,7 @@ from support import table_of, write_cohort
 
 import medkdu
 from medkdu import Embedder, InputError, LeaveSiteOut
+from medkdu.files import read_json, write_json
 from medkdu.inference.features import features
 
 pytestmark = pytest.mark.filterwarnings("ignore:Flagged")
@@ -111,6 +113,19 @@ def test_bad_images_are_named_by_their_place_and_leave_no_file(finished, new, tm
     with pytest.raises(InputError, match=causes):
         Embedder(finished).transform(images)
     assert not list(tmp_path.rglob("*.nii"))
+
+
+def test_an_orientation_that_was_stated_for_arrays_is_not_assumed_of_other_files(finished, new, tmp_path):
+    model = shutil.copytree(finished / "model", tmp_path / "model")
+    about = read_json(model / "model.json")
+    about["data"]["orientation"] = "LAS"
+    silent = [nib.Nifti1Image(nib.load(new["path"].iloc[0]).get_fdata(), None)]
+    silent[0].header.set_zooms((2, 2, 2))
+    write_json(model / "model.json", about)
+    with pytest.raises(InputError, match="no orientation"):
+        Embedder(model).transform(silent)
+    write_json(model / "model.json", about | {"orients_headers": True})
+    assert len(Embedder(model).transform(silent)) == 1
 
 
 def test_a_readers_note_is_a_warning_at_the_callers_line(finished, new):

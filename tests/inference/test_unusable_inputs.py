@@ -168,4 +168,4 @@ def test_an_unusual_row_is_predicted_and_a_code_leaves_its_row_empty(table_model
     table = medkdu.predict(table_model, new, skip_bad=True)
     assert table["side"].isna().tolist() == [False, True] + [False] * 18
     assert "outside the range" in table["flag"][0]
-    assert "thickness is 0 or in another unit, so the training mean was used" in table["flag"][2]
+    assert "thickness is 0, a code or in another unit, so the training mean was used" in table["flag"][2]

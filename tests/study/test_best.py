@@ -21,10 +21,12 @@ DEFAULT = {"prior__kind": "pca", "train__epochs": 1, "eval__save": None, "eval__
 
 
 def test_the_linear_model_is_saved_where_it_beats_the_encoder_and_features_are_still_the_encoders(clean_root, tmp_path):
-    results = run_tiny(clean_root, tmp_path / "run", **DEFAULT)
+    results = run_tiny(clean_root, tmp_path / "run", **DEFAULT, eval__with_covariates=True)
     assert score(results, "raw", "diagnosis", "auc")["value"] > score(results, "kdu", "diagnosis", "auc")["value"] + 0.1
     assert results["headline"] == read_json(tmp_path / "run/model/model.json")["model"] == "raw"
-    assert "best" not in set(pd.read_csv(tmp_path / "run/predictions.csv")["model"])
+    models = set(pd.read_csv(tmp_path / "run/predictions.csv")["model"])
+    assert models == {"kdu", "random", "prior", "raw", "demographics", "kdu-covariates", "raw-covariates"}
+    assert "a linear model on voxels with the covariates is" in (tmp_path / "run/report.html").read_text()
 
     embedding = Features.load(tmp_path / "run/fits/all-sites/embedding.safetensors")
     with pytest.warns(UserWarning, match="not held out"):
@@ -35,12 +37,13 @@ def test_the_linear_model_is_saved_where_it_beats_the_encoder_and_features_are_s
 def test_where_the_folds_choose_differently_the_headline_is_their_choices(clean_root, tmp_path, monkeypatch):
     winners = {0: RAW, 1: RANDOM, -1: RAW}
     monkeypatch.setattr(evaluate, "best_model", lambda plan, lineup, outcomes, split: winners[split.fold])
-    results = run_tiny(clean_root, tmp_path, **DEFAULT, eval__folds=2)
+    results = run_tiny(clean_root, tmp_path, **DEFAULT, eval__folds=2, eval__with_covariates=True)
     about = read_json(tmp_path / "model/model.json")
     assert (results["headline"], about["model"]) == ("best", "raw")
     assert about["estimated_by"] == [score(results, "best", "diagnosis", "auc")]
     table = pd.read_csv(tmp_path / "predictions.csv").pivot(index=["fold", "id"], columns="model", values="prediction")
     assert table["best"].tolist() == [*table["raw"][0], *table["random"][1]]
+    assert score(results, "best-covariates", "diagnosis", "auc")["value"] > 0.5
 
 
 def test_on_random_labels_the_chosen_model_scores_at_chance_and_the_luckiest_does_not(tmp_path):

@@ -205,3 +205,20 @@ def test_a_target_in_disguise_is_found_among_very_many_columns(table, plan):
     table["dose"] = np.where(table["diagnosis"] == "patient", table["age"], np.nan)
     with pytest.raises(InputError, match='"dose", by where it is missing, gives away'):
         plan(table)
+
+
+def test_a_counter_that_two_rows_share_is_no_feature(plan, table):
+    assert list(plan(table.assign(enrol=np.arange(60) // 2 + 1)).columns.features) == THICKNESSES
+
+
+def test_the_zeros_of_those_who_never_smoked_are_true(plan, table):
+    years = np.where(np.arange(60) % 5, np.random.default_rng(1).normal(30, 6, 60).round(1), 0)
+    assert plan(table.assign(years_smoked=years)).columns.features["years_smoked"].eq(0).sum() == 12
+
+
+def test_declined_is_asked_about_and_never_dropped(plan, table):
+    table["diagnosis"] = np.repeat(["improved", "stable", "declined"], 20)
+    with pytest.raises(InputError, match="declined may be a class or a missing value"):
+        plan(table)
+    (target,) = plan(table, eval__targets=[{"column": "diagnosis", "kind": "multiclass"}]).targets
+    assert (len(target.classes), target.known.all()) == (3, True)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from medkdu.data.alike_sites import sister_names
 from medkdu.data.cohort import Cohort
 from medkdu.data.joining import join_rows, keys_and_cells
 from medkdu.data.scans import Scans
@@ -157,10 +158,11 @@ def require_allowed(shared_sites: Sequence[str], who: str, config: Config) -> No
 
 
 def seen_sites(seen: SeenHashes, scans: Scans) -> list[str]:
-    """Return the cohort's sites that were seen, under any of their aliases."""
-    aliases = scans.cohort.site_file.sites
+    """Return the cohort's sites that were seen, under an alias too, or as another sample of their hospital."""
+    site_file = scans.cohort.site_file
     names = sorted(set(scans.cohort.sites.tolist()) - {"", NO_SITE})
-    return [site for site in names if seen.has_site([site, *aliases.get(site, ())])]
+    spellings = {site: [site, *site_file.sites.get(site, ()), *sister_names(site, site_file)] for site in names}
+    return [site for site in names if seen.has_site(spellings[site])]
 
 
 def seen_targets(seen: SeenHashes, targets: Sequence[Target]) -> list[str]:

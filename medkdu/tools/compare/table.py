@@ -47,7 +47,7 @@ def compare_all(arms: Arms, targets: Sequence[str]) -> list[dict[str, Any]]:
         for budget in _shared_budgets(arms, target):
             entries: list[Entry] = []
             for arm_name, seeds in arms.items():
-                entries += _arm_entries(arm_name, seeds, target, budget)
+                entries += _arm_entries(arm_name, seeds, target, budget, is_first=not entries)
             entries += _baseline_entries(arms, target, budget)
             for row in compare_entries(target, entries, _units(reference, target)):
                 rows.append(row | {"labels": budget_name(budget)})
@@ -117,7 +117,7 @@ def _entry(name: str, seeds: Sequence[Run], target: Target, model: ModelId) -> E
     return Entry(name + budget_suffix(model.budget), marks, [run.draws(target, model) for run in seeds])
 
 
-def _arm_entries(name: str, seeds: Sequence[Run], target: Target, budget: float) -> Iterator[Entry]:
+def _arm_entries(name: str, seeds: Sequence[Run], target: Target, budget: float, is_first: bool) -> Iterator[Entry]:
     """Yield the arm's method, its variants and combinations, and the ensemble of its seeds' leading models."""
     method = ModelId(seeds[0].method, budget=budget)
     scored_models = [ModelId.parse(model) for model in seeds[0].marks(target.name)]
@@ -139,6 +139,8 @@ def _arm_entries(name: str, seeds: Sequence[Run], target: Target, budget: float)
         marks = [mark for run, own in zip(seeds, headlines, strict=True) for mark in run.marks(target.name)[str(own)]]
         chosen = [run.draws(target, own) for run, own in zip(seeds, headlines, strict=True)]
         yield Entry(f"{name}, best", list(dict.fromkeys(marks)), chosen)
+    elif method.has_all_labels and headlines[0] in BASELINES and headlines[0] != method and not is_first:
+        yield _entry(f"{name}, {headlines[0]}", seeds, target, headlines[0])  # the first arm's is among the baselines
 
     # With fewer labels each seed draws its own, so their ensemble would have had more.
     only_classes_are_stored = target.kind == "multiclass" and "auc" not in target.metrics
