@@ -116,6 +116,7 @@ def test_benchmark():
     layouts.write_npz(Path("CIFAR"))
     for at, pixels in enumerate(layouts.pictures(labels := layouts.labels_of(36), 32)):
         layouts.put(Path("pictures", "train" if at < 24 else "val", f"class{labels[at]}", f"{at}.png"), pixels)
+    layouts.put(Path("new.png"), layouts.pictures([0], 32, seed=1)[0])
     follow("tutorials/benchmark.md")
     assert {"simclr", "kdu"} <= set(pd.read_csv("comparison/comparison.csv")["model"])
     assert pd.read_csv("predictions.csv")["label"][0].startswith("class")

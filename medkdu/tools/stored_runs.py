@@ -18,7 +18,7 @@ from medkdu.evaluation.targets import Target
 from medkdu.files import inert, read_json, read_tensors
 from medkdu.recipe.documents import read_yaml
 from medkdu.recipe.identity import identity
-from medkdu.reports.findings import SCORE_AGAIN, as_one_warning, data_warnings, is_weighted
+from medkdu.reports.findings import SCORE_AGAIN, as_one_warning, baseline_alerts, data_warnings, is_weighted
 from medkdu.reports.privacy import shared_warnings, without_folders
 from medkdu.study.folder import RunFolder
 from medkdu.study.predictions import CHECKSUMS, COLUMNS, checksum
@@ -113,6 +113,7 @@ class Run:
         """Return what still holds once the predictions are scored anew. If `shared`, without ids and paths."""
         results = self.results
         warnings = [*filter(None, [RunFolder(self.path).objective_warning()]), *as_one_warning(results)]
+        warnings += baseline_alerts(results)  # a comparison shows those models too
         if "scoring" not in results:
             warnings += [_EARLIER_PREDICTIONS, *self._tie_warnings()]
             results = results | {"warnings": [x for x in results["warnings"] if not x.endswith("too narrow.")]}

@@ -121,7 +121,8 @@ def test_the_saved_models_probabilities_come_true_for_new_people(tmp_path, epoch
     table[::2].to_csv(root / "participants.tsv", sep="\t", index=False)
     table[1::2].to_csv(root / "new.tsv", sep="\t", index=False)
     keys = {"prior__kind": "pca", "eval__targets": "diagnosis", "train__batch_size": 50}
-    run_tiny(root, tmp_path / "run", eval__finetune_epochs=epochs, eval__finetune_lr=3e-3, **keys)
+    save_as = "encoder-finetuned" if epochs else "encoder"
+    run_tiny(root, tmp_path / "run", eval__finetune_epochs=epochs, eval__finetune_lr=3e-3, eval__save=save_as, **keys)
     assert command("predict", tmp_path / "run", root / "new.tsv", "--out", tmp_path / "new.csv") == 0
     predicted, ill = pd.read_csv(tmp_path / "new.csv")["diagnosis"], table["diagnosis"][1::2].to_numpy() == "patient"
     assert roc_auc_score(ill, predicted) > 0.65

@@ -58,6 +58,7 @@ def check_export(run, out, trust_code=False):
 def test_a_vit_is_pretrained_fine_tuned_mapped_and_exported(clean_root, tmp_path):
     keys = {"model__encoder": "monai/ViT", "model__options": VIT, "model__freeze": "patch_embedding"}
     keys |= {"train__micro_batch": 4, "train__checkpointing": True, "eval__finetune_epochs": 1, "eval__maps": 2}
+    keys["eval__save"] = None
     results = run_tiny(clean_root, tmp_path / "run", **QUICK, **keys)
     assert {"kdu", "kdu-finetuned", "random"} <= {score["model"] for score in results["scores"]}
     assert "monai/ViT" in check_export(tmp_path / "run", tmp_path / "export")
@@ -105,7 +106,7 @@ def test_pretraining_goes_on_from_a_file_and_leaves_its_frozen_layers(radiograph
     start = timm.create_model("resnet18", in_chans=1).state_dict()
     torch.save(start, tmp_path / "start.pth")
     keys = {"model__weights": str(tmp_path / "start.pth"), "model__encoder": "resnet18", "model__freeze": "layer2"}
-    keys |= {"train__epochs": 1, "eval__finetune_epochs": 1}
+    keys |= {"train__epochs": 1, "eval__finetune_epochs": 1, "eval__save": None}
     results = run_tiny(out=tmp_path / "run", **small("xray", radiographs, **keys))
     assert {"kdu", "initial"} <= {score["model"] for score in results["scores"]}
     trained = load_file(tmp_path / "run/model/encoder.safetensors")

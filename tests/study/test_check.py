@@ -85,7 +85,7 @@ def test_a_flipped_and_an_empty_scan_come_first(tmp_path, capsys):
     save(root / "scans/p030.nii.gz", np.random.default_rng(0).random((8, 8, 8)))
     assert command("check", TINY, f"data.root={root}", "--out", tmp_path / "c.html") == 0
     assert "2 scan(s) look unlike the rest of their site: p017, p030." in capsys.readouterr().out
-    assert re.findall(r"<figcaption>(\w+)", (tmp_path / "c.html").read_text())[12::12] == ["p017", "p030"]
+    assert re.findall(r"<figcaption>(p\d+)", (tmp_path / "c.html").read_text())[12::12] == ["p017", "p030"]
     (tmp_path / "mine.html").write_text("mine")
     pages = tmp_path / "c.html", tmp_path / "mine.html", root / "c.html"
     assert [command("check", TINY, f"data.root={root}", "--out", page) for page in pages] == [0, 2, 2]
@@ -135,7 +135,7 @@ def test_init_takes_neither_a_path_for_a_patient_nor_a_lesion_for_a_site(tmp_pat
 
 def as_bids(root, names, sessions=()):
     """With the other images that a real BIDS folder has."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(len(sessions))
     for name in names:
         for visit in [f"/ses-{x}" for x in sessions] or [""]:
             stem = name + visit.replace("/", "_")

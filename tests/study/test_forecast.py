@@ -13,7 +13,7 @@ STUDIES = {
     "plain": {},
     "the prior is the method": {"method": "vae"},
     "inner trainings": {"method": "supervised", "prior__kind": "pca", "eval__save": "stack", "eval__folds": 2},
-    "fine-tuning": {"prior__kind": "pca", "eval__finetune_epochs": 1, "eval__folds": 2},
+    "fine-tuning": {"prior__kind": "pca", "eval__finetune_epochs": 1, "eval__folds": 2, "eval__save": None},
     "candidates": {
         "prior__kind": "pca",
         "eval__folds": 2,

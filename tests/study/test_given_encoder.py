@@ -78,7 +78,9 @@ def test_a_frozen_encoder_is_scored_without_a_training_step(encoder, clean_root,
 
 def test_further_pretraining_starts_from_the_weights_and_keeps_frozen_layers(encoder, clean_root, tmp_path):
     keys = {"model__weights": encoder, "model__freeze": "encode_1", "prior__kind": "pca", "eval__folds": 2}
-    results = run_tiny(clean_root, tmp_path / "run", **keys, eval__finetune_epochs=1, eval__targets="age")
+    results = run_tiny(
+        clean_root, tmp_path / "run", **keys, eval__finetune_epochs=1, eval__save=None, eval__targets="age"
+    )
     assert [x["model"] for x in results["scores"]][:3] == ["kdu", "initial", "random"]
     assert "initial" in {x["baseline"] for x in results["comparisons"]}
     before, after = (load_file(folder / "encoder.safetensors") for folder in (encoder, tmp_path / "run/model"))

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.figures
 KEYS = {
     "prior__kind": "pca",
     "eval__finetune_epochs": 2,
+    "eval__save": None,
     "eval__label_shares": "0.01,0.5,1",
     "eval__label_draws": 2,
     "train__tensorboard": True,

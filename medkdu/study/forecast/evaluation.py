@@ -15,6 +15,7 @@ from medkdu.evaluation.model_ids import (
     REGIONS,
     SELECTED,
     ModelId,
+    Variant,
 )
 from medkdu.evaluation.targets import Target
 from medkdu.models.maps import occlusion_passes
@@ -69,7 +70,8 @@ class EvaluationCosts:
         leaves = lineup.leaves(plan.model if lineup.contenders else lineup.saved.with_variant(None))
         for model in leaves:
             yield from self._probing(model, plan.final_split(), ALL_LABELS, is_judged=len(leaves) > 1)
-        yield from self._fine_tunings(plan.final_split(), [ALL_LABELS])
+        if lineup.saved.variant == Variant.FINETUNED:
+            yield from self._fine_tunings(plan.final_split(), [ALL_LABELS])
         yield from self._report(leaves)
 
     def _probing(self, model: ModelId, split: Split, draw: Draw, is_judged: bool) -> Iterator[Cost]:
