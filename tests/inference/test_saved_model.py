@@ -60,9 +60,9 @@ def test_predictions_follow_the_training_features_in_any_format(model, finished,
 
 def test_only_scans_unlike_the_training_scans_are_flagged(tmp_path):
     run_tiny(write_cohort(tmp_path / "data", anatomy=1), model := tmp_path / "run", prior__kind="pca", eval__folds=2)
-    new = write_cohort(tmp_path / "new", {"far": (5, 5)}, seed=3, anatomy=1)
-    save(new / "scans/p000.nii.gz", nib.load(new / "scans/p000.nii.gz").get_fdata()[:, ::-1])
-    save(new / "scans/p001.nii.gz", np.random.default_rng(0).random((8, 8, 8)))
+    new = write_cohort(tmp_path / "new", {"far": (5, 5)}, prefix="q", seed=3, anatomy=1)
+    save(new / "scans/q000.nii.gz", nib.load(new / "scans/q000.nii.gz").get_fdata()[:, ::-1])
+    save(new / "scans/q001.nii.gz", np.random.default_rng(0).random((8, 8, 8)))
     with editing(new) as table:
         del table["path"]
     flags = predicted(model, new / "participants.tsv", "--skip-bad", out=tmp_path / "p.csv")["flag"]

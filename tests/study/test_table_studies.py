@@ -203,7 +203,7 @@ def test_the_saved_model_is_the_scored_one_in_predict_validate_explain_and_expor
 
 def test_a_row_that_the_model_cannot_trust_is_flagged_or_left_out(tmp_path):
     run(cohort(), tmp_path / "run", **{"eval.save": "features-covariates"})
-    new = cohort(seed=1)[:5].astype(object)
+    new = cohort(seed=1, prefix="q")[:5].astype(object)
     volumes = list(new.filter(like="volume"))
     new.loc[1, volumes] /= 1000
     new.loc[2, "age"] = None
