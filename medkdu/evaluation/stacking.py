@@ -13,7 +13,6 @@ from medkdu.evaluation.probes import Probe, Trial, calibrate
 
 # The weights are drawn toward each other as strongly as so many scans would draw them apart.
 _SCANS_FOR_EQUAL_WEIGHTS = 5
-_LEAST_TOTAL_WEIGHT = 0.01
 _LARGEST_LOG_ODDS = 20
 
 
@@ -96,4 +95,4 @@ def _weights(members: Sequence[np.ndarray], truth: np.ndarray) -> np.ndarray:
         return equal
     toward_equal = np.sqrt(_SCANS_FOR_EQUAL_WEIGHTS * variance) * (np.eye(count) - equal)
     weights = nnls(np.vstack([design, toward_equal]), np.append(truth, np.zeros(count)))[0]
-    return weights if weights.sum() > 1e-9 else _LEAST_TOTAL_WEIGHT * equal
+    return weights if weights.sum() > 1e-9 else equal

@@ -27,6 +27,7 @@ from medkdu.recipe.loading import Sweep
 from medkdu.recipe.schema import Config
 from medkdu.reports import page, tables
 from medkdu.reports.thumbnails import thumbnail
+from medkdu.study.checks.ledger import row_count
 from medkdu.study.folder import require_outside_data
 from medkdu.study.forecast.whole import describe, forecast
 from medkdu.study.keys import stages_of
@@ -97,9 +98,8 @@ def introduce(plan: Plan) -> None:
     }
     say(f"{len(cohort)} scans of {len(set(cohort.people))} subjects{scheme[plan.design.protocol]}.")
     if cohort.faults:
-        rows = {row for fault in cohort.faults for row in fault.rows}
         kinds = listing(kind.lower() for kind in by_kind(cohort.faults))
-        say(f"{len(rows)} more row(s) are left out ({kinds}). The data check's page names them.")
+        say(f"{row_count(cohort.faults)} more row(s) are left out ({kinds}). The data check's page names them.")
     for target in plan.targets:
         classes = listing((f"{number} = {name}" for number, name in enumerate(target.classes)), 10)
         say(f"Target {target.name}: {target.kind}" + (f" ({classes})." if classes else "."))

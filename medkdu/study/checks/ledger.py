@@ -81,14 +81,14 @@ def cohort_warnings(cohorts: list[Cohort]) -> Iterator[str]:
     for cohort in cohorts:
         bad = _bad(cohort) if cohort.data.skip_bad else []
         repeats = [fault for fault in cohort.faults if fault.kind == leaks.REPEATS]
-        if _row_count(repeats) <= _FEW_REPEATS * len(cohort):
+        if row_count(repeats) <= _FEW_REPEATS * len(cohort):
             repeats = []
         sentences = []
         if bad:
             kinds = listing(kind.lower() for kind in by_kind(bad))
-            sentences.append(f"{cohort.section}.skip_bad left out {_row_count(bad)} bad row(s): {kinds}.")
+            sentences.append(f"{cohort.section}.skip_bad left out {row_count(bad)} bad row(s): {kinds}.")
         if repeats:
-            sentences.append(f"{_row_count(repeats)} row(s) repeat another row's scan, and are left out of the scores.")
+            sentences.append(f"{row_count(repeats)} row(s) repeat another row's scan, and are left out of the scores.")
         if any(leaks.ALLOW_NEAR_COPIES in fault.text for fault in [*bad, *repeats]):
             sentences.append(f"Some are near-copies, which {leaks.ALLOW_NEAR_COPIES} would keep.")
         if sentences:
@@ -101,5 +101,6 @@ def _bad(cohort: Cohort) -> list[Problem]:
     return [fault for fault in cohort.faults if fault.kind != leaks.REPEATS]
 
 
-def _row_count(faults: Sequence[Problem]) -> int:
+def row_count(faults: Sequence[Problem]) -> int:
+    """Count the rows that these problems spoil."""
     return len({row for fault in faults for row in fault.rows})
