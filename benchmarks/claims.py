@@ -8,14 +8,14 @@ from pathlib import Path
 
 from scipy.stats import spearmanr
 
+from medkdu.commands.diagnose.api import Options, diagnose
+from medkdu.commands.diagnose.strengths import entries
 from medkdu.files import read_json
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.advancing import advance_fit
 from medkdu.study.folder import RunFolder
 from medkdu.study.planning import make_plan
 from medkdu.study.probing import fit_on
-from medkdu.tools.diagnose.api import Options, diagnose
-from medkdu.tools.diagnose.strengths import entries
 
 PRIORS = {
     "2 components": {"prior.dim": 2},

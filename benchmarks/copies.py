@@ -21,6 +21,7 @@ import torch
 from nibabel.processing import resample_from_to, resample_to_output
 from PIL import Image
 
+from medkdu.commands.bench import peak_memory
 from medkdu.data.cache import prepare
 from medkdu.data.near_copies import Search, groups_of, read_nuisance, read_sketches, search
 from medkdu.data.scans import Scans
@@ -29,7 +30,6 @@ from medkdu.images.modalities import modality_named
 from medkdu.images.xray.simulate import radiograph
 from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.schema import Config
-from medkdu.tools.bench import peak_memory
 
 # Name -> folder of the data, recipe, overrides, and the number of copies of each kind.
 CASES = {

@@ -20,9 +20,9 @@ from fitted_studies import Fitted, draw_population, draw_sample, estimates_and_t
 from scipy.stats import binom
 from simulated_studies import MODEL_NOISE, Scenario, Study, simulate, true_score
 
+from medkdu.commands.compare.table import Entry, compare_entries
 from medkdu.evaluation.intervals import difference_interval, interval
 from medkdu.evaluation.scores import Scored, without_a_model
-from medkdu.tools.compare.table import Entry, compare_entries
 
 # The subjects at each site.
 DESIGNS = {

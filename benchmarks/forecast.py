@@ -15,6 +15,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from medkdu.commands.bench import peak_memory
 from medkdu.console import quiet
 from medkdu.recipe.loading import load_recipe, parse_overrides
 from medkdu.recipe.schema import Config
@@ -22,7 +23,6 @@ from medkdu.study import run, stages
 from medkdu.study.forecast import whole
 from medkdu.study.forecast.trials import bytes_in
 from medkdu.study.planning import make_plan
-from medkdu.tools.bench import peak_memory
 
 # The functions that make up each stage.
 STAGES = {

@@ -15,12 +15,12 @@ import psutil
 import torch
 from sklearn.metrics import roc_auc_score
 
+from medkdu.commands.bench import peak_memory
 from medkdu.data.features import Features
 from medkdu.evaluation.targets import Target
 from medkdu.evaluation.voxels import coordinates
 from medkdu.study.probing import fit_on
 from medkdu.study.splits import Split
-from medkdu.tools.bench import peak_memory
 
 SCANS = 10_000
 SITES = 70

@@ -6,8 +6,8 @@ python benchmarks/launches.py [RECIPE]
 import sys
 from pathlib import Path
 
+from medkdu.commands import bench
 from medkdu.recipe.loading import load_recipe
-from medkdu.tools import bench
 from medkdu.training.batches import Batches
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

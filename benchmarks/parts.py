@@ -11,12 +11,12 @@ from peers import DEVICE, printed_loss
 from torchvision.transforms import v2
 
 from medkdu import KernelDecoupledUniformity
+from medkdu.commands.bench import summarise
 from medkdu.data.scans import as_float
 from medkdu.images.modalities import modality_named
 from medkdu.images.mri.augment import Cutout
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.networks import random_network
-from medkdu.tools.bench import summarise
 from medkdu.training.allocator import reusing_memory
 from medkdu.training.hardware import choose_hardware
 

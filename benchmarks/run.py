@@ -15,8 +15,8 @@ import torch
 from PIL import Image
 from turns import take_turns, taking_turns
 
+from medkdu.commands.bench import bench, peak_memory, summarise
 from medkdu.recipe.loading import load_recipe, parse_overrides
-from medkdu.tools.bench import bench, peak_memory, summarise
 from medkdu.training.hardware import cpu_has_bf16
 
 WARMUP, STEPS = 2, 9

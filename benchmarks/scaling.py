@@ -47,6 +47,7 @@ def evaluate(home: Path) -> str:
     """Everything after the embedding: all baselines, five targets, the saved model and the report."""
     import torch
 
+    from medkdu.commands.bench import peak_memory
     from medkdu.data.features import Features
     from medkdu.recipe.loading import load_recipe
     from medkdu.study import qc
@@ -55,7 +56,6 @@ def evaluate(home: Path) -> str:
     from medkdu.study.networks import random_network
     from medkdu.study.planning import make_plan
     from medkdu.study.store import EMBEDDING, ENCODER
-    from medkdu.tools.bench import peak_memory
     from medkdu.training.checkpoints import save_weights
 
     keys = SMALL | {"data.root": home / "data", "cache": home / "cache", "model.encoder": "resnet18", "eval.maps": 0}
@@ -91,11 +91,11 @@ def measure(home: Path, train: bool) -> str:
     started = time.perf_counter()
     import torch
 
+    from medkdu.commands.bench import peak_memory
     from medkdu.recipe.loading import load_recipe
     from medkdu.study.advancing import advance_fit
     from medkdu.study.folder import RunFolder
     from medkdu.study.planning import make_plan
-    from medkdu.tools.bench import peak_memory
     from medkdu.training.checkpoints import read_log
 
     plan = make_plan(load_recipe("chexpert", {"data.root": home / "data", "cache": home / "cache", **SMALL}))

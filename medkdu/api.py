@@ -14,6 +14,14 @@ from typing import Any
 
 import pandas as pd
 
+from medkdu.commands import bench as _bench
+from medkdu.commands import demo as _demo
+from medkdu.commands import report as _report
+from medkdu.commands.compare import api as _compare
+from medkdu.commands.diagnose import api as _diagnose
+from medkdu.commands.doctor import api as _doctor
+from medkdu.commands.init import write as _init
+from medkdu.commands.prepare import api as _prepare
 from medkdu.console import say
 from medkdu.files import read_json
 from medkdu.inference import explain as _explain
@@ -27,14 +35,6 @@ from medkdu.study.advancing import Step
 from medkdu.study.folder import RunFolder
 from medkdu.study.in_memory import recipe_with_objects, table_as_file
 from medkdu.study.run import advance_any
-from medkdu.tools import bench as _bench
-from medkdu.tools import demo as _demo
-from medkdu.tools import report as _report
-from medkdu.tools.compare import api as _compare
-from medkdu.tools.diagnose import api as _diagnose
-from medkdu.tools.doctor import api as _doctor
-from medkdu.tools.init import write as _init
-from medkdu.tools.prepare import api as _prepare
 from medkdu.training import distributed
 
 Overrides = Mapping[str, Any] | None

@@ -85,7 +85,7 @@ def demo(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. By default, one in runs/.")] = None,
 ) -> None:
     """Simulate a cohort and run a whole study on it."""
-    from medkdu.tools.demo import demo
+    from medkdu.commands.demo import demo
 
     print(_findings(demo(modality.value, out)))
 
@@ -97,7 +97,7 @@ def init(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where recipe.yaml and sites.yaml go.")] = Path(),
 ) -> None:
     """Look at a data folder, and write a commented recipe and site file to start from."""
-    from medkdu.tools.init.write import init
+    from medkdu.commands.init.write import init
 
     print(init(folder, table, out))
 
@@ -132,7 +132,7 @@ def prepare(
 ) -> None:
     """Write brain scans as the recipe prepares them, with masks, a table and overlays. Run it again to resume."""
     config = _load_one(recipe, overrides)
-    from medkdu.tools.prepare.api import prepare
+    from medkdu.commands.prepare.api import prepare
 
     print(prepare(config, out, part))
 
@@ -155,7 +155,7 @@ def diagnose(
 ) -> None:
     """Judge priors and augmentation before training, and the encoder once the run folder has one."""
     config = _load_one(recipe, overrides)
-    from medkdu.tools.diagnose.api import Options, diagnose
+    from medkdu.commands.diagnose.api import Options, diagnose
 
     options = Options(prior or (), strength, target, fold, edges, scans, views)
     print(diagnose(config, out, options))
@@ -170,7 +170,7 @@ def compare(
     resamples: Annotated[int, typer.Option(min=100, help="No effect: the intervals need no resampling.")] = 5000,
 ) -> None:
     """Compare methods and seeds on the same folds, with paired tests."""
-    from medkdu.tools.compare.api import compare
+    from medkdu.commands.compare.api import compare
 
     print(compare(runs, out, resamples))
 
@@ -178,7 +178,7 @@ def compare(
 @app.command()
 def report(run: Annotated[Path, typer.Argument(help="A finished run or validation.")], out: NewFolder) -> None:
     """Write a finished run's report, figures, tables and methods anew. It trains nothing, and needs no data."""
-    from medkdu.tools.report import report
+    from medkdu.commands.report import report
 
     print(f"Report, with its figures, tables and methods.md beside it: {report(run, out)}")
 
@@ -274,8 +274,8 @@ def bench(
     config = _load_one(recipe, overrides)
     if out and out.exists():
         raise InputError(f"{out}: this already exists. Choose another --out.")
+    from medkdu.commands.bench import bench
     from medkdu.files import FORMAT, write_json
-    from medkdu.tools.bench import bench
     from medkdu.training import distributed
 
     with distributed.joined():
@@ -293,7 +293,7 @@ def doctor(
     ),
 ) -> None:
     """Check that this machine trains correctly, and time it. It needs no data."""
-    from medkdu.tools.doctor.api import doctor
+    from medkdu.commands.doctor.api import doctor
 
     passed = doctor(out.expanduser())["passed"]
     print(f"{'No check' if passed else 'A check'} failed. To get help, send this file: {out}")

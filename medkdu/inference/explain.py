@@ -24,8 +24,8 @@ from medkdu.inference.reading import for_probes, read_for
 from medkdu.inference.scan_store import ScanStore
 from medkdu.inference.sources import Reading, Source, encode_all, flag_summary, require_all
 from medkdu.inference.table_inputs import given_columns
-from medkdu.models.heads import Scorer
-from medkdu.models.maps import grad_cam, occlusion, occlusion_passes, supports_grad_cam
+from medkdu.networks.heads import Scorer
+from medkdu.networks.maps import grad_cam, occlusion, occlusion_passes, supports_grad_cam
 from medkdu.recipe.sections.training import Train
 from medkdu.study.saved import Model, SavedModel, load_model
 from medkdu.training.hardware import choose_hardware

@@ -11,11 +11,11 @@ from medkdu.files import atomic_folder, read_json, require_new, write_json, writ
 from medkdu.inference.card import model_card
 from medkdu.inference.loading_code import loading_code
 from medkdu.inference.onnx_graph import Whole, example_inputs, write_onnx
-from medkdu.models.foreign import unwrapped
-from medkdu.models.layout import foreign_networks
-from medkdu.models.libraries import describe_error
-from medkdu.models.readout import encoder_of
-from medkdu.models.weight_files import METADATA_KEY, describe_encoder
+from medkdu.networks.foreign import unwrapped
+from medkdu.networks.layout import foreign_networks
+from medkdu.networks.libraries import describe_error
+from medkdu.networks.readout import encoder_of
+from medkdu.networks.weight_files import METADATA_KEY, describe_encoder
 from medkdu.study.encoder import Encoder
 from medkdu.study.predictor import ENCODER, Predictor
 from medkdu.study.saved import ATLAS, SavedModel, TableModel, load_model

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from medkdu import plugins
-from medkdu.models import libraries
-from medkdu.models.architectures import SFCN_CHANNELS, convnet_plan, medicalnet_shortcut
-from medkdu.models.encoders import checked_options
+from medkdu.networks import libraries
+from medkdu.networks.architectures import SFCN_CHANNELS, convnet_plan, medicalnet_shortcut
+from medkdu.networks.encoders import checked_options
 from medkdu.recipe.schema import Config
 
 _OUTPUTS = {

@@ -8,9 +8,9 @@ from torch.nn.functional import interpolate
 from medkdu.methods.base import Method
 from medkdu.methods.distortions import distort, flip
 from medkdu.methods.parts import Parts
-from medkdu.models.encoders import feature_maps, require_inner_maps
-from medkdu.models.layout import Layout, child_names, declare
-from medkdu.models.readout import encoder_of
+from medkdu.networks.encoders import feature_maps, require_inner_maps
+from medkdu.networks.layout import Layout, child_names, declare
+from medkdu.networks.readout import encoder_of
 from medkdu.recipe.schema import Config
 from medkdu.training.objectives import Objective
 

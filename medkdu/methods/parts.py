@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from medkdu.losses.kernels import kernel_matrix
-from medkdu.models.encoders import projection_head
-from medkdu.models.readout import for_the_head
+from medkdu.networks.encoders import projection_head
+from medkdu.networks.readout import for_the_head
 from medkdu.recipe.schema import Config
 
 

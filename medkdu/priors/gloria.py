@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from medkdu.data.cohort import Cohort
 from medkdu.errors import InputError
 from medkdu.images.image2d.pictures import resize
-from medkdu.models.torch_files import read_state_dict
+from medkdu.networks.torch_files import read_state_dict
 from medkdu.priors.pretrained import PretrainedPrior
 from medkdu.recipe.schema import Config
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from medkdu.data.scans import Scans
-from medkdu.models.vae import VAE
+from medkdu.networks.vae import VAE
 from medkdu.priors.base import LearnedPrior, Transform, training_settings
 from medkdu.recipe.schema import Config
 from medkdu.seeds import generator, seeded

@@ -22,7 +22,7 @@ from medkdu.errors import InputError, listing
 from medkdu.evaluation.outliers import unlikeness
 from medkdu.files import read_json, read_tensors
 from medkdu.images.modalities import modality_named
-from medkdu.models.foreign import is_foreign
+from medkdu.networks.foreign import is_foreign
 from medkdu.recipe.documents import validate
 from medkdu.recipe.schema import Config
 from medkdu.study.history import history_of_model

@@ -12,7 +12,7 @@ from medkdu.data.features import Features
 from medkdu.data.seen import NO_IDS, SeenCohort, SeenHashes
 from medkdu.errors import InputError
 from medkdu.files import read_json, read_tensors, write_tensors
-from medkdu.models.weight_files import WeightsFile
+from medkdu.networks.weight_files import WeightsFile
 from medkdu.study.store import EMBEDDING, ENCODER
 
 FILE = "seen.safetensors"

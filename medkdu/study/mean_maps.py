@@ -7,7 +7,7 @@ import torch
 
 from medkdu.console import progress
 from medkdu.evaluation.targets import Target
-from medkdu.models.maps import occlusion, occlusion_passes
+from medkdu.networks.maps import occlusion, occlusion_passes
 from medkdu.reports.content import MeanMap
 from medkdu.study.plan import Plan
 from medkdu.study.saved import SavedModel

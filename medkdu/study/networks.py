@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from medkdu.models.readout import build_network
-from medkdu.models.vae import VAE
+from medkdu.networks.readout import build_network
+from medkdu.networks.vae import VAE
 from medkdu.recipe.schema import Config
 from medkdu.seeds import seeded
 

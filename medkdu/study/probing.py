@@ -16,7 +16,7 @@ from medkdu.evaluation.probes import Learner, Probe, fit_probe
 from medkdu.evaluation.rows import take
 from medkdu.evaluation.targets import Target
 from medkdu.files import write_tensors
-from medkdu.models.heads import Head, NumpyLift, RbfLift
+from medkdu.networks.heads import Head, NumpyLift, RbfLift
 from medkdu.recipe.sections.evaluation import Eval
 from medkdu.study.splits import Split
 

@@ -19,7 +19,7 @@ from medkdu.evaluation.model_ids import RAW, REGIONS
 from medkdu.files import read_json
 from medkdu.images.modalities import modality_named
 from medkdu.images.mri.atlas import Atlas, in_one_unit
-from medkdu.models.heads import Scorer
+from medkdu.networks.heads import Scorer
 from medkdu.recipe.schema import Config
 from medkdu.study.encoder import Encoder, does_not_fit, require_trust, stored_recipe
 from medkdu.study.history import history_of_model

@@ -21,7 +21,7 @@ from medkdu.evaluation.outliers import unlikeness, usual_limit
 from medkdu.evaluation.records import Results, Score
 from medkdu.files import write_bytes, write_json, write_tensors
 from medkdu.images.mri.atlas import Atlas, are_tissue_maps
-from medkdu.models.weight_files import describe_encoder
+from medkdu.networks.weight_files import describe_encoder
 from medkdu.priors.atlas import measure_regions
 from medkdu.recipe.schema import Config
 from medkdu.study import stages

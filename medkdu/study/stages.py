@@ -16,7 +16,7 @@ from medkdu.data.seen import SeenHashes
 from medkdu.errors import TrainingError
 from medkdu.files import write_json
 from medkdu.losses.bandwidth import kept_share, solve_sigma
-from medkdu.models.weight_files import describe_encoder
+from medkdu.networks.weight_files import describe_encoder
 from medkdu.priors.refine import fit_combination, fit_refinement
 from medkdu.recipe.sections.training import Loss, Train
 from medkdu.study.networks import empty_network

@@ -17,11 +17,11 @@ from medkdu.data.facts import Appearance
 from medkdu.data.seen import SeenHashes
 from medkdu.errors import InputError
 from medkdu.files import read_json
-from medkdu.models.foreign import unwrapped
-from medkdu.models.freezing import freeze
-from medkdu.models.readout import encoder_of
-from medkdu.models.weight_files import WeightsFile
-from medkdu.models.weights import load_foreign, open_weights, recipe_defaults
+from medkdu.networks.foreign import unwrapped
+from medkdu.networks.freezing import freeze
+from medkdu.networks.readout import encoder_of
+from medkdu.networks.weight_files import WeightsFile
+from medkdu.networks.weights import load_foreign, open_weights, recipe_defaults
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.image import Image
 from medkdu.study.encoder import Encoder, model_folder, stored_recipe

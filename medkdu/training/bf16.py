@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from medkdu.models.fast import is_faulty_in_bf16
-from medkdu.models.layout import own_layers
+from medkdu.networks.fast import is_faulty_in_bf16
+from medkdu.networks.layout import own_layers
 from medkdu.seeds import seeded
 from medkdu.training.batches import Batches
 from medkdu.training.hardware import Hardware

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from medkdu.devices import to_device
-from medkdu.models.layout import foreign_networks
+from medkdu.networks.layout import foreign_networks
 from medkdu.training import distributed
 from medkdu.training.hardware import Hardware
 from medkdu.training.objectives import Objective

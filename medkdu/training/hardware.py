@@ -7,7 +7,7 @@ from torch import nn
 
 from medkdu.console import warn_once
 from medkdu.errors import InputError
-from medkdu.models.fast import speed_up
+from medkdu.networks.fast import speed_up
 from medkdu.recipe.sections.training import Train
 from medkdu.training import cores, distributed
 from medkdu.training.gpus import why_unusable

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from medkdu.models.layout import blocks, layout_of, networks_in
+from medkdu.networks.layout import blocks, layout_of, networks_in
 from medkdu.training import distributed
 from medkdu.training.hardware import Hardware
 from medkdu.training.objectives import Objective

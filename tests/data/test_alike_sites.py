@@ -6,11 +6,11 @@ import pytest
 from support import write_cohort
 
 from medkdu import InputError
+from medkdu.commands.init.write import init
 from medkdu.data.alike_sites import hospitals_of
 from medkdu.data.sites import SiteFile
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.planning import make_plan
-from medkdu.tools.init.write import init
 
 
 def plan_of_sites(folder, sites, **keys):

@@ -4,7 +4,7 @@ import torch
 from support import plan_tiny, small
 
 from medkdu.methods import METHODS
-from medkdu.models.vae import VAE
+from medkdu.networks.vae import VAE
 from medkdu.priors.dcgan import DCGAN
 from medkdu.priors.vae import VAEObjective
 from medkdu.recipe.sections.training import Train

@@ -9,9 +9,9 @@ import pytest
 from pretend_gpu import pretending
 from support import TINY, command, plan_tiny, small, stored_fit, write_cohort
 
+from medkdu.commands import bench
 from medkdu.priors import PRIORS
 from medkdu.priors.pretrained import PretrainedPrior
-from medkdu.tools import bench
 
 KINDS = ["cuda", "mps"]
 ON_THE_DEVICE = {"train__device": "auto", "train__workers": 0}

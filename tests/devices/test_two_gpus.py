@@ -8,8 +8,8 @@ from launching import torchrun
 from layouts import write_npz
 from objectives import OBJECTIVES, plan_pictures, stepper, two_steps
 
+from medkdu.commands.doctor import gradients
 from medkdu.recipe.sections.training import Train
-from medkdu.tools.doctor import gradients
 from medkdu.training import cores
 from medkdu.training.checkpoints import read_log
 

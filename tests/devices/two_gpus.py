@@ -12,8 +12,8 @@ from objectives import OBJECTIVES, plan_pictures, stepper, two_steps
 from pretend_gpu import pretending
 from support import run_tiny
 
+from medkdu.commands.doctor import gradients
 from medkdu.recipe.sections.training import Train
-from medkdu.tools.doctor import gradients
 from medkdu.training import distributed
 
 

@@ -6,13 +6,13 @@ import pytest
 from support import editing
 
 from medkdu import InputError, read_image
+from medkdu.commands.init.write import init
 from medkdu.images.mri.headers import Stated
 from medkdu.images.mri.prepare import load
 from medkdu.images.mri.volumes import read_volume
 from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.sections.image import Image
 from medkdu.study.planning import make_plan
-from medkdu.tools.init.write import init
 
 VOXELS = np.random.default_rng(0).random((6, 7, 8), np.float32)
 RAS, LAS = np.diag([2.0, 3, 4, 1]), np.diag([-2.0, 3, 4, 1])

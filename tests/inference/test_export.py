@@ -15,7 +15,7 @@ from torch import nn
 
 import medkdu
 from medkdu import InputError
-from medkdu.models.weights import recipe_defaults
+from medkdu.networks.weights import recipe_defaults
 from medkdu.study.encoder import Encoder
 
 VIT = {"patch_size": 4, "hidden_size": 12, "mlp_dim": 16, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.1}

@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from medkdu.inference.loading_code import loading_code
-from medkdu.models.encoders import ENCODERS
-from medkdu.models.foreign import unwrapped
+from medkdu.networks.encoders import ENCODERS
+from medkdu.networks.foreign import unwrapped
 from medkdu.recipe.schema import Config
 from medkdu.study.networks import random_network
 

@@ -23,7 +23,7 @@ from medkdu import Embedder, InputError, LeaveSiteOut, read_image
 from medkdu.data.features import Features
 from medkdu.inference.loading_code import loading_code
 from medkdu.inference.map_files import OverlayWriter, backdrop
-from medkdu.models.maps import grad_cam, occlusion
+from medkdu.networks.maps import grad_cam, occlusion
 from medkdu.recipe.schema import Config
 from medkdu.study.networks import random_network
 from medkdu.study.saved import SavedModel
@@ -96,7 +96,7 @@ def test_a_table_is_matched_to_the_kind_of_image_that_was_trained_on(root, tmp_p
 
 
 def test_maps_of_a_known_model():
-    from medkdu.models.encoders import conv_stack
+    from medkdu.networks.encoders import conv_stack
 
     image, template = torch.rand(1, 12, 12) + 1, torch.ones(1, 12, 12)
     weights = torch.randn(1, 144)

@@ -12,7 +12,7 @@ from torch import nn
 
 from medkdu import InputError
 from medkdu.methods import cmc
-from medkdu.models.encoders import conv_stack
+from medkdu.networks.encoders import conv_stack
 from medkdu.seeds import generator, seeded
 from medkdu.study.networks import random_network
 from medkdu.study.saved import SavedModel

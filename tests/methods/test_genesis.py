@@ -12,7 +12,7 @@ from support import tiny
 from medkdu import InputError
 from medkdu.methods import distortions, genesis
 from medkdu.methods.parts import Parts
-from medkdu.models.layout import blocks
+from medkdu.networks.layout import blocks
 from medkdu.seeds import seeded
 from medkdu.study.networks import random_network
 

@@ -14,8 +14,8 @@ from support import plan_tiny, small, stored_fit, tiny, trained_network, untrain
 from medkdu.losses import contrastive
 from medkdu.methods import METHODS
 from medkdu.methods.parts import Parts
-from medkdu.models.encoders import ENCODERS, build_encoder, feature_maps
-from medkdu.models.layout import Layout, declare
+from medkdu.networks.encoders import ENCODERS, build_encoder, feature_maps
+from medkdu.networks.layout import Layout, declare
 from medkdu.priors.dcgan import DCGAN
 from medkdu.recipe.sections.training import Model
 from medkdu.seeds import generator, seeded

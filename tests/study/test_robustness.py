@@ -19,8 +19,8 @@ from medkdu.images.mri.anatomy.template import template
 from medkdu.images.mri.atlas import Atlas, in_one_unit
 from medkdu.images.mri.intensity import equalise, flatten
 from medkdu.images.mri.transforms import Blur, Crop, Shading
-from medkdu.models.encoders import feature_maps
-from medkdu.models.readout import build_network
+from medkdu.networks.encoders import feature_maps
+from medkdu.networks.readout import build_network
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
 from medkdu.recipe.sections.training import Model

@@ -18,7 +18,7 @@ import medkdu
 from medkdu.data.features import Features
 from medkdu.files import read_json
 from medkdu.images.mri.prepare import prepare
-from medkdu.models.encoders import build_encoder
+from medkdu.networks.encoders import build_encoder
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
 from medkdu.recipe.sections.training import Model

@@ -14,10 +14,10 @@ from medkdu.losses.uniformity import KernelDecoupledUniformity
 from medkdu.methods import METHODS
 from medkdu.methods.contrastive import Contrastive
 from medkdu.methods.supervised import FineTuned
-from medkdu.models.checks import check_network
-from medkdu.models.encoders import build_encoder
-from medkdu.models.freezing import freeze
-from medkdu.models.layout import layout_of
+from medkdu.networks.checks import check_network
+from medkdu.networks.encoders import build_encoder
+from medkdu.networks.freezing import freeze
+from medkdu.networks.layout import layout_of
 from medkdu.plugins import name_of
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.training import Model

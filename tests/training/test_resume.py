@@ -13,8 +13,8 @@ from test_training import CHECKPOINT, contrastive, gradient, settings, spoil
 from medkdu import TrainingError
 from medkdu.losses.uniformity import KernelDecoupledUniformity
 from medkdu.methods.contrastive import Contrastive
-from medkdu.models.encoders import build_encoder
-from medkdu.models.layout import layout_of
+from medkdu.networks.encoders import build_encoder
+from medkdu.networks.layout import layout_of
 from medkdu.recipe.sections.training import Model
 from medkdu.seeds import seeded
 from medkdu.training import memory

@@ -12,8 +12,8 @@ from medkdu import KernelDecoupledUniformity, TrainingError
 from medkdu.data.augmentation import Augmentation
 from medkdu.files import read_tensors
 from medkdu.methods.contrastive import Contrastive
-from medkdu.models.encoders import build_encoder, projection_head
-from medkdu.models.vae import VAE
+from medkdu.networks.encoders import build_encoder, projection_head
+from medkdu.networks.vae import VAE
 from medkdu.priors.vae import VAEObjective
 from medkdu.recipe.sections.training import Model, Train
 from medkdu.seeds import seeded

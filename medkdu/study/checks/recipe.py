@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from medkdu.data.modality import Modality
 from medkdu.errors import InputError, listing
 from medkdu.methods import Method
-from medkdu.models.checks import check_network
-from medkdu.models.encoders import check_shape
+from medkdu.networks.checks import check_network
+from medkdu.networks.encoders import check_shape
 from medkdu.recipe.schema import Config
 from medkdu.study.checks.memory import require_gpu_memory
 from medkdu.training.hardware import choose_hardware

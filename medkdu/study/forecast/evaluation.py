@@ -18,7 +18,7 @@ from medkdu.evaluation.model_ids import (
     Variant,
 )
 from medkdu.evaluation.targets import Target
-from medkdu.models.maps import occlusion_passes
+from medkdu.networks.maps import occlusion_passes
 from medkdu.study.evaluate import fine_tuning_name
 from medkdu.study.folder import RunFolder
 from medkdu.study.forecast import probes

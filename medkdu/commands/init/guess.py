@@ -1,0 +1,241 @@
+"""Guesses what a data folder holds. Each guess is written down for the user to confirm."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from medkdu.commands.init.columns import guess_columns, present_values
+from medkdu.commands.init.grid import STAND_IN
+from medkdu.commands.init.outcomes import TargetGuess, guess_covariates, guess_targets, unmentioned_policy
+from medkdu.commands.prepare.recipe import RECIPE, RECORD
+from medkdu.data import tables
+from medkdu.data.archives import Archive, archive_of
+from medkdu.data.assemble import read_whole_table
+from medkdu.data.channels import without_extension
+from medkdu.data.finding import find_table, lists_participants, require_folder, tables_in, visible
+from medkdu.data.listed_files import FileFinder, require_all_fetched
+from medkdu.errors import InputError, listing
+from medkdu.files import open_array
+from medkdu.images.modalities import modality_of_file
+from medkdu.images.mri.anatomy.steps import inspect
+from medkdu.images.mri.dicom_sites import sites_in_tags
+from medkdu.images.mri.headers import UndescribedError
+from medkdu.images.mri.matching import find_scans, scans_under
+from medkdu.images.mri.prepare import load
+from medkdu.images.xray import chexpert
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
+from medkdu.recipe.traits import TRAITS, Traits
+
+_SCANS_SAMPLED = 12
+_LEAST_SHARE_OF_HEADS = 0.15
+_MOST_TABLES_TRIED = 10
+
+
+@dataclass
+class Guess:
+    """What a data folder seems to hold.
+
+    Attributes:
+        table: The table, unless there is none or there are several.
+        cells: The rows of all the tables, as text.
+        keys: Those of `data` that a public archive needs, apart from its columns.
+        columns: For each role whose header medkdu would not find by itself, the columns that may hold it, best first.
+        covariates: None where medkdu finds them by itself.
+        scans: A sample of the scans.
+        has_heads: Whether the scans are heads with their skulls.
+        undescribed: The keys that must say what the scans' headers do not.
+        unmentioned: The policy for empty findings, where the table shows which is meant.
+        site_tags: The DICOM tags that the sites come from, where the table has none.
+        doubts: What could not be told.
+    """
+
+    root: Path
+    modality: str = "natural"
+    table: Path | None = None
+    cells: pd.DataFrame = field(default_factory=pd.DataFrame)
+    archive: Archive | None = None
+    keys: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    sites: list[str] = field(default_factory=list)
+    targets: list[TargetGuess] = field(default_factory=lambda: [TargetGuess("label")])
+    covariates: list[str] | None = None
+    scans: list[Path] = field(default_factory=list)
+    is_chexpert: bool = False
+    has_heads: bool = False
+    undescribed: set[str] = field(default_factory=set)
+    unmentioned: str | None = None
+    site_tags: tuple[str, ...] = ()
+    doubts: list[str] = field(default_factory=list)
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.modality]
+
+    def column(self, role: str) -> str | None:
+        """Return the column that is taken for a role, such as `site`."""
+        if role in self.columns:
+            return self.columns[role][0]
+        return tables.find_column(self.cells, *tables.ROLES[role])
+
+
+def guess_folder(root: Path, table: Path | None) -> Guess:
+    """Guess the layout, modality, columns and targets of a data folder."""
+    data = Data(root=root, table=table)
+    require_folder("data", data)
+    if (root / RECORD).is_file() and (root / RECIPE).is_file():
+        raise InputError(f"{root}: medkdu prepare wrote a recipe for these files. Use or extend {root / RECIPE}.")
+    if chexpert.find_tables("data", data):
+        return Guess(root, "xray", table, is_chexpert=True)
+    table_paths = _find_tables(data)
+    if not table_paths:
+        _require_natural_images(root)
+        return Guess(root)
+
+    guess = _with_cells(root, table_paths)
+    site_column = guess.column("site")
+    if site_column:
+        guess.sites = sorted(present_values(guess.cells[site_column]).unique())
+    paths = _all_scans(guess)
+    guess.scans = paths[:: max(1, len(paths) // _SCANS_SAMPLED)]
+    guess.modality = _modality(guess)
+    if guess.traits.is_volume:
+        _guess_about_volumes(guess, paths)
+    _guess_outcomes(guess)
+    return guess
+
+
+def _find_tables(data: Data) -> list[Path]:
+    """Return the cohort's table, or one for each of several stacks, or none."""
+    if data.table:
+        return [data.table]
+    candidates = tables_in(data.folder)
+    if not candidates:
+        return []
+    participants = list(filter(lists_participants, candidates))
+    stacks = visible(data.folder, (".npy",))
+    if len(participants) > 1 and len(stacks) > 1:
+        return participants
+    try:
+        return [find_table("data", data, candidates)]
+    except InputError as error:
+        # Of an archive's two versions of one table, the later sorts last.
+        for path in reversed(candidates[:_MOST_TABLES_TRIED]):
+            with suppress(InputError):
+                if archive_of(tables.read_cells(path)):
+                    return [path]
+        raise InputError(str(error).replace("data.table=", "--table ")) from error
+
+
+def _with_cells(root: Path, paths: list[Path]) -> Guess:
+    guess = Guess(root, table=paths[0] if len(paths) == 1 else None)
+    headers = list(tables.read_cells(paths[0]))
+    guess.archive = archive_of(headers)
+    if guess.archive:
+        guess.keys = _keys_of(guess.archive, paths[0], headers)
+    data = Data(root=root, **guess.keys)
+    whole = [read_whole_table("data", data, path).cells for path in paths]
+    guess.cells = pd.concat(whole, ignore_index=True).fillna("")
+    guess.columns = guess_columns(root, guess.cells, guess.keys.pop("columns", {}))
+    return guess
+
+
+def _keys_of(archive: Archive, table: Path, headers: list[str]) -> dict[str, Any]:
+    """Leave out what does not fit, as where the user has added a site column or chosen other files."""
+    keys = dict(archive.data)
+    beside = visible(table.parent, tables.SUFFIXES)
+    stems = {without_extension(path.name): str(path) for path in beside}
+    joins = [path for ending in archive.joins for stem, path in stems.items() if stem.endswith(ending)]
+    if joins:
+        keys["join"] = joins
+    if tables.find_column(headers, *tables.ROLES["site"]):
+        keys.pop("extract", None)
+    return keys
+
+
+def _require_natural_images(root: Path) -> None:
+    """Only class folders and packed data sets need no table."""
+    if scans_under(root):
+        raise InputError(f"{root}: it holds scans, and no table that says whose they are. Name one with --table.")
+    if not any(path.is_dir() or path.suffix in (".npz", ".bin", "") for path in visible(root)):
+        raise InputError(f"{root}: no table, class folders or data set found. Check the path, or add --table.")
+
+
+def _all_scans(guess: Guess) -> list[Path]:
+    path_column = guess.column("path")
+    if path_column:
+        candidates = FileFinder(guess.root).candidates(list(present_values(guess.cells[path_column])))
+        paths = [files[0] for files in candidates if files]
+    else:
+        paths = find_scans("data", Data(root=guess.root, pattern=guess.keys.get("pattern"))).files[""]
+        if not paths and guess.keys.pop("pattern", None):
+            return _all_scans(guess)
+    paths = [path for path in paths if path.exists()]
+    if not paths:
+        require_all_fetched(guess.root)
+        raise InputError(
+            f"{guess.root}: no scans found. Give the table a path column, with paths that count from there."
+        )
+    return paths
+
+
+def _modality(guess: Guess) -> str:
+    """Return the modality that most of the sampled scans have."""
+    # Grey pictures with a label and no patient, such as digits, are no radiographs.
+    of_patients = guess.column("subject") is not None or "label" not in guess.cells
+    votes = []
+    for path in guess.scans:
+        with suppress(InputError):
+            votes.append(modality_of_file(path, of_patients))
+    return max(sorted(set(votes)), key=votes.count, default="mri")
+
+
+def _guess_about_volumes(guess: Guess, paths: list[Path]) -> None:
+    _look_at_volumes(guess)
+    if not guess.sites:
+        sites, tags = sites_in_tags(paths)
+        guess.sites = sorted(set(sites) - {""})
+        guess.site_tags = tags if guess.sites else ()
+    subject, path = guess.column("subject"), guess.column("path")
+    has_visits = guess.column("session") or guess.column("study") or tables.find_column(guess.cells, "run")
+    if subject and path and not (guess.column("id") or has_visits or guess.cells[subject].is_unique):
+        guess.columns["id"] = [path]
+
+
+def _look_at_volumes(guess: Guess) -> None:
+    """One site of heads among stripped ones is enough to need a brain mask."""
+    heads = 0
+    for path in guess.scans:
+        is_array = path.suffix.lower() == ".npy"
+        with suppress(InputError):
+            item = 0 if is_array and open_array(path).ndim > 3 else -1
+            try:
+                scan = load(path, item, Data(), Image())
+            except UndescribedError as error:
+                if not guess.undescribed:
+                    guess.doubts.append(str(error))
+                guess.undescribed |= {"orientation", "voxel_mm"} if is_array else {"orientation"}
+                scan = load(path, item, Data(**STAND_IN._asdict()), Image())
+            heads += not is_array and bool(inspect(scan, Image()).facts.has_skull)
+    guess.has_heads = heads >= _LEAST_SHARE_OF_HEADS * len(guess.scans)
+
+
+def _guess_outcomes(guess: Guess) -> None:
+    role_columns = {guess.column(role) for role in tables.ROLES}
+    cells = guess.cells.drop(columns=[name for name in guess.cells if name in role_columns])
+    guess.covariates = guess_covariates(cells, guess.doubts)
+    if guess.archive and guess.archive.target:
+        guess.targets = [TargetGuess(**guess.archive.target)]
+    else:
+        guess.targets = guess_targets(cells, guess.traits.findings)
+    guess.unmentioned = unmentioned_policy(cells) if guess.traits.findings else None
+    if not guess.targets:
+        guess.doubts.append(f"No column looks like an outcome. Name one in eval.targets, from: {listing(cells, 20)}.")
+    if "id" in guess.columns and not guess.column("subject"):
+        guess.doubts.append(
+            f'No column is headed as the subjects\' is, so each "{guess.column("id")}" counts as another person, '
+            "unless ids, paths or a column show otherwise. If anyone was scanned twice, set data.columns.subject."
+        )

@@ -1,0 +1,239 @@
+"""Tells from a file's names and shapes which network wrote it.
+
+The ResNets of torchvision, MONAI, MedicalNet and nidl name their tensors alike, and differ in strides and dilations,
+which no file records. Their weights load into one another, and then give wrong features.
+"""
+
+import json
+import re
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from medkdu import plugins
+from medkdu.errors import InputError
+from medkdu.networks.architectures import RESNET_DEPTHS, medicalnet_shortcut
+from medkdu.networks.torch_files import StateDict
+from medkdu.recipe.schema import Config
+
+_IMAGENET = {"image.mean": [0.485, 0.456, 0.406], "image.std": [0.229, 0.224, 0.225]}
+_IMAGENET_CLASSES = 1000
+_ANY_NETWORK = "Set model.encoder and model.options to the network that was trained, or save its encoder alone."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """
+    Attributes:
+        name: What the file looks like, as in "a MedicalNet ResNet".
+        settings: The recipe keys that it implies.
+        advice: What else to tell a user whose network does not fit.
+        stem_stride, dilation: A ResNet's, in its first convolution and its last layer, where they are known.
+        has_max_pooling: Its stem is known to end in one.
+    """
+
+    name: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    advice: str = ""
+    is_resnet: bool = False
+    stem_stride: int | None = None
+    dilation: int | None = None
+    has_max_pooling: bool = False
+
+    @property
+    def remedy(self) -> str:
+        if not self.name:
+            return _ANY_NETWORK
+        sentences = [f"It looks like {self.name}."]
+        if self.settings:
+            sentences.append(f"That needs {as_overrides(self.settings)}.")
+        if self.advice or not self.settings:
+            sentences.append(self.advice or _ANY_NETWORK)
+        return " ".join(sentences)
+
+
+def as_overrides(settings: dict[str, Any]) -> str:
+    """Return recipe keys as they are typed on a command line."""
+    words = []
+    for key, value in settings.items():
+        text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+        words.append(f"{key}={text}")
+    return shlex.join(words)
+
+
+def recognise(state: StateDict) -> Origin:
+    for landmark, describe in _LANDMARKS.items():
+        prefixes = [name.removesuffix(landmark) for name in state.tensors if f".{name}".endswith(f".{landmark}")]
+        if prefixes:
+            return describe(_below(state, prefixes[0]), prefixes[0])
+    return Origin()
+
+
+def _below(state: StateDict, prefix: str) -> StateDict:
+    tensors = {name.removeprefix(prefix): tensor for name, tensor in state.tensors.items() if name.startswith(prefix)}
+    layers = frozenset(name.removeprefix(prefix) for name in state.layers if name.startswith(prefix))
+    return StateDict(tensors, layers, state.key)
+
+
+def _count(tensors: dict[str, Tensor], pattern: str) -> int:
+    return sum(bool(re.fullmatch(pattern, name)) for name in tensors)
+
+
+def _colours(tensors: dict[str, Tensor], stem: str, classifier: str) -> tuple[dict[str, Any], str]:
+    """Return the settings and the advice for a 2D network of colour pictures."""
+    if tensors[stem].ndim != 4 or tensors[stem].shape[1] != 3:
+        return {}, ""
+    if classifier in tensors and tensors[classifier].shape[:1] == (_IMAGENET_CLASSES,):
+        return _IMAGENET, ""
+    return {}, "It takes three channels: give image.mean and image.std the three values that it was trained with."
+
+
+@dataclass(frozen=True)
+class _ResNet:
+    """What a ResNet's tensors say of it. `depth` is None for an unusual number of blocks."""
+
+    depth: int | None
+    stem_size: int
+    shortcut: str
+    has_biased_shortcuts: bool
+
+    @classmethod
+    def of(cls, tensors: dict[str, Tensor]) -> "_ResNet":
+        block = "bottleneck" if "layer1.0.conv3.weight" in tensors else "basic"
+        counts = tuple(_count(tensors, rf"layer{layer}\.\d+\.conv1\.weight") for layer in (1, 2, 3, 4))
+        depth = next((depth for depth, layout in RESNET_DEPTHS.items() if layout == (block, counts)), None)
+        shortcut = "B" if "layer2.0.downsample.0.weight" in tensors else "A"
+        return cls(depth, tensors["conv1.weight"].shape[-1], shortcut, "layer2.0.downsample.0.bias" in tensors)
+
+    @property
+    def usual_stride(self) -> int:
+        return 1 if self.stem_size == 3 else 2
+
+    def in_monai(self, **options: Any) -> dict[str, Any]:
+        """Return the recipe keys that build it from MONAI."""
+        if self.depth is None:
+            return {}
+        if self.shortcut == "A":
+            options["shortcut_type"] = "A"
+        else:
+            options["bias_downsample"] = self.has_biased_shortcuts
+        if self.stem_size != 7:
+            options["conv1_t_size"] = self.stem_size
+        keys = {f"model.options.{name}": value for name, value in options.items()}
+        return {"model.encoder": f"monai/resnet{self.depth}", **keys}
+
+
+def _resnet(state: StateDict, prefix: str) -> Origin:
+    tensors = state.tensors
+    stem = tensors.get("conv1.weight")
+    if stem is None or stem.ndim not in (4, 5):
+        return Origin()
+    resnet = _ResNet.of(tensors)
+    if resnet.has_biased_shortcuts or "act" in state.layers:  # the others call their activation `relu`
+        advice = "Set model.options.conv1_t_stride as it was in training: 1 is MONAI's default, and 2 is usual too."
+        return Origin("a MONAI ResNet", resnet.in_monai(), advice, is_resnet=True, dilation=1)
+    if stem.ndim == 4:
+        return _torchvision_resnet(resnet, tensors)
+    if "embedding.weight" in tensors:
+        return _nidl_resnet(resnet)
+
+    has_decoder = any(name.startswith("conv_seg.") for name in tensors)
+    is_stored_as_published = (state.key, prefix) == ("state_dict", "module.") and "fc.weight" not in tensors
+    is_published_network = resnet.depth is not None and resnet.shortcut == medicalnet_shortcut(resnet.depth)
+    if has_decoder or (is_stored_as_published and is_published_network and stem.shape[1:] == (1, 7, 7, 7)):
+        settings = {
+            "model.encoder": "medicalnet",
+            "model.options.depth": resnet.depth,
+            "model.options.shortcut": resnet.shortcut,
+        }
+        return Origin(
+            "a MedicalNet ResNet", settings if resnet.depth else {}, is_resnet=True, stem_stride=2, dilation=4
+        )
+
+    advice = (
+        "The file does not say whose it is. For MedicalNet's, set model.encoder=medicalnet "
+        f"model.options.depth={resnet.depth}. For an undilated one, set {as_overrides(resnet.in_monai())}, and "
+        "model.options.conv1_t_stride as it was in training."
+    )
+    return Origin("a 3D ResNet", advice=advice if resnet.depth else "", is_resnet=True)
+
+
+def _torchvision_resnet(resnet: _ResNet, tensors: dict[str, Tensor]) -> Origin:
+    settings: dict[str, Any] = {}
+    if resnet.depth in (18, 50):
+        settings["model.encoder"] = f"resnet{resnet.depth}"
+        if resnet.stem_size == 3:
+            settings["model.stem"] = "small"
+    elif resnet.depth in (34, 101, 152) and resnet.stem_size == 7:
+        settings["model.encoder"] = f"timm/resnet{resnet.depth}"
+    colours, advice = _colours(tensors, "conv1.weight", "fc.weight")
+    stride = resnet.usual_stride
+    return Origin("a torchvision ResNet", settings | colours, advice, is_resnet=True, stem_stride=stride, dilation=1)
+
+
+def _nidl_resnet(resnet: _ResNet) -> Origin:
+    """With a small stem it keeps its max pooling, which medkdu's own does not."""
+    stride = resnet.usual_stride
+    is_built_in = resnet.depth in (18, 50) and resnet.stem_size == 7
+    settings = {"model.encoder": f"resnet{resnet.depth}"} if is_built_in else resnet.in_monai(conv1_t_stride=stride)
+    return Origin("a nidl ResNet", settings, is_resnet=True, stem_stride=stride, dilation=1, has_max_pooling=True)
+
+
+def _densenet(state: StateDict, prefix: str) -> Origin:
+    tensors = state.tensors
+    counts = [_count(tensors, rf"features\.denseblock{block}\..*conv\.?1\.weight") for block in (1, 2, 3, 4)]
+    if counts != [6, 12, 24, 16]:
+        guess = {"model.encoder": "monai/DenseNet", "model.options.block_config": counts}
+        return Origin("a DenseNet", advice=f"Try {as_overrides(guess)}, with its growth_rate and init_features.")
+    settings: dict[str, Any] = {"model.encoder": "densenet121"}
+    if "features.norm5.weight" not in tensors:
+        settings["model.options.final_norm"] = False
+    colours, advice = _colours(tensors, "features.conv0.weight", "classifier.weight")
+    return Origin("a DenseNet121", settings | colours, advice)
+
+
+def _sfcn(state: StateDict, prefix: str) -> Origin:
+    count = _count(state.tensors, r"feature_extractor\.conv_\d+\.0\.weight")
+    convolutions = [state.tensors.get(f"feature_extractor.conv_{number}.0.weight") for number in range(count)]
+    channels = [len(weight) for weight in convolutions if weight is not None and weight.ndim]
+    return Origin("an SFCN", {"model.encoder": "sfcn", "model.options.channels": channels})
+
+
+# A tensor that tells each family of networks. The functions take the tensors below the network's prefix, and that.
+_LANDMARKS = {
+    "layer4.0.conv2.weight": _resnet,
+    "features.conv0.weight": _densenet,
+    "feature_extractor.conv_0.0.weight": _sfcn,
+}
+
+
+def check_architecture(origin: Origin, network: nn.Module, config: Config, source: str) -> None:
+    """Refuse a ResNet that would take the file's tensors, and compute something else with them."""
+    layers: dict[str, Any] = dict(network.named_modules())
+    is_resnet = all(isinstance(layers.get(name), nn.Conv2d | nn.Conv3d) for name in ("conv1", "layer4.0.conv2"))
+    if not (origin.is_resnet and is_resnet):
+        return
+    model = config.model
+    stride = layers["conv1"].stride[0]
+    dilation = layers["layer4.0.conv2"].dilation[0]
+    lacks_pooling = isinstance(layers.get("maxpool"), nn.Identity) or getattr(network, "no_max_pool", False)
+    if origin.dilation is not None and (dilation > 1) != (origin.dilation > 1):
+        fault = "has other dilations"
+    elif origin.stem_stride is not None and stride != origin.stem_stride:
+        fault = f"has a stem of stride {stride}, and the file's has {origin.stem_stride}"
+    elif origin.has_max_pooling and lacks_pooling:
+        fault = "has no max pooling after its stem"
+    elif origin.stem_stride is None and not _states_its_stride(config):
+        fault = "may have another stride in its stem"
+    else:
+        return
+    raise InputError(
+        f"{source}: model.encoder={model.encoder} {fault}, so these weights would give wrong features. {origin.remedy}"
+    )
+
+
+def _states_its_stride(config: Config) -> bool:
+    model = config.model
+    return plugins.is_own(model.encoder) or model.encoder == "medicalnet" or "conv1_t_stride" in model.options

@@ -1,0 +1,91 @@
+"""`medkdu doctor`, on this CPU and on a pretend GPU with faults planted in it."""
+
+import json
+import os
+
+import pytest
+import torch
+from pretend_gpu import pretending
+from support import command
+
+import medkdu
+from medkdu.commands import bench
+from medkdu.commands.doctor import api, gradients, machine
+from medkdu.training import workers
+
+
+@pytest.fixture(autouse=True)
+def _small_work(monkeypatch):
+    monkeypatch.setattr(gradients, "SHAPES", {"2D": (3, 32, 32), "3D": (1, 32, 32, 32)})
+    monkeypatch.setattr(bench, "matmul_rate", lambda hardware: 100.0)
+    monkeypatch.setattr(api, "_TIMED_ON_A_CPU", {"cifar10-cpu": 4})
+    monkeypatch.setattr(api, "_TIMED_ON_A_GPU", {})
+
+
+def statuses(report):
+    return {name: check["status"] for name, check in report["checks"].items()}
+
+
+def test_a_sound_machine_passes_and_the_file_is_never_written_over(tmp_path):
+    out = tmp_path / "doctor.json"
+    assert command("doctor", "--out", out) == 0
+    written = out.read_text()
+    report = json.loads(written)
+    assert report["passed"]
+    assert report["checks"]["Speed of cifar10-cpu"]["figures"]["views_per_second"] > 0
+    assert any(name.startswith("Gradient on") and status == "passed" for name, status in statuses(report).items())
+    assert str(tmp_path) not in written
+
+    assert command("doctor", "--out", out) != 0
+    assert out.read_text() == written
+
+
+def test_a_gpu_is_checked_in_each_precision(tmp_path):
+    with pretending():
+        found = statuses(medkdu.doctor(tmp_path / "doctor.json"))
+    assert [found[f"Gradient on cuda in {precision}"] for precision in ("fp32", "fp16", "bf16")] == ["passed"] * 3
+    assert (found["Driver"], found["Gradient on two GPUs"]) == ("passed", "skipped")
+
+
+@pytest.mark.parametrize("wrong", [torch.zeros_like, lambda gradient: gradient * torch.nan])
+def test_a_wrong_gradient_on_the_device_fails(tmp_path, monkeypatch, wrong):
+    backpropagate = gradients.backpropagate
+
+    def faulty(objective, *rest):
+        first = next(objective.parameters())
+        if first.is_cuda:
+            first.register_hook(wrong)
+        return backpropagate(objective, *rest)
+
+    monkeypatch.setattr(gradients, "backpropagate", faulty)
+    with pretending(capability=(7, 0)):
+        assert command("doctor", "--out", tmp_path / "doctor.json") == 1
+    report = json.loads((tmp_path / "doctor.json").read_text())
+    assert not report["passed"]
+    assert statuses(report)["Gradient on cuda in fp32"] == statuses(report)["Gradient on cuda in fp16"] == "failed"
+
+
+def test_two_processes_that_keep_their_own_batch_statistics_fail():
+    """As those on a CPU do."""
+    finding = gradients.check_two_processes("cpu")
+    assert finding.status == "failed"
+    assert "It differs from the CPU's" in finding.message
+
+
+def test_a_gpu_beside_a_build_for_cpus_is_found(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Tesla T4, 550.54, 15360 MiB'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    finding = machine.check_driver()
+    assert (finding.status, finding.figures) == ("failed", {"nvidia_smi": ["Tesla T4, 550.54, 15360 MiB"]})
+    assert "a build for CPUs" in finding.message
+
+
+def test_a_check_that_raises_does_not_stop_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "check_driver", lambda: 1 / 0)
+    monkeypatch.setattr(workers, "shared_memory_bytes", lambda: 64 * 2**20)
+    monkeypatch.setattr(api, "_TIMED_ON_A_CPU", {})
+    found = statuses(medkdu.doctor(tmp_path / "doctor.json"))
+    assert (found["Driver"], found["Shared memory"]) == ("failed", "warning")

@@ -1,0 +1,308 @@
+"""Files in the formats of other projects, generated here from their networks or from a description of them."""
+
+import argparse
+import re
+from collections import OrderedDict
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+from monai.networks import nets
+from safetensors.torch import save_file
+from torch import nn
+from torch.nn.functional import avg_pool3d, batch_norm, conv3d, max_pool3d, relu
+
+from medkdu import InputError
+from medkdu.networks.encoders import build_encoder
+from medkdu.networks.tensors import HEADS, PREFERRED_COPIES
+from medkdu.networks.weights import load_foreign, recipe_defaults
+from medkdu.recipe.loading import load_recipes
+
+
+def started(path, modality="mri", **keys):
+    """The encoder of a recipe that gives `path` as its weights, and an input."""
+    keys = {key.replace("__", "."): value for key, value in keys.items()}
+    recipe = {"modality": modality, "image.shape": 32, "model.weights": str(path), **keys}
+    config = load_recipes(recipe, None, recipe_defaults)
+    encoder = build_encoder(config.model, config.input_shape)
+    load_foreign(encoder, config)
+    return encoder.eval(), torch.randn(2, *config.input_shape)
+
+
+def load_into(encoder, path):
+    config = load_recipes({"model.weights": str(path), "model.encoder": encoder})
+    load_foreign(build_encoder(config.model, config.input_shape), config)
+
+
+def trained(network):
+    """Batch norm's tensors are made unlike those of a new network, so that leaving them out would show."""
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d):
+            for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+                tensor.data += 0.1 * torch.rand_like(tensor)
+    return network.eval()
+
+
+def prefixed(prefix, state):
+    return OrderedDict((prefix + name, tensor) for name, tensor in state.items())
+
+
+def saved(content, folder, name="weights.pth", **options):
+    torch.save(content, folder / name, **options)
+    return folder / name
+
+
+def assert_same(features, expected):
+    assert (features - expected).norm() <= 1e-5 * expected.norm()
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return trained(torchvision.models.resnet18())
+
+
+def pooled(network, images):
+    layers = [layer for name, layer in network.named_children() if name not in ("fc", "classifier")]
+    return relu(nn.Sequential(*layers)(images)).mean((2, 3))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet34", "resnet50", "densenet121"])
+def test_a_torchvision_file_names_its_network_and_imagenets_colours(name, tmp_path):
+    network = trained(getattr(torchvision.models, name)())
+    path = saved(network.state_dict(), tmp_path)
+    assert recipe_defaults(str(path))["image.mean"] == [0.485, 0.456, 0.406]
+    encoder, images = started(path, "xray")
+    assert_same(encoder(images), pooled(network, images))
+
+
+def test_torchvisions_oldest_files_load(tmp_path):
+    """They are not zipped, count no batches, and name DenseNet's layers with a further dot."""
+    network = trained(torchvision.models.densenet121())
+    state = {
+        re.sub(r"(denselayer\d+\.(?:norm|conv))", r"\1.", name): nn.Parameter(tensor)
+        for name, tensor in network.state_dict().items()
+        if "num_batches" not in name
+    }
+    encoder, images = started(saved(state, tmp_path, _use_new_zipfile_serialization=False), "natural")
+    assert_same(encoder(images), pooled(network, images))
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "pt"])
+def test_half_precision_is_widened(resnet, suffix, tmp_path):
+    state = {name: x.half() if x.is_floating_point() else x for name, x in resnet.state_dict().items()}
+    path = tmp_path / f"half.{suffix}"
+    save_file(state, path) if suffix == "safetensors" else torch.save({"model": state, "epoch": 3}, path)
+    encoder, _ = started(path, "natural")
+    assert torch.equal(encoder.conv1.weight, state["conv1.weight"].float())
+
+
+def test_a_lightning_checkpoint_gives_its_backbone(resnet, tmp_path):
+    lightning = pytest.importorskip("pytorch_lightning")
+
+    class Pretraining(lightning.LightningModule):
+        def __init__(self, settings):
+            super().__init__()
+            self.save_hyperparameters()
+            self.backbone_momentum = torchvision.models.resnet18()
+            self.backbone = resnet
+            self.projection_head = nn.Linear(1000, 8)
+
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
+    trainer.strategy.connect(Pretraining(argparse.Namespace(folder=tmp_path, sizes={1, 2}, act=nn.GELU())))
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    encoder, images = started(tmp_path / "last.ckpt", "natural")
+    assert_same(encoder(images), pooled(resnet, images))
+
+
+def test_two_copies_with_unknown_names_are_not_guessed_between(resnet, tmp_path):
+    path = saved(prefixed("left.", resnet.state_dict()) | prefixed("right.", resnet.state_dict()), tmp_path)
+    with pytest.raises(InputError, match=r"several times, under left\., right\."):
+        started(path, "natural")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda state: state.pop("layer2.1.bn1.running_var"), r"1 missing \(layer2.1.bn1.running_var\)"),
+        (lambda state: state.update({"layer1.0.se.fc.weight": torch.ones(2)}), r"1 not in the network \(layer1.0.se"),
+        (lambda state: state.update({"neck.weight": torch.ones(2)}), r"1 not in the network \(neck.weight"),
+        (lambda state: state.update({"bn1.bias": torch.ones(3)}), r"bn1.bias is \[3\] and not \[64\]"),
+        (lambda state: state.update({"bn1.bias": torch.full([64], torch.nan)}), "bn1.bias is not finite"),
+    ],
+)
+def test_a_mismatch_of_tensors_loads_nothing(resnet, tmp_path, change, cause):
+    state = dict(resnet.state_dict())
+    change(state)
+    config = load_recipes({"modality": "natural", "model.weights": str(saved(state, tmp_path))})
+    encoder = build_encoder(config.model, config.input_shape)
+    before = encoder.conv1.weight.clone()
+    with pytest.raises(InputError, match=cause):
+        load_foreign(encoder, config)
+    assert torch.equal(encoder.conv1.weight, before)
+
+
+def test_a_mismatch_says_what_to_set(resnet, tmp_path):
+    path = saved(resnet.state_dict(), tmp_path)
+    with pytest.raises(InputError, match=r"needs model\.encoder=resnet18"):
+        started(path, "natural", model__encoder="resnet50")
+    with pytest.raises(InputError, match=r"conv1.weight is \[64, 3, 7, 7\].*image.mean=\[0.485,0.456,0.406\]"):
+        started(path, "xray", image__mean=0.5, image__std=0.3)
+    in_monai = {"model__encoder": "monai/resnet18", "model__options__bias_downsample": False}
+    with pytest.raises(InputError, match="has a stem of stride 1, and the file's has 2"):
+        started(path, "natural", **in_monai)
+    encoder, images = started(path, "natural", model__options__conv1_t_stride=2, **in_monai)
+    assert_same(encoder(images), pooled(resnet, images))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_monai_resnet_needs_its_stride_stated(bias, tmp_path):
+    network = trained(nets.resnet18(n_input_channels=1, bias_downsample=bias, widen_factor=0.25, num_classes=2))
+    path = saved(network.state_dict(), tmp_path)
+    network.fc = None
+    with pytest.raises(InputError, match=r"model\.encoder=monai/resnet18.*conv1_t_stride as it was in training"):
+        load_into("resnet18", path)
+    with pytest.raises(InputError, match="may have another stride"):
+        started(path, model__options__widen_factor=0.25)
+    with pytest.raises(InputError, match="has other dilations"):
+        load_into("medicalnet", path)
+    encoder, images = started(path, model__options={"widen_factor": 0.25, "conv1_t_stride": 1})
+    assert_same(encoder(images), network(images))
+
+
+def test_monais_densenet_and_vit_load_without_their_classifiers(tmp_path):
+    network = trained(nets.DenseNet121(3, 1, 2))
+    encoder, images = started(saved({"state_dict": network.state_dict()}, tmp_path))
+    assert_same(encoder(images), network.class_layers[:-1](network.features(images)))
+
+    options = {"patch_size": 16, "hidden_size": 24, "mlp_dim": 32, "num_layers": 1, "num_heads": 2}
+    vit = nets.ViT(1, (32, 32, 32), classification=True, **options).eval()
+    path = saved(vit.state_dict() | {"blocks.0.cross_attn.to_q.weight": torch.ones(24, 24)}, tmp_path)
+    vit.classification_head = nn.Identity()
+    with pytest.raises(InputError, match=r"not in the network \(cls_token\)"):
+        started(path, model__encoder="monai/ViT", model__options=options)
+    encoder, images = started(path, model__encoder="monai/ViT", model__options=options | {"classification": True})
+    assert_same(encoder(images), vit(images)[0])
+
+
+def resnet_3d(state, images, strides, dilations):
+    """A 3D ResNet's pooled features, computed from its tensors alone."""
+
+    def layer(maps, convolution, norm, stride=1, dilation=1):
+        weight = state[f"{convolution}.weight"]
+        maps = conv3d(maps, weight, None, stride, dilation * (weight.shape[2] // 2), dilation)
+        return batch_norm(
+            maps, *(state[f"{norm}.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))
+        )
+
+    maps = max_pool3d(relu(layer(images, "conv1", "bn1", 2)), 3, 2, 1)
+    for name in [key.removesuffix(".conv1.weight") for key in state if key.endswith(".conv1.weight")]:
+        level = int(name[5]) - 1
+        stride = strides[level] if name.endswith(".0") else 1
+        if f"{name}.conv3.weight" in state:
+            branch = relu(layer(maps, f"{name}.conv1", f"{name}.bn1"))
+            branch = relu(layer(branch, f"{name}.conv2", f"{name}.bn2", stride, dilations[level]))
+            branch = layer(branch, f"{name}.conv3", f"{name}.bn3")
+        else:
+            branch = relu(layer(maps, f"{name}.conv1", f"{name}.bn1", stride, dilations[level]))
+            branch = layer(branch, f"{name}.conv2", f"{name}.bn2", 1, dilations[level])
+        if f"{name}.downsample.0.weight" in state:
+            maps = layer(maps, f"{name}.downsample.0", f"{name}.downsample.1", stride)
+        maps = avg_pool3d(maps, 1, stride) if maps.shape != branch.shape else maps
+        branch[:, : maps.shape[1]] += maps
+        maps = relu(branch)
+    return maps.mean((2, 3, 4))
+
+
+def tensors_of_3d_resnet(depth, shortcut):
+    build = getattr(nets, f"resnet{depth}")
+    network = build(n_input_channels=1, shortcut_type=shortcut, bias_downsample=False, feed_forward=False)
+    return dict(trained(network).state_dict())
+
+
+@pytest.mark.parametrize(("depth", "shortcut"), [(10, "B"), (18, "A"), (50, "B")])
+def test_medicalnets_files_get_its_dilations_and_shortcuts(depth, shortcut, tmp_path):
+    state = tensors_of_3d_resnet(depth, shortcut)
+    path = saved({"state_dict": prefixed("module.", state)}, tmp_path, _use_new_zipfile_serialization=False)
+    encoder, images = started(path, image__shape=[24, 40, 19])
+    assert_same(encoder(images), resnet_3d(state, images, strides=(1, 2, 1, 1), dilations=(1, 1, 2, 4)))
+
+    with pytest.raises(InputError, match=f"other dilations.*model.encoder=medicalnet model.options.depth={depth}"):
+        load_into("resnet50" if depth == 50 else "resnet18", path)
+
+
+def test_a_3d_resnet_of_unknown_origin_is_not_guessed_at(tmp_path):
+    state = tensors_of_3d_resnet(10, "B")
+    path = saved(state, tmp_path)
+    with pytest.raises(InputError, match="does not say whose it is"):
+        started(path, model__encoder="resnet18")
+    with pytest.raises(InputError, match=r"not in the network \(layer2.0.downsample"):
+        started(path, model__encoder="medicalnet", model__options={"depth": 10, "shortcut": "A"})
+    encoder, images = started(path, model__encoder="medicalnet", model__options__depth=10)
+    assert_same(encoder(images), resnet_3d(state, images, strides=(1, 2, 1, 1), dilations=(1, 1, 2, 4)))
+
+
+def test_nidls_resnet_and_densenet_load_up_to_their_embedding(tmp_path):
+    head = prefixed("projection_head.layers.0.", nn.Linear(512, 8).state_dict())
+    embedding = prefixed("embedding.", nn.Linear(512, 512).state_dict())
+    state = tensors_of_3d_resnet(18, "B")
+    encoder, images = started(saved({"state_dict": prefixed("encoder.", state | embedding) | head}, tmp_path, "a.ckpt"))
+    assert_same(encoder(images), resnet_3d(state, images, strides=(1, 2, 2, 2), dilations=(1, 1, 1, 1)))
+
+    features = trained(nets.DenseNet121(3, 1, 1)).features[:-1]  # it has no last batch norm
+    state = {f"features.{name.replace('.layers.', '.')}": tensor for name, tensor in features.state_dict().items()}
+    encoder, images = started(saved(state | embedding, tmp_path))
+    assert_same(encoder(images), relu(features(images)).mean((2, 3, 4)))
+
+
+def test_the_sfcn_authors_file_loads(tmp_path):
+    blocks = OrderedDict()
+    for number, (before, after) in enumerate([(1, 4), (4, 8)]):
+        layers = nn.Conv3d(before, after, 3, padding=1), nn.BatchNorm3d(after), nn.MaxPool3d(2), nn.ReLU()
+        blocks[f"conv_{number}"] = nn.Sequential(*layers)
+    blocks["conv_2"] = nn.Sequential(nn.Conv3d(8, 6, 1), nn.BatchNorm3d(6), nn.ReLU())
+    extractor = trained(nn.Sequential(blocks))
+    state = prefixed("module.feature_extractor.", extractor.state_dict())
+    state |= prefixed("module.classifier.conv_3.", nn.Conv3d(6, 40, 1).state_dict())
+    encoder, images = started(saved(state, tmp_path, "best.p"))
+    assert_same(encoder(images), extractor(images).mean((2, 3, 4)))
+
+
+def test_the_manual_lists_what_is_left_out():
+    manual = (Path(__file__).parents[2] / "docs/encoders.md").read_text()
+    assert [name for name in (*HEADS, *PREFERRED_COPIES) if f"`{name}`" not in manual] == []
+
+
+class Touching:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_no_code_in_a_file_runs(resnet, tmp_path):
+    content = {"state_dict": resnet.state_dict(), "callback": Touching(tmp_path / "touched")}
+    encoder, _ = started(saved(content, tmp_path), "natural")
+    assert torch.equal(encoder.conv1.weight, resnet.conv1.weight)
+    assert not (tmp_path / "touched").exists()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_files_that_hold_no_whole_state_dict_are_refused(resnet, zipped, tmp_path):
+    with pytest.raises(InputError, match=r"torch\.save\(model\.state_dict\(\), path\)"):
+        recipe_defaults(str(saved(nn.Linear(2, 2), tmp_path, _use_new_zipfile_serialization=zipped)))
+    path = saved(resnet.state_dict(), tmp_path, _use_new_zipfile_serialization=zipped)
+    for name in ("cut.pth", "cut.safetensors"):
+        (tmp_path / name).write_bytes(path.read_bytes()[:-5000])
+        with pytest.raises(InputError, match=f"{name}: not a whole"):
+            recipe_defaults(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("name", ["absent.pth", "runs/absent", "a/b/c", "absent", "~/absent"])
+def test_a_mistyped_path_is_not_sent_to_the_hub(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: pytest.fail("the hub was asked"))
+    with pytest.raises(InputError, match="no such file or folder"):
+        recipe_defaults(name)
