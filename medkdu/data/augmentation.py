@@ -95,7 +95,6 @@ class _InOrder:
         view = as_float(stored.clone())
         for transform in self.transforms:
             if isinstance(transform, Transform):
-                torch.rand(1)  # unused, but the views of stored runs follow from the draws that come after it
                 view = transform.on_one_image(view.contiguous())
             else:
                 view = transform(view)
