@@ -1,1 +1,4 @@
-"""The kinds of image: how each is found, read, prepared and augmented."""
+"""Finds, reads, preprocesses and augments images.
+
+Each modality is a package that starts at its `modality.py`. The modules beside them hold what they share.
+"""

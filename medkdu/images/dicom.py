@@ -14,7 +14,7 @@ import numpy as np
 from medkdu import limits
 from medkdu.errors import InputError
 from medkdu.files import require_fetched
-from medkdu.images.chatter import no_native_output, no_warnings
+from medkdu.images.quiet import no_native_output, no_warnings
 
 # The index of an export, and the names that Philips gives its raw data and presentation states.
 _NO_IMAGE = re.compile(r"DICOMDIR|DIRFILE|(XX|PS)_\d{4,}", re.IGNORECASE)
@@ -24,6 +24,7 @@ _IMAGE_PIXEL_GROUP = 0x0028
 
 
 def is_dicom(path: Path) -> bool:
+    """Return whether a file is DICOM, by its suffix or else by its first bytes."""
     suffix = path.suffix.lower()
     if suffix in (".dcm", ".dicom"):
         return os.path.lexists(path) and not path.is_dir()
@@ -39,11 +40,13 @@ def is_dicom(path: Path) -> bool:
 
 
 def may_be_an_image(name: str) -> bool:
+    """Return False for the names of those files in a DICOM export that never hold an image."""
     return not _NO_IMAGE.fullmatch(name)
 
 
 @contextmanager
 def decoding(path: Path) -> Iterator[None]:
+    """Silence pydicom's warnings, and turn its errors into an InputError that names the file."""
     try:
         with no_warnings:
             yield
@@ -55,7 +58,7 @@ def decoding(path: Path) -> Iterator[None]:
 
 
 def open_dicom(path: Path) -> Any:
-    """Large values, such as the pixels, are read only when they are used."""
+    """Return a file's pydicom `Dataset`. Large values, such as the pixels, are read only when they are used."""
     import pydicom
 
     require_fetched(path)
@@ -71,7 +74,7 @@ def open_dicom(path: Path) -> Any:
 
 
 def _check_deflated(path: Path) -> None:
-    """pydicom inflates such a file whole, before it reads any of its header."""
+    """Refuse a deflated file that is too large. pydicom would inflate it whole, before it reads any of its header."""
     from pydicom import filereader, uid
 
     with path.open("rb") as file:
@@ -80,10 +83,17 @@ def _check_deflated(path: Path) -> None:
         if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
             stream, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
             while block := file.read(2**13):
-                limits.check_inflated(path, size := size + len(stream.decompress(block)))
+                size += len(stream.decompress(block))
+                limits.check_inflated(path, size)
+
+
+def is_tomographic(file: Any) -> bool:
+    """Return whether an open file is from MRI, CT or PET, and so a volume or a slice of one."""
+    return file.get("Modality") in ("MR", "CT", "PT")
 
 
 def stored_values(file: Any) -> np.ndarray:
+    """Decode the pixels of an open file, without rescaling or inverting them."""
     import pydicom
 
     if "TransferSyntaxUID" not in file.file_meta:
@@ -99,7 +109,7 @@ def stored_values(file: Any) -> np.ndarray:
 
 
 def _decode_with_gdcm(file: Any) -> np.ndarray:
-    """For JPEG-LS, JPEG Lossless and 12-bit JPEG.
+    """Decode JPEG-LS, JPEG Lossless and 12-bit JPEG.
 
     SimpleITK would rescale and invert by itself, so it is given a copy that asks for neither.
     """

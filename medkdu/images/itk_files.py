@@ -15,7 +15,7 @@ import numpy as np
 from medkdu import limits
 from medkdu.errors import InputError
 from medkdu.files import require_fetched
-from medkdu.images.chatter import no_native_output
+from medkdu.images.quiet import no_native_output
 
 _READERS = {
     ".nrrd": "NrrdImageIO",
@@ -69,7 +69,7 @@ def read_itk_file(path: Path) -> tuple[np.ndarray, np.ndarray, bool]:
 
 
 def _require_all_values(path: Path, values: np.ndarray) -> None:
-    """Where a GIPL or VTK file is cut short, SimpleITK says nothing, and leaves in the array what memory held."""
+    """Refuse a GIPL or VTK file that is cut short. SimpleITK says nothing, and leaves in the array what memory held."""
     name = path.name.lower()
     is_whole = True
     if name.endswith((".gipl", ".gipl.gz")):
@@ -98,7 +98,7 @@ def _is_whole_vtk(path: Path, values: np.ndarray) -> bool:
 
 @contextmanager
 def _locale_kept() -> Iterator[None]:
-    """ITK's VTK reader leaves the whole process in the C locale, where Python would read text files as ASCII."""
+    """Restore the locale. ITK's VTK reader sets it to C, in which Python would read text files as ASCII."""
     with _LOCALE_LOCK:
         before = locale.setlocale(locale.LC_ALL)
         try:
@@ -109,6 +109,7 @@ def _locale_kept() -> Iterator[None]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    """Yield a reader that has read the file's header, and turn its errors into an InputError."""
     import SimpleITK as sitk
 
     require_fetched(path)

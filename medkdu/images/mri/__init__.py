@@ -1,1 +1,4 @@
-"""3D brain MRI: readers, data-set layouts, preparation, augmentation and a simulator."""
+"""3D brain MRI.
+
+`layouts` finds each row's files, `volumes` reads them, `steps` preprocesses them and `transforms` augments them.
+"""

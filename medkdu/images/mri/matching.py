@@ -1,134 +1,178 @@
-"""Finds scans in a folder, and each row's scan by the ids in its path, for a table that has no path column."""
+"""Matches rows to scans by the ids in their paths, for a table that has no path column.
+
+The hard part is to tell a person's id from a number that happens to be the same, such as a site's or a session's.
+"""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from medkdu.data.channels import CAT12_PREFIX, as_files, each_file, is_named_for, without_extension
+from medkdu.data.channels import CAT12_PREFIX, as_files, each_file, without_extension
 from medkdu.data.cohort import Cohort
-from medkdu.data.listed_files import require_all_fetched, walk
 from medkdu.data.spelling import person_key
-from medkdu.errors import InputError, did_you_mean, listing, refuse_rows, with_private
-from medkdu.images.dicom import is_dicom, may_be_an_image
-from medkdu.images.mri import formats
-from medkdu.images.mri.id_index import VISIT, IdIndex, Sample
-from medkdu.recipe.sections.data import Data
+from medkdu.errors import did_you_mean, listing, refuse_rows, with_private
+from medkdu.images.mri.volume_files import prefer_usual_formats
 
-_RAW_BIDS = r"sub-[^/]+/(ses-[^/]+/)?anat/sub-[^/]*"
-# Where a folder holds several kinds of image, the first of these that it has is taken.
-_KINDS = {
-    "OpenBHB's grey-matter maps": r"[^/]+/derivatives/sub-.*_preproc-cat12vbm_desc-gm_t1w\.npy",
-    "CAT12's grey-matter maps (mwp1)": r"(?!derivatives/)(.*/)?mwp1[^/]*",
-    "the T1w images": _RAW_BIDS + r"_t1w\.nii(\.gz)?",
-    "CAT12's derived grey-matter maps (mwp1)": r".*/mwp1[^/]*",
-}
-# Likewise, where the files of a channel are taken from.
-_PLACES = (_RAW_BIDS, r"(?!derivatives/).*", r".*")
+_VISIT = re.compile(r"(?:ses|run)-([A-Za-z0-9]+)")
 _MOST_HINTS = 100
 
+# A row of `Cohort.samples`, from `itertuples`.
+Sample = Any
+# Which part of a path holds a word, and where in that part. Either may count from the end.
+Place = tuple[int, int]
 
-class Found(NamedTuple):
-    """The scans that a recipe takes from its folder.
+
+class IdIndex:
+    """The files of one channel, by what their paths could be naming.
 
     Attributes:
-        files: Those of each channel, or under "" those of a recipe whose channels have no files of their own.
-        kind: Which kind of image was taken, where medkdu chose.
+        by_scan_id: Whether the paths hold the table's own id of each scan, as ADNI's do.
+        by_participant: False where they hold that id alone.
     """
 
-    files: dict[str, list[Path]]
-    kind: str = ""
-    warnings: tuple[str, ...] = ()
+    def __init__(self, root: Path, files: Iterable[Path], samples: Sequence[Sample]) -> None:
+        self._root = root
+        self.words = {file: words_in(file.relative_to(root)) for file in files}
+        self._files = defaultdict(list)
+        for file, words in self.words.items():
+            for word in words:
+                self._files[word].append(file)
+        # A number in a file's name is too often something else to be taken for another session's.
+        sessions = {person_key(sample.session) for sample in samples}
+        self._sessions = {key for key in sessions if key and not key.isdigit()}
+
+        half = len(samples) / 2
+        with_own_id = [sample for sample in samples if _has_own_id(sample)]
+        of_both = sum(bool(self._of_scan(sample, self._of_person(sample))) for sample in with_own_id)
+        of_id = sum(bool(self._of_scan(sample)) for sample in with_own_id)
+        of_person = sum(bool(self._of_person(sample)) for sample in samples)
+        self.by_participant = not of_person < half < of_id
+        self.by_scan_id = of_both > half or not self.by_participant
+        self._usual_places, self._id_shapes = self._where_ids_stand(samples)
+
+    def matches(self, sample: Sample) -> list[Path]:
+        """Return the files with a row's participant in their paths, and with no other session or run than its own."""
+        files = [file for file in self._candidates(sample) if not self._is_another_persons(file, sample)]
+        files = self.agreeing(files, "ses", sample.session)
+        files = self.agreeing(files, "run", sample.run.removeprefix("run-"))
+        if sample.session:
+            # Outside BIDS, a session is a plain word such as V1.
+            named = [file for file in files if person_key(sample.session) in self.words[file]]
+            other_sessions = self._sessions - {person_key(sample.participant)}
+            files = named or [file for file in files if other_sessions.isdisjoint(self.words[file])]
+        return prefer_usual_formats(files)
+
+    def agreeing(self, files: list[Path], entity: str, label: str) -> list[Path]:
+        """Keep the files whose BIDS `entity`, ses or run, is `label` or is not given."""
+        if not label:
+            return files
+        wanted = f"{entity}:{person_key(label)}"
+        return [
+            file
+            for file in files
+            if wanted in self.words[file] or not any(word.startswith(f"{entity}:") for word in self.words[file])
+        ]
+
+    def _candidates(self, sample: Sample) -> list[Path]:
+        if not self.by_participant:
+            return self._of_scan(sample)
+        files = self._of_person(sample)
+        return self._of_scan(sample, files) if self.by_scan_id else files
+
+    def _of_person(self, sample: Sample) -> list[Path]:
+        person = person_key(sample.participant)
+        return self._files.get(f"sub:{person}") or self._files.get(person, [])
+
+    def _of_scan(self, sample: Sample, among: list[Path] | None = None) -> list[Path]:
+        keys = _scan_keys(sample)
+        if among is None:
+            return sorted({file for key in keys for file in self._files.get(key, [])})
+        return [file for file in among if not keys.isdisjoint(self.words[file])]
+
+    def _id_words(self, file: Path, sample: Sample) -> list[tuple[str, set[Place]]]:
+        keys = {person_key(sample.participant)} if self.by_participant else _scan_keys(sample)
+        placed = _placed_words(file.relative_to(self._root))
+        return [(word, places) for word, places in placed if person_key(word) in keys]
+
+    def _where_ids_stand(self, samples: Sequence[Sample]) -> tuple[set[Place], set[str]]:
+        """Return the places at which most rows find their id, and how the ids there are written."""
+        rows: Counter[Place] = Counter()
+        shapes = defaultdict(set)
+        for sample in samples:
+            own_places = set()
+            for file in self._candidates(sample):
+                for word, places in self._id_words(file, sample):
+                    own_places |= places
+                    for place in places:
+                        shapes[place].add(_id_shape(word))
+            rows.update(own_places)
+        most = max(rows.values(), default=0)
+        usual = {place for place, count in rows.items() if count > most / 2}
+        return usual, {shape for place in usual for shape in shapes[place]}
+
+    def _is_another_persons(self, file: Path, sample: Sample) -> bool:
+        """Return whether the place where ids usually stand holds another id.
+
+        Person 11 is not in 011_S_0777, if the others are found as 101 is in 020_S_0101.
+        """
+        if f"sub:{person_key(sample.participant)}" in self.words[file]:
+            return False
+        if any(places & self._usual_places for _, places in self._id_words(file, sample)):
+            return False
+        placed = _placed_words(file.relative_to(self._root))
+        return any(places & self._usual_places and _id_shape(word) in self._id_shapes for word, places in placed)
 
 
-def scans_under(root: Path) -> list[Path]:
-    """Return the volumes, and the folders that hold DICOM files."""
-    found = []
-    for folder, inner, names in walk(root):
-        inner[:] = [name for name in inner if not name.startswith("_")]
-        paths = [Path(folder, name) for name in names if may_be_an_image(name)]
-        files = [path for path in paths if path.name.lower().endswith(formats.SUFFIXES)]
-        others = sorted(set(paths) - set(files))
-        found += files
-        if Path(folder) == root:  # where each can only be a multi-frame file
-            found += filter(is_dicom, others)
-        elif any(map(is_dicom, others)):
-            found.append(Path(folder))
-    return sorted(found)
+def words_in(path: Path) -> set[str]:
+    """Return what a path could be naming. BIDS labels are marked, so that session 1 is never taken for subject 1."""
+    labels = re.findall(r"(sub|ses|run)-([A-Za-z0-9]+)", path.as_posix())
+    marked = {f"{entity}:{person_key(label)}" for entity, label in labels}
+    return marked | {person_key(word) for word, _ in _placed_words(path)}
 
 
-def usual_kind(root: Path, scans: list[Path]) -> tuple[str, list[Path]]:
-    for name, pattern in _KINDS.items():
-        if chosen := _fitting(pattern, root, scans):
-            return name, chosen
-    return "", scans
+def _placed_words(path: Path) -> Iterator[tuple[str, set[Place]]]:
+    """Yield each word of a path that could be an id, with its places."""
+    parts = _VISIT.sub("", path.as_posix()).split("/")
+    for depth, part in enumerate(parts):
+        # An id may hold separators itself, so every run of neighbouring pieces counts.
+        pieces = re.split(r"([_.-])", CAT12_PREFIX.sub("", part))
+        for start in range(0, len(pieces), 2):
+            for end in range(start + 1, len(pieces) + 1, 2):
+                levels = (depth, depth - len(parts))
+                positions = (start, end - len(pieces) - 1)
+                yield "".join(pieces[start:end]), {(level, position) for level in levels for position in positions}
 
 
-def find_scans(section: str, data: Data, channels: Sequence[str] = ()) -> Found:
-    """Find the files by `data.pattern`, or else by their names. `channels` are those with files of their own."""
-    root = data.folder
-    if data.pattern:
-        _check_pattern(section, data.pattern, channels)
-        return Found({channel: _by_pattern(root, data.pattern, channel) for channel in channels or [""]})
-    every = scans_under(root)
-    if channels:
-        return Found({channel: _by_name(root, every, channel, channels) for channel in channels})
-    kind, files = usual_kind(root, every)
-    warning = f"Of the images under {section}.root, {kind} are used. {section}.pattern chooses others."
-    return Found({"": files}, kind.replace(" derived", ""), (warning,) if len(files) < len(every) else ())
+def _has_own_id(sample: Sample) -> bool:
+    """Return whether the table gives the scan an id apart from its person's. One with a slash was made by medkdu."""
+    return "/" not in sample.id and person_key(sample.id) != person_key(sample.participant)
 
 
-def _fitting(pattern: str, root: Path, scans: list[Path]) -> list[Path]:
-    return [path for path in scans if re.fullmatch(pattern, path.relative_to(root).as_posix().lower())]
+def _scan_keys(sample: Sample) -> set[str]:
+    """Return the spellings of a scan's id. ADNI's older tables write 45108 for the file I45108."""
+    key = person_key(sample.id.partition("/")[0])
+    return {key, f"i{key}"}
 
 
-def _check_pattern(section: str, pattern: str, channels: Sequence[str]) -> None:
-    if Path(pattern).is_absolute():
-        raise InputError(f"{section}.pattern is {pattern}. Give it relative to {section}.root.")
-    if len(channels) > 1 and "{channel}" not in pattern:
-        raise InputError(
-            f"{section}.pattern is {pattern}, which is the same for every channel. Write {{channel}} where a "
-            f"channel's name stands, or if the files are 4D, name their volumes with {section}.volumes."
-        )
-    if not channels and "{channel}" in pattern:
-        raise InputError(f"{section}.pattern holds {{channel}}. Set image.channels, and unset {section}.volumes.")
+def _id_shape(word: str) -> str:
+    """Return a word with each number as #, so that ids of one scheme are equal."""
+    return re.sub(r"\d+", "#", word.casefold())
 
 
-def _by_pattern(root: Path, pattern: str, channel: str) -> list[Path]:
-    paths = sorted(root.glob(pattern.replace("{channel}", channel)))
-    paths = [path for path in paths if not path.name.startswith(".")]
-    return [path for path in paths if path.name.lower().endswith(formats.SUFFIXES) or path.is_dir() or is_dicom(path)]
+def match_by_id(cohort: Cohort, found: dict[str, list[Path]]) -> Cohort:
+    """Give each row its file of each channel. A row with several sessions or runs becomes several.
 
-
-def _by_name(root: Path, scans: list[Path], channel: str, channels: Sequence[str]) -> list[Path]:
-    named = [path for path in scans if is_named_for(path, channel)]
-    for longer in (other for other in channels if len(other) > len(channel)):  # T1_ce also ends in ce
-        named = [path for path in named if not is_named_for(path, longer)]
-    return next(filter(None, (_fitting(place, root, named) for place in _PLACES)), [])
-
-
-def matched_by_id(cohort: Cohort, channels: Sequence[str] = ()) -> Cohort:
-    """Give each row its file, or one for each of `channels`. A row with several sessions or runs becomes several."""
+    `found` holds each channel's files, or under "" those of a recipe whose channels have no files of their own.
+    """
     root = cohort.data.folder
     section = cohort.section
-    found = find_scans(section, cohort.data, channels)
-    for channel, files in found.files.items():
-        if not files:
-            require_all_fetched(root)
-            column = f"path_{channel}" if channel else "path"
-            what = f"scans of the channel {channel}" if channel else "scans"
-            raise InputError(
-                f"{cohort.source} has no {column} column, and no {what} were found under "
-                f"{root / (cohort.data.pattern or '')}. Add that column, or check {section}.root and {section}.pattern."
-                + (f" If the channels lie in 4D files, name their volumes with {section}.volumes." if channel else "")
-            )
-    cohort = replace(cohort, image_kind=found.kind).warn(*found.warnings)
     samples = list(cohort.samples.itertuples())
-    indexes = {channel: IdIndex(root, files, samples) for channel, files in found.files.items()}
+    indexes = {channel: IdIndex(root, files, samples) for channel, files in found.items()}
     if not all(index.by_participant for index in indexes.values()):
         cohort = cohort.warn("The paths do not name the subjects, so each row's scan was found by its id alone.")
     cohort = cohort.sifted(lambda rest: _at_each_visit(rest, indexes))
@@ -136,7 +180,7 @@ def matched_by_id(cohort: Cohort, channels: Sequence[str] = ()) -> Cohort:
         cohort = cohort.sifted(lambda rest: _at_each_channel(rest, indexes))
 
     used = {file for path, _ in cohort.sources() for file in each_file(path)}
-    every = {file for files in found.files.values() for file in files}
+    every = {file for files in found.values() for file in files}
     spare = [file.relative_to(root) for file in sorted(every - used)]
     if not spare:
         return cohort
@@ -154,7 +198,7 @@ def _at_each_visit(cohort: Cohort, indexes: dict[str, IdIndex]) -> Cohort:
     faults = [
         (sample, files)
         for sample, files in zip(samples, matches, strict=True)
-        if len({VISIT.sub("", str(file)) for file in files}) != 1
+        if len({_VISIT.sub("", str(file)) for file in files}) != 1
     ]
     if faults:
         spare = sorted(set(index.words).difference(*matches)) if len(faults) <= _MOST_HINTS else []
@@ -173,6 +217,30 @@ def _at_each_visit(cohort: Cohort, indexes: dict[str, IdIndex]) -> Cohort:
                 sessions.add(session)
                 files.append(file)
     return _one_row_a_file(cohort, matches)
+
+
+def _one_row_a_file(cohort: Cohort, matches: list[list[Path]]) -> Cohort:
+    """Repeat each row for each of its files, with the session and run added to its id."""
+    counts = np.array([len(files) for files in matches])
+    paths = [file for files in matches for file in files]
+    if (counts == 1).all():
+        return cohort.at(paths)
+    cohort = cohort.take(np.repeat(np.arange(len(matches)), counts)).at(paths)
+    is_one_of_several = np.repeat(counts > 1, counts)
+    ids = []
+    places = []
+    for sample, several in zip(cohort.samples.itertuples(), is_one_of_several, strict=True):
+        labels = [match[0] for match in _VISIT.finditer(str(sample.path.relative_to(cohort.data.folder)))]
+        visit = "/".join(dict.fromkeys(labels))
+        ids.append(f"{sample.id}/{visit}" if several else sample.id)
+        places.append(f"{sample.where} ({visit})" if several else sample.where)
+    note = (
+        f"{(counts > 1).sum()} row(s) have several sessions or runs. Each scan is used, as the same subject and with "
+        "that row's values. If those change between visits, give each a row, with a session column."
+    )
+    renamed = cohort.samples.assign(id=ids, where=places)
+    cohort = replace(cohort, samples=renamed, left_out=(), rows_left_out=cohort.left_out)
+    return cohort.take(cohort.ids.argsort()).warn(note)
 
 
 def _at_each_channel(cohort: Cohort, indexes: dict[str, IdIndex]) -> Cohort:
@@ -198,6 +266,7 @@ def _at_each_channel(cohort: Cohort, indexes: dict[str, IdIndex]) -> Cohort:
 
 
 def _label(file: Path, root: Path, entity: str) -> str:
+    """Return the label of a BIDS `entity`, ses or run, in a file's path, or nothing."""
     match = re.search(rf"{entity}-([A-Za-z0-9]+)", file.relative_to(root).as_posix())
     return person_key(match[1]) if match else ""
 
@@ -205,6 +274,7 @@ def _label(file: Path, root: Path, entity: str) -> str:
 def _not_one_file(
     cohort: Cohort, sample: Sample, channel: str, files: list[Path], spare_names: Sequence[str] = ()
 ) -> tuple[list[str], str]:
+    """Return the problem of a row that matches no file or several, for `refuse_rows`."""
     root = cohort.data.folder
     of_channel = f" of the channel {channel}" if channel else ""
     if files:
@@ -220,9 +290,9 @@ def _not_one_file(
 
 
 def _refuse_odd_names(cohort: Cohort, files: list[Path]) -> None:
-    """A row whose own scan is absent may find another contrast, or its number inside another person's name.
+    """Refuse a file that breaks a naming scheme which nine files in ten follow.
 
-    So where nine files in ten are named to one scheme, a file that is not is refused.
+    A row whose own scan is absent may have found another contrast, or its number inside another person's name.
     """
     schemes = [_naming_schemes(file, sample) for file, sample in zip(files, cohort.samples.itertuples(), strict=True)]
     ((usual, count),) = Counter(scheme for fitting in schemes for scheme in fitting).most_common(1)
@@ -245,10 +315,10 @@ def _naming_schemes(file: Path, sample: Sample) -> list[tuple[str, ...]]:
     There is one reading for each place where the id stands: in `020_S_0020`, either number may be person 20.
     """
     own_id = re.compile(rf"(?<![a-z0-9])0*{re.escape(person_key(sample.participant))}(?![a-z0-9])")
-    name = CAT12_PREFIX.sub("", VISIT.sub("", without_extension(file.name).casefold()))
+    name = CAT12_PREFIX.sub("", _VISIT.sub("", without_extension(file.name).casefold()))
     name = re.sub(r"_mpr_n\d_", "_", name)  # OASIS says there how many scans it averaged
     if not own_id.search(name):
-        folders = [VISIT.sub("", folder.name.casefold()) for folder in file.parents]
+        folders = [_VISIT.sub("", folder.name.casefold()) for folder in file.parents]
         name = f"{next(filter(own_id.search, folders), '')}/{name}"
     readings = [f"{name[: match.start()]}ID{name[match.end() :]}" for match in own_id.finditer(name)]
     return [_steady_words(reading, file, sample) for reading in readings or [name]]
@@ -262,26 +332,3 @@ def _steady_words(name: str, file: Path, sample: Sample) -> tuple[str, ...]:
     if prefix := CAT12_PREFIX.match(file.name):
         words.append(prefix[0])
     return tuple("#" if word.isdigit() else word for word in words if word != sample.site.casefold())
-
-
-def _one_row_a_file(cohort: Cohort, matches: list[list[Path]]) -> Cohort:
-    counts = np.array([len(files) for files in matches])
-    paths = [file for files in matches for file in files]
-    if (counts == 1).all():
-        return cohort.at(paths)
-    cohort = cohort.take(np.repeat(np.arange(len(matches)), counts)).at(paths)
-    is_one_of_several = np.repeat(counts > 1, counts)
-    ids = []
-    places = []
-    for sample, several in zip(cohort.samples.itertuples(), is_one_of_several, strict=True):
-        labels = [match[0] for match in VISIT.finditer(str(sample.path.relative_to(cohort.data.folder)))]
-        visit = "/".join(dict.fromkeys(labels))
-        ids.append(f"{sample.id}/{visit}" if several else sample.id)
-        places.append(f"{sample.where} ({visit})" if several else sample.where)
-    note = (
-        f"{(counts > 1).sum()} row(s) have several sessions or runs. Each scan is used, as the same subject and with "
-        "that row's values. If those change between visits, give each a row, with a session column."
-    )
-    renamed = cohort.samples.assign(id=ids, where=places)
-    cohort = replace(cohort, samples=renamed, left_out=(), rows_left_out=cohort.left_out)
-    return cohort.take(cohort.ids.argsort()).warn(note)

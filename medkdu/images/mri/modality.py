@@ -1,12 +1,12 @@
-"""The MRI modality."""
+"""The MRI modality: the functions that the rest of medkdu calls on volumes."""
 
 import numpy as np
 
 from medkdu.data.modality import Modality
-from medkdu.images.mri.augment import augmentation
 from medkdu.images.mri.layouts import load_cohort
-from medkdu.images.mri.prepare import load
 from medkdu.images.mri.steps import steps
+from medkdu.images.mri.transforms import augmentation
+from medkdu.images.mri.volumes import load
 
 
 def picture(view: np.ndarray, original: np.ndarray) -> np.ndarray:

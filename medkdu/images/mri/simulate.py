@@ -12,6 +12,7 @@ from nibabel.affines import apply_affine, from_matvec, voxel_sizes
 from scipy import ndimage
 
 from medkdu.console import progress
+from medkdu.images.mri.template import template_at_1_mm
 
 # Patients lose grey matter around both insulae.
 EFFECT_CENTRES_MM = ((-38, 8, 0), (38, 8, 0))
@@ -24,6 +25,8 @@ DEMO_HEALTHY = dict.fromkeys(("lake", "hill", "port", "vale"), (64, 0))
 
 @dataclass(frozen=True)
 class Scanner:
+    """What one site does to all its scans. `bias` is a smooth field on the simulator's grid."""
+
     gain: float
     contrast: float
     blur_mm: float
@@ -35,19 +38,18 @@ class Simulator:
     """Draws scans on one grid. Sizes are in mm, so any grid shows the same kind of brain."""
 
     def __init__(self, shape: tuple[int, int, int], affine: np.ndarray) -> None:
-        from nilearn.datasets import load_mni152_gm_template
-
-        self.shape, self.affine = shape, affine
+        self.shape = shape
+        self.affine = affine
         self.voxel_mm = float(voxel_sizes(affine).mean())
-        template = load_mni152_gm_template(resolution=1)
-        self._template = ndimage.gaussian_filter(template.get_fdata(dtype=np.float32), self.voxel_mm / 2.4)
+        template = template_at_1_mm("gm")
+        self._template = ndimage.gaussian_filter(template.values, self.voxel_mm / 2.4)
         self._to_template = np.linalg.inv(template.affine)
         self._world = apply_affine(affine, np.moveaxis(np.indices(shape), 0, -1))
         distances = [np.linalg.norm(self._world - centre, axis=-1) for centre in EFFECT_CENTRES_MM]
         self.effect = np.exp(-0.5 * (np.min(distances, axis=0) / EFFECT_RADIUS_MM) ** 2)
 
     def _field(self, random: np.random.Generator, cells: int) -> np.ndarray:
-        """Smooth noise of unit variance that changes over 1/cells of the grid."""
+        """Return smooth noise of unit variance that changes over 1/cells of the grid."""
         field = random.standard_normal((cells,) * 3)
         for side in self.shape:
             weights = np.exp(-2 * (np.linspace(0, cells - 1, side)[:, None] - np.arange(cells)) ** 2)
@@ -59,6 +61,7 @@ class Simulator:
         return Scanner(gain, contrast, blur_mm, noise, 1 + 0.02 * self._field(random, 3))
 
     def scan(self, random: np.random.Generator, person: Mapping[str, Any], scanner: Scanner) -> np.ndarray:
+        """Draw one person's map, from their sex, age and diagnosis."""
         size = (1.01 if person["sex"] == "M" else 0.99) + 0.008 * random.standard_normal()
         warp = 0.7 * np.stack([self._field(random, 6) for _ in range(3)], axis=-1)
         points = apply_affine(self._to_template, self._world / size + warp)
@@ -77,7 +80,7 @@ class Simulator:
 
 
 def people(random: np.random.Generator, sites: Mapping[str, tuple[int, int]], prefix: str) -> pd.DataFrame:
-    """A participants table. Sites differ in age, and the diagnosis is unrelated to age and sex."""
+    """Draw a participants table. Sites differ in age, and the diagnosis is unrelated to age and sex."""
     rows: list[tuple[object, ...]] = []
     for site, (controls, patients) in sites.items():
         typical = random.uniform(38, 52)
@@ -88,7 +91,7 @@ def people(random: np.random.Generator, sites: Mapping[str, tuple[int, int]], pr
 
 
 def write_demo(folder: Path) -> None:
-    """`study/` and `healthy/`, each NIfTI files and a table, and `effect.nii.gz`, where the disease is."""
+    """Write `study/` and `healthy/`, each NIfTI files and a table, and `effect.nii.gz`, where the disease is."""
     random = np.random.default_rng(0)
     simulator = Simulator((37, 44, 37), from_matvec(np.diag([-5.0, 5, 5]), [90, -126, -82]))
     for name, sites in (("study", DEMO_STUDY), ("healthy", DEMO_HEALTHY)):

@@ -1,8 +1,9 @@
-"""Batched transforms of volumes, for the ways in which two scans of one brain differ.
+"""Augments batches of volumes, in the ways in which two scans of one brain differ.
 
-All channels of a view get the same draws, so they stay aligned.
+All channels of a view get the same draws, so they stay aligned. A recipe can also name TorchIO's transforms.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Annotated, ClassVar
 
@@ -12,7 +13,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from medkdu.data.augmentation import Probability, Transform, between, on_device_of, per_image
+from medkdu.data.augmentation import Augmentation, Cutout, Probability, Transform, between, on_device_of, per_image
+from medkdu.errors import InputError, did_you_mean
+from medkdu.images.external_transforms import ExternalTransform, imported_transform, torchio_transform
+from medkdu.plugins import is_own
+from medkdu.recipe.documents import validate
+from medkdu.recipe.schema import Config
 
 _SPATIAL_AXES = (2, 3, 4)
 
@@ -38,7 +44,7 @@ class Shift(Transform):
 
 
 class Crop(Transform):
-    """A random box of the grid's own proportions and at least `scale` of its volume, enlarged to the grid."""
+    """Cuts a random box of the grid's own proportions and at least `scale` of its volume, and enlarges it."""
 
     scale: Annotated[float, Field(gt=0, le=1)] = 0.75
     draws: ClassVar[int] = 4
@@ -104,3 +110,37 @@ def _moments(images: Tensor) -> tuple[Tensor, Tensor]:
     """Return the standard deviation and the mean of each channel."""
     mean = images.mean(_SPATIAL_AXES, keepdim=True)
     return (images - mean).square_().mean(_SPATIAL_AXES, keepdim=True).sqrt_(), mean
+
+
+_BATCHED = (Cutout, Mirror, Shift, Crop, Contrast, Shading, Blur)
+
+
+def augmentation(config: Config) -> Augmentation:
+    """Build the transforms that an MRI recipe lists under `augment`."""
+    image = config.image
+    shape = (config.colours, *image.shape)
+    batched = {kind.__name__.casefold(): kind for kind in _BATCHED}
+    transforms: list[Transform | ExternalTransform] = []
+    for entry in config.augment:
+        ((name, options),) = entry.items()
+        if is_own(name):
+            transforms.append(imported_transform(name, options, shape, image.shape, image.spacing))
+        elif name.casefold() in batched:
+            transforms.append(validate(batched[name.casefold()], options, f"augment: {name}"))
+        else:
+            transforms.append(torchio_transform(_torchio_class(name), options, shape, image.spacing))
+    return Augmentation.in_order(transforms)
+
+
+def _torchio_class(name: str) -> type:
+    import torchio as tio
+
+    known = {key: kind for key, kind in vars(tio).items() if inspect.isclass(kind) and issubclass(kind, tio.Transform)}
+    for key, kind in known.items():
+        if key.casefold() == name.casefold():
+            return kind
+    ours = [kind.__name__ for kind in _BATCHED]
+    raise InputError(
+        f'augment: "{name}" is neither {", ".join(ours)} nor a TorchIO transform.{did_you_mean(name, [*known, *ours])} '
+        "Any other is named as package.module:name."
+    )

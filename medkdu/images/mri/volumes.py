@@ -1,32 +1,41 @@
-"""Reads volumes from a file, an array or a DICOM series, turned to RAS."""
+"""Loads a sample's volumes, from files, an array or a DICOM series, checked and turned to RAS."""
 
 import zlib
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
-from typing import NamedTuple
 
 import nibabel as nib
 import numpy as np
 from nibabel import orientations
+from nibabel.affines import voxel_sizes
 from nibabel.openers import ImageOpener
 
-from medkdu import limits
+from medkdu.data.channels import Files, each_file, shown
+from medkdu.data.facts import Facts
+from medkdu.data.preprocessing import Channel, Scan
 from medkdu.errors import InputError, listing
-from medkdu.files import open_array
-from medkdu.images.dicom import is_dicom
-from medkdu.images.mri import formats
-from medkdu.images.mri.headers import Stated, array_layout, is_a_grid
-from medkdu.images.mri.series import read_series
+from medkdu.images.mri.dicom_series import is_series, read_series
+from medkdu.images.mri.volume_files import HeaderDefaults, is_a_grid, read_array, read_file, source_name
+from medkdu.recipe.sections.data import Data
+from medkdu.recipe.sections.image import Image
 
 # How the description in a NIfTI header starts, in the tissue maps that `medkdu prepare` writes.
 OUR_MAPS = "medkdu tissue maps"
+# A scan that is narrower than this share of the recipe's grid has a wrong unit.
+_LEAST_SHARE_OF_THE_GRID = 1 / 50
 
 
 @dataclass(frozen=True)
 class Volume:
-    """Finite float32 voxels with axes toward right, anterior and superior, and their affine in mm.
+    """One volume as it was read.
 
-    `own_grid` is the shape and affine that the file has, and `source` says for messages where it was read from.
+    Attributes:
+        voxels: Finite float32, with axes toward right, anterior and superior.
+        affine: From those axes to mm.
+        notes: Each warning, with a detail such as a count.
+        own_grid: The shape and affine that the file has.
+        source: Where it was read from, for messages.
     """
 
     voxels: np.ndarray
@@ -36,111 +45,68 @@ class Volume:
     source: str
 
 
-class Selection(NamedTuple):
-    """The names of all the volumes in a 4D file, in the file's order, and of those that are wanted."""
+def load(path: Files, item: int, data: Data, image: Image) -> Scan:
+    """Read each channel of a sample, turned to RAS and on its own grid."""
+    files = each_file(path)
+    names = image.channels or ("",)
+    _check_files(files, data, image)
+    if image.finds_brain and is_our_map(files[0]):
+        raise InputError(
+            f"{files[0]}: this is a tissue map that medkdu has prepared already. Give the T1-weighted scan, or for a "
+            "study of such maps use the recipe.yaml that was written with them."
+        )
+    volumes = [volume for file in files for volume in _read_channels(file, item, data, image)]
 
-    stored: tuple[str, ...]
-    wanted: tuple[str, ...]
+    for volume in volumes:
+        _refuse_tiny_scan(volume, image)
+    channels = tuple(
+        Channel(volume.source, volume.voxels, volume.affine, name) for volume, name in zip(volumes, names, strict=True)
+    )
+    scan = Scan(
+        channels,
+        own_grid=volumes[0].own_grid,
+        has_position=not _is_array(files[0]),
+        facts=Facts(is_our_map=is_our_map(files[0]), voxel_mm=" with ".join(map(_voxel_in_words, volumes))),
+    )
+    for channel, volume in zip(channels, volumes, strict=True):
+        for note, detail in volume.notes.items():
+            scan = scan.with_note(note, detail, channel)
+    for first, second in combinations(channels, 2):
+        if np.array_equal(first.values, second.values):
+            raise InputError(
+                f"{shown(files)}: the channels {first.name} and {second.name} are the same image. Give each its own."
+            )
+    return scan
 
 
-def read_volume(path: Path, stated: Stated | None = None) -> Volume:
+def read_volume(path: Path, defaults: HeaderDefaults | None = None) -> Volume:
+    """Read a file that holds one volume, or a DICOM series."""
     if is_series(path):
-        return _oriented(str(path), *read_series(path))
-    voxels, affine = _read_file(path, None, stated or Stated())
-    return _oriented(str(path), voxels[..., 0], affine)
+        return _to_ras(str(path), *read_series(path))
+    voxels, affine = read_file(path, defaults or HeaderDefaults())
+    return _to_ras(str(path), voxels[0], affine)
 
 
-def read_channels(path: Path, selection: Selection, stated: Stated | None = None) -> list[Volume]:
-    """Read the wanted volumes of a 4D file."""
-    if is_series(path):
+def _read_channels(path: Path, item: int, data: Data, image: Image) -> list[Volume]:
+    """Read a file's only volume, or those that `image.channels` takes from a 4D file."""
+    defaults = HeaderDefaults(data.orientation, data.voxel_mm)
+    if _is_array(path):
+        source = source_name(path, item)
+        voxels, affine = read_array(path, item, defaults, data.volumes)
+        if not data.volumes:
+            return [_to_ras(source, voxels[0], affine)]
+    elif not data.volumes:
+        return [read_volume(path, defaults)]
+    elif is_series(path):
         raise InputError(f"{path}: a DICOM series is one volume, and the recipe declares 4D files. Give a 4D file.")
-    voxels, affine = _read_file(path, selection, stated or Stated())
-    return _selected(str(path), np.moveaxis(voxels, 3, 0), selection, affine)
+    else:
+        source = str(path)
+        voxels, affine = read_file(path, defaults, data.volumes)
+    return [_to_ras(f"{source}, channel {name}", voxels[data.volumes.index(name)], affine) for name in image.channels]
 
 
-def read_array(
-    path: Path,
-    item: int,
-    orientation: str | None,
-    voxel_mm: tuple[float, ...] | None,
-    selection: Selection | None = None,
-) -> list[Volume]:
-    """Read one sample of a stack, or with `item` -1 a file's only one. Its channels, if any, come first.
-
-    The affine is centred on the origin.
-    """
-    array = open_array(path)
-    source = str(path)
-    if item >= 0:
-        array = array[item]
-        source = f"{path}, volume {item} (counting from 0)"
-    while array.ndim > 3 and array.shape[0] == 1:
-        array = array[0]
-    channels_last = (*array.shape[-3:], *array.shape[:-3])
-    shape = _spatial_shape(source, channels_last if selection else array.shape, array.dtype, selection)
-
-    orientation, voxel_mm = array_layout(path, shape, Stated(orientation, voxel_mm))
-    affine = np.eye(4)
-    affine[:3, :3] = 0
-    for axis, (world_axis, sign) in enumerate(orientations.axcodes2ornt(tuple(orientation))):
-        affine[int(world_axis), axis] = sign * voxel_mm[axis]
-    affine[:3, 3] = -affine[:3, :3] @ (np.array(shape) - 1) / 2
-    voxels = np.array(array, np.float32).reshape(-1, *shape)
-    if selection is None:
-        return [_oriented(source, voxels[0], affine)]
-    return _selected(source, voxels, selection, affine)
-
-
-def is_our_map(path: Path) -> bool:
-    """Return whether a file holds tissue maps from `medkdu prepare`. Its reader says what is wrong with a bad one."""
-    if not path.name.lower().endswith((".nii", ".nii.gz")):
-        return False
-    try:
-        with ImageOpener(path) as file:
-            return OUR_MAPS.encode() in file.read(nib.Nifti1Header.sizeof_hdr)
-    except (OSError, EOFError, zlib.error):
-        return False
-
-
-def is_series(path: Path) -> bool:
-    return path.is_dir() or (not path.name.lower().endswith(formats.SUFFIXES) and is_dicom(path))
-
-
-def _read_file(path: Path, selection: Selection | None, stated: Stated) -> tuple[np.ndarray, np.ndarray]:
-    return formats.read_file(path, lambda shape, dtype: _spatial_shape(str(path), shape, dtype, selection), stated)
-
-
-def _selected(source: str, voxels: np.ndarray, selection: Selection, affine: np.ndarray) -> list[Volume]:
-    """Return the wanted volumes of (volumes, X, Y, Z) voxels."""
-    return [
-        _oriented(f"{source}, channel {name}", voxels[selection.stored.index(name)], affine)
-        for name in selection.wanted
-    ]
-
-
-def _spatial_shape(name: str, shape: tuple[int, ...], dtype: np.dtype, selection: Selection | None) -> tuple[int, ...]:
-    size = "×".join(map(str, shape))
-    if dtype.kind not in "fiub":
-        raise InputError(f"{name}: the voxels are {dtype}, not real numbers. Give a magnitude or tissue map.")
-    # NIfTI keeps a vector's components on the fifth axis, and leaves the fourth at 1.
-    further_sides = [side for side in shape[3:] if side != 1] or [1]
-    if selection is None and further_sides != [1]:
-        raise InputError(
-            f"{name}: {size} is a time series or a stack, not one volume. Give one 3D scan, or if these are "
-            "channels, name them with data.volumes and image.channels."
-        )
-    if selection and further_sides != [len(selection.stored)]:
-        raise InputError(
-            f"{name}: {size} is not the {len(selection.stored)} volume(s) that the recipe declares "
-            f"({listing(selection.stored)}). Give a file that has them all, or correct data.volumes."
-        )
-    if len(shape) < 3 or min(shape[:3]) < 2:
-        raise InputError(f"{name}: {size} is a single slice or less. Give a 3D scan.")
-    limits.check_image(name, shape, limits.VOXELS)
-    return shape[:3]
-
-
-def _oriented(name: str, voxels: np.ndarray, affine: np.ndarray) -> Volume:
+def _to_ras(name: str, voxels: np.ndarray, affine: np.ndarray) -> Volume:
+    """Check a volume's values, set any NaN to 0, and flip and swap its axes to RAS. Nothing is interpolated."""
     if not is_a_grid(affine):
         raise InputError(f"{name}: its affine does not describe a 3D grid. Repair the header.")
     if np.isinf(voxels).any():
@@ -158,3 +124,45 @@ def _oriented(name: str, voxels: np.ndarray, affine: np.ndarray) -> Volume:
     turned = np.ascontiguousarray(orientations.apply_orientation(voxels, turn))
     turned_affine = affine @ orientations.inv_ornt_aff(turn, voxels.shape)
     return Volume(turned, turned_affine, notes, (voxels.shape, affine), name)
+
+
+def is_our_map(path: Path) -> bool:
+    """Return whether a file holds tissue maps from `medkdu prepare`. Its reader says what is wrong with a bad one."""
+    if not path.name.lower().endswith((".nii", ".nii.gz")):
+        return False
+    try:
+        with ImageOpener(path) as file:
+            return OUR_MAPS.encode() in file.read(nib.Nifti1Header.sizeof_hdr)
+    except (OSError, EOFError, zlib.error):
+        return False
+
+
+def _is_array(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def _check_files(files: tuple[Path, ...], data: Data, image: Image) -> None:
+    if data.volumes and len(files) > 1:
+        raise InputError(f"{shown(files)}: the recipe takes one 4D file, of {listing(data.volumes)}. Give that file.")
+    if not data.volumes and len(files) != max(1, len(image.channels)):
+        wanted = f"a file for each of the channels {listing(image.channels)}" if image.channels else "one file"
+        raise InputError(f"{shown(files)}: the recipe takes {wanted}, and this is {len(files)}. Check the files.")
+    if len(set(map(_is_array, files))) > 1:
+        raise InputError(
+            f"{shown(files)}: an .npy file has no position, so it cannot be laid over the others. Use one format."
+        )
+
+
+def _refuse_tiny_scan(volume: Volume, image: Image) -> None:
+    """Refuse a scan whose header has the wrong unit, which makes a head a thousandth of its size."""
+    width = (voxel_sizes(volume.affine) * volume.voxels.shape).max()
+    grid_width = np.multiply(image.spacing, image.shape).max()
+    if width < max(min(image.spacing), _LEAST_SHARE_OF_THE_GRID * grid_width):
+        raise InputError(
+            f"{volume.source}: by its header the scan is {width:.2g} mm wide, and the recipe's grid is "
+            f"{grid_width:.3g} mm. Correct the header's unit or voxel size, or else image.spacing."
+        )
+
+
+def _voxel_in_words(volume: Volume) -> str:
+    return "×".join(f"{size:.1f}" for size in voxel_sizes(volume.affine))

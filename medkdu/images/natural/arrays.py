@@ -1,4 +1,4 @@
-"""Files that hold many images: CIFAR's batches, STL-10's binaries and .npz."""
+"""Reads the files that hold many images: CIFAR's batches, STL-10's binaries and .npz."""
 
 import threading
 import zipfile
@@ -18,7 +18,7 @@ _LOCK = threading.Lock()
 
 
 def image_at(path: Path, item: int) -> np.ndarray:
-    """(C, H, W) in 0..1. In an .npz, `item` counts through its splits in turn."""
+    """Return image `item` of a file as (C, H, W) in 0..1. In an .npz, `item` counts through its splits in turn."""
     with _LOCK:
         parts = _parts(path, stamp(path))
     for part in parts:
@@ -30,6 +30,7 @@ def image_at(path: Path, item: int) -> np.ndarray:
 
 @lru_cache(maxsize=1)
 def _parts(path: Path, _stamp: str) -> list[np.ndarray]:
+    """Return a file's images, split by split. The last file is kept in memory, until its stamp changes."""
     if path.suffix.lower() == ".npz":
         arrays = read_npz(path)
         return [channels_first(path, arrays[f"x_{split}"]) for split in NPZ_SPLITS if f"x_{split}" in arrays]
@@ -46,6 +47,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def channels_first(path: Path, images: np.ndarray) -> np.ndarray:
+    """Check the images of an .npz, and return them as (n, C, H, W)."""
     images = images[..., None] if images.ndim == 3 else images
     if images.ndim != 4 or not {images.shape[1], images.shape[3]} & {1, 3}:
         raise InputError(f"{path}: images of shape {images.shape} are not (n, height, width, 3). Reshape them.")
@@ -55,23 +57,23 @@ def channels_first(path: Path, images: np.ndarray) -> np.ndarray:
 
 
 def records(path: Path, size: int) -> np.ndarray:
-    """A binary file as rows of `size` bytes."""
+    """Map a binary file as rows of `size` bytes."""
     if not path.is_file() or not path.stat().st_size or path.stat().st_size % size:
         raise InputError(f"{path}: the file is missing or cut short. Download it again.")
     return np.memmap(path, np.uint8, "r").reshape(-1, size)
 
 
 def stl_images(path: Path) -> np.ndarray:
-    """They are stored column by column."""
+    """Return STL-10's images, which it stores column by column."""
     return records(path, 3 * 96 * 96).reshape(-1, 3, 96, 96).swapaxes(2, 3)
 
 
 def cifar_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Images and labels, from the binary or the Python version. CIFAR-100's are the fine labels."""
+    """Return a batch's images and labels, from the binary or the Python version. CIFAR-100's are the fine labels."""
     if path.suffix == ".bin":
-        labels = 1 if "batch" in path.name else 2
-        rows = records(path, labels + 3072)
-        return rows[:, labels:].reshape(-1, 3, 32, 32), rows[:, labels - 1]
+        label_bytes = 1 if "batch" in path.name else 2
+        rows = records(path, label_bytes + 3 * 32 * 32)
+        return rows[:, label_bytes:].reshape(-1, 3, 32, 32), rows[:, label_bytes - 1]
     content = cifar_pickle(path)
     try:
         found = np.array(content.get("fine_labels", content.get("labels")), int)
@@ -81,6 +83,7 @@ def cifar_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def cifar_pickle(path: Path) -> dict[str, Any]:
+    """Read the dictionary in one of CIFAR's pickles, without running anything in it."""
     try:
         with path.open("rb") as file:
             return {as_text(key): value for key, value in mapping(read_inert(file)).items()}
@@ -93,7 +96,7 @@ def as_text(value: Any) -> str:
 
 
 def _bytes_of(array: Call) -> np.ndarray:
-    """A uint8 array, out of either of the ways in which numpy pickles one."""
+    """Return a uint8 array, out of either of the ways in which numpy pickles one."""
     if not isinstance(array, Call):
         raise TypeError("its data is no array")
     if array.state:

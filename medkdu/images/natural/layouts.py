@@ -1,89 +1,64 @@
-"""Tells which data set a folder holds, downloads those that torchvision can, and makes the cohort."""
+"""Loads a cohort of natural images: from a published data set, class folders such as ImageNet's, an .npz or a table."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.resources import files
 from pathlib import Path
 
-from medkdu.console import say
+import pandas as pd
+
 from medkdu.data import tables
 from medkdu.data.cache import cache_folder
 from medkdu.data.cohort import Cohort
 from medkdu.data.finding import find_table, require_folder, table_of_pictures, tables_in, visible
 from medkdu.data.people import with_participants_from_paths
-from medkdu.data.untabled import cohort_of_listing
-from medkdu.errors import InputError, listing
-from medkdu.files import atomic_folder
-from medkdu.images.natural import attributed, packed
-from medkdu.images.natural.folders import folders
-from medkdu.images.natural.listing import Listing
+from medkdu.data.tables import need_column, read_cells
+from medkdu.data.untabled import SPLIT_FOLDERS, cohort_of_listing
+from medkdu.errors import InputError, listing, with_private
+from medkdu.images.natural.datasets import DATASETS, Listing, download, list_npz
+from medkdu.images.pictures import SUFFIXES
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.data import Data
 
 
-@dataclass(frozen=True)
-class _Published:
-    """Any of `markers` in the root, or in one of `homes` under it, shows that the data set is there."""
-
-    read: Callable[[Path], Listing]
-    homes: tuple[str, ...]
-    markers: tuple[str, ...]
-    torchvision: str | None = None
-
-    def find(self, root: Path) -> Path | None:
-        places = [root / home for home in (*self.homes, "")]
-        return next((place for place in places if any((place / name).is_file() for name in self.markers)), None)
-
-
-_PUBLISHED = {
-    "cifar10": _Published(
-        packed.cifar10, ("cifar-10-batches-py", "cifar-10-batches-bin"), ("data_batch_1", "data_batch_1.bin"), "CIFAR10"
-    ),
-    "cifar100": _Published(
-        packed.cifar100, ("cifar-100-python", "cifar-100-binary"), ("train", "train.bin"), "CIFAR100"
-    ),
-    "stl10": _Published(packed.stl10, ("stl10_binary",), ("train_X.bin",), "STL10"),
-    "cub200": _Published(attributed.cub200, ("CUB_200_2011",), ("image_class_labels.txt",)),
-    "utzappos": _Published(attributed.utzappos, ("ut-zap50k",), ("ut-zap50k-data/meta-data-bin.csv",)),
-}
-
-
 def load_cohort(section: str, config: Config) -> Cohort:
+    """Return the images of the recipe's `data` or `pretrain_data` section, whichever layout its folder has."""
     data: Data = getattr(config, section)
     if not data.given:
-        data = data.model_copy(update={"root": _download(section, data, cache_folder(config))})
+        data = data.model_copy(update={"root": download(section, data, cache_folder(config))})
     require_folder(section, data)
     layout = _layout(section, data)
     root = data.folder
     if data.classes and layout != "folders":
         raise InputError(f"{section}.classes chooses among class folders, and {root} holds {layout}. Unset it.")
+
     if layout == "table":
         return table_of_pictures(section, data, find_table(section, data, tables_in(root)))
     if layout == "folders":
-        found = folders(root, data.classes, needs_labels=bool(config.eval.targets))
-    elif layout == "npz":
-        found = packed.npz(_only_npz(section, data))
-    else:
-        found = _PUBLISHED[layout].read(_PUBLISHED[layout].find(root) or root)
-    if data.layout not in ("auto", layout):
-        found = replace(
-            found, warnings=(f"{section}.root holds an .npz, which stands in for {data.layout} as published.",)
-        )
-    dataset = "imagenet100" if data.classes == ("imagenet100",) else layout if layout in _PUBLISHED else ""
-    cohort = replace(_cohort(section, data, found), dataset=dataset)
-    return with_participants_from_paths(cohort) if layout == "folders" else cohort
+        found = _list_class_folders(root, data.classes, needs_labels=bool(config.eval.targets))
+        dataset = "imagenet100" if data.classes == ("imagenet100",) else ""
+        return with_participants_from_paths(_cohort(section, data, found, dataset))
+    if layout == "npz":
+        cohort = _cohort(section, data, list_npz(_only_npz(section, data)))
+        if data.layout in ("auto", "npz"):
+            return cohort
+        return cohort.warn(f"{section}.root holds an .npz, which stands in for {data.layout} as published.")
+    published = DATASETS[layout]
+    return _cohort(section, data, published.read(published.find(root) or root), layout)
 
 
 def _layout(section: str, data: Data) -> str:
+    """Return the layout that the recipe names, or else the one that the folder's files show."""
     root = data.folder
     if data.layout == "chexpert":
         raise InputError(f"{section}.layout=chexpert needs modality=xray.")
     if data.table:
         return "npz" if data.table.suffix.lower() == ".npz" else "table"
-    present = [name for name, published in _PUBLISHED.items() if published.find(root)]
-    if data.layout in _PUBLISHED and data.layout not in present:
+    present = [name for name, published in DATASETS.items() if published.find(root)]
+    if data.layout in DATASETS and data.layout not in present:
         if visible(root, (".npz",)):
             return "npz"
-        published = _PUBLISHED[data.layout]
+        published = DATASETS[data.layout]
         download_hint = " Without a root it is downloaded." if data.download else ""
         raise InputError(
             f"{root}: {data.layout} is not there ({published.homes[0]}/{published.markers[0]} was looked for). "
@@ -108,32 +83,91 @@ def _only_npz(section: str, data: Data) -> Path:
     return found[0]
 
 
-def _cohort(section: str, data: Data, found: Listing) -> Cohort:
+def _cohort(section: str, data: Data, found: Listing, dataset: str = "") -> Cohort:
     table = found.table.reset_index(drop=True)
     cells = table.drop(columns=["path", "item"]).astype(object)
     cohort = cohort_of_listing(section, data, cells, table[["path", "item"]])
-    return replace(cohort, own_attributes=found.attributes).warn(*found.warnings)
+    return replace(cohort, own_attributes=found.attributes, dataset=dataset).warn(*found.warnings)
 
 
-def _download(section: str, data: Data, cache: Path) -> Path:
-    """torchvision fetches, checks and unpacks the archive. Its readers are not used, since they unpickle."""
-    from torchvision import datasets
+def _list_class_folders(root: Path, classes: Sequence[str], needs_labels: bool) -> Listing:
+    """List `root/SPLIT/CLASS/...` or `root/CLASS/...`. `classes` chooses among them.
 
-    name = _PUBLISHED[data.layout].torchvision if data.layout in _PUBLISHED else None
-    if name is None:
-        raise InputError(f"Only cifar10, cifar100 and stl10 can be downloaded. Add {section}.root=FOLDER.")
-    home = cache / "datasets" / data.layout
-    source = getattr(datasets, name)
-    if not home.exists():
-        say(f"Downloading {data.layout} into {home}.")
-        try:
-            with atomic_folder(home) as scratch:
-                datasets.utils.download_and_extract_archive(
-                    source.url, scratch, filename=source.filename, md5=source.tgz_md5, remove_finished=True
-                )
-        except (OSError, RuntimeError) as error:
-            raise InputError(
-                f"{source.url}: the download failed ({error}). Fetch and unpack it yourself, "
-                f"and add {section}.root=FOLDER."
-            ) from error
-    return home
+    Unless labels are needed, pictures that lie in no class's folder are listed too.
+    """
+    if list(classes) == ["imagenet100"]:
+        classes = (files("medkdu.images.natural") / "imagenet100.txt").read_text().split()
+    imagenet = root / "ILSVRC/Data/CLS-LOC"
+    home = imagenet if imagenet.is_dir() else root
+    inner = _subfolders(home)
+    splits = [path for path in inner if path.name.lower() in SPLIT_FOLDERS]
+    others = [path.name for path in inner if path not in splits]
+    warnings = []
+    if splits and others:
+        warnings.append(
+            with_private(f"{len(others)} folder(s) are no split, and are not used.", f"{home}: {listing(others)}.")
+        )
+    if needs_labels and not splits:
+        _refuse_two_levels(home, inner)
+
+    rows = []
+    unused: list[Path] = []
+    for folder in splits or [home]:
+        split = folder.name.lower() if splits else ""
+        labelled = [path for path in _subfolders(folder) if not classes or path.name in classes]
+        found = [(file, path.name) for path in labelled for file in _pictures(path)]
+        loose = visible(folder, SUFFIXES)
+        if split.startswith("unlabel"):
+            found = [(file, "") for file in _pictures(folder)]
+        elif loose and split == "val" and (root / "LOC_val_solution.csv").exists():
+            labels = _imagenet_labels(root / "LOC_val_solution.csv")
+            found += [(file, labels.get(file.stem, "")) for file in loose]
+        elif not needs_labels and not classes:
+            found += [(file, "") for file in loose]
+        else:
+            unused += loose
+        for file, label in found:
+            if not classes or not label or label in classes:
+                rows.append((file.relative_to(home).as_posix(), file, -1, label, split))
+
+    if unused:
+        note = f"{len(unused)} image(s) lie in no class's folder, and are not used."
+        warnings.append(with_private(note, f"{listing(unused, 3)}."))
+    table = pd.DataFrame(rows, columns=["id", "path", "item", "label", "split"])
+    if table.empty:
+        raise InputError(f"{root}: no images were found. Put them in train/CLASS/ and test/CLASS/, or name a table.")
+    if absent := sorted(set(classes) - set(table["label"])):
+        raise InputError(f"{home}: there are no images of the class(es) {listing(absent)}. Check data.classes.")
+    return Listing(table, warnings=tuple(warnings))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in visible(folder) if path.is_dir()]
+
+
+def _refuse_two_levels(home: Path, outer: list[Path]) -> None:
+    """Refuse a tree whose outer folders all hold the same inner ones."""
+    contents = {tuple(path.name for path in _subfolders(folder)) for folder in outer}
+    shared = contents.pop() if len(contents) == 1 else ()
+    if len(shared) > 1:
+        raise InputError(
+            f"{home}: {listing(folder.name for folder in outer)} each hold the folders {listing(shared)}, so either "
+            "could be the classes. Call the outer ones train and test, or list the images in a table."
+        )
+
+
+def _pictures(folder: Path) -> list[Path]:
+    pictures = []
+    for path in visible(folder):
+        if path.suffix.lower() in SUFFIXES:
+            pictures.append(path)
+        elif path.is_dir():
+            pictures += _pictures(path)
+    return pictures
+
+
+def _imagenet_labels(path: Path) -> dict[str, str]:
+    """Return the class of each validation image, which ImageNet keeps in a table and not in folders."""
+    cells = read_cells(path)
+    names, answers = (cells[need_column(cells, name, path, "ImageNet's")] for name in ("ImageId", "PredictionString"))
+    return {name: answer.partition(" ")[0] for name, answer in zip(names, answers, strict=True)}

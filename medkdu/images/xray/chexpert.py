@@ -1,4 +1,4 @@
-"""CheXpert, in each of the forms that it is downloaded in."""
+"""Finds CheXpert's tables and images, in each of the forms that it is downloaded in."""
 
 import os
 import re
@@ -29,7 +29,7 @@ _PATIENT = re.compile(r"patient\d+")
 
 
 def find_tables(section: str, data: Data) -> dict[str, Path]:
-    """Split -> its table, or nothing if this is not CheXpert. `data.table` takes the training table's place."""
+    """Return each split's table, or nothing if this is not CheXpert. `data.table` replaces the training table."""
     files = _csv_files(data)
     found = {}
     for split, names in _TABLES.items():
@@ -72,8 +72,8 @@ def _lists_chexpert(path: Path) -> bool:
     return "frontal/lateral" in start.casefold() and bool(_PATIENT.search(start))
 
 
-def read(section: str, data: Data, found: dict[str, Path]) -> Cohort:
-    """The patient is named only in the path, and an image's id is that path's patient/study/view."""
+def read_cohort(section: str, data: Data, found: dict[str, Path]) -> Cohort:
+    """Read the tables as one cohort. The patient is named only in a path, whose patient/study/view is the id."""
     tables = []
     for split, table in found.items():
         listed = read_with_notes(table)

@@ -1,4 +1,4 @@
-"""The X-ray modality."""
+"""The X-ray modality: loads a cohort of radiographs, keeps the chosen views, and reads each as one grey channel."""
 
 from pathlib import Path
 
@@ -14,12 +14,11 @@ from medkdu.data.preprocessing import Scan, Step
 from medkdu.data.spelling import value_key
 from medkdu.data.untabled import cohort_of_files, goes_without_table
 from medkdu.errors import InputError, listing
+from medkdu.images import pictures
 from medkdu.images.dicom import is_dicom, may_be_an_image
-from medkdu.images.image2d import pictures
-from medkdu.images.image2d.augment import augmentation
-from medkdu.images.image2d.steps import as_scan, refuse_blank, squeeze_to_shape
+from medkdu.images.picture_transforms import augmentation
 from medkdu.images.xray import chexpert
-from medkdu.images.xray.dicom import read_dicom
+from medkdu.images.xray.radiographs import read_dicom
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
@@ -29,12 +28,13 @@ _VIEW_COLUMNS = ("frontal/lateral", "frontal_lateral", "ap/pa", "ap_pa", "view",
 
 
 def load_cohort(section: str, config: Config) -> Cohort:
+    """Return the radiographs of CheXpert, of a table, or of a folder that has no table."""
     data: Data = getattr(config, section)
     require_folder(section, data)
     if data.layout not in ("auto", "table", "chexpert"):
         raise InputError(f"{section}.layout={data.layout} is for natural images. Use chexpert, table or auto.")
     if data.layout != "table" and (found := chexpert.find_tables(section, data)):
-        return _choose_views(chexpert.read(section, data, found)).sifted(chexpert.at_their_files)
+        return _choose_views(chexpert.read_cohort(section, data, found)).sifted(chexpert.at_their_files)
     if goes_without_table(data, config):
         return _choose_views(cohort_of_files(section, data, [(path, -1) for path in _radiographs(data.folder)]))
     cohort = table_of_pictures(section, data, find_table(section, data, tables_in(data.folder)))
@@ -53,6 +53,7 @@ def _radiographs(root: Path) -> list[Path]:
 
 
 def _choose_views(cohort: Cohort) -> Cohort:
+    """Leave out the images whose view is not among `data.views`."""
     views = set(map(value_key, cohort.data.views))
     key = f"{cohort.section}.views"
     if not views or "all" in views:
@@ -72,20 +73,18 @@ def _choose_views(cohort: Cohort) -> Cohort:
     return cohort if kept.all() else cohort.excluding(~kept, "of another view").warn(note)
 
 
-def read(path: Path) -> np.ndarray:
-    """Return (1, H, W) in 0..1, at the file's own size."""
-    pixels = read_dicom(path) if is_dicom(path) else pictures.read_picture(path)
-    return pixels if len(pixels) == 1 else np.tensordot(pictures.LUMA, pixels, 1)[None]
-
-
 def load(path: Files, item: int, data: Data, image: Image) -> Scan:
+    """Read a radiograph as (1, H, W) in 0..1, at the file's own size."""
     (file,) = each_file(path)
-    return as_scan(file, read(file))
+    pixels = read_dicom(file) if is_dicom(file) else pictures.read_picture(file)
+    if len(pixels) > 1:
+        pixels = np.tensordot(pictures.LUMA, pixels, 1)[None]
+    return pictures.as_scan(file, pixels)
 
 
 def steps(image: Image) -> list[Step]:
-    """A radiograph is squeezed to the shape, since a crop would cut off the bases of the lungs."""
-    return [squeeze_to_shape, refuse_blank]
+    """Squeeze a radiograph to the shape, since a crop would cut off the bases of the lungs."""
+    return [pictures.squeeze_to_shape, pictures.refuse_blank]
 
 
 MODALITY = Modality(

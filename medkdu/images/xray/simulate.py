@@ -1,5 +1,6 @@
 """Simulated chest radiographs, in CheXpert's layout: ellipses and ribs, with five findings drawn in."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,11 @@ _PATIENTS = {"train": 500, "valid": 200}
 
 
 def radiograph(random: np.random.Generator, has: np.ndarray, size: int) -> np.ndarray:
+    """Draw a (size, size) uint8 image. `has` says which of `FINDINGS` it shows."""
     atelectasis, cardiomegaly, consolidation, edema, effusion = has * random.uniform(0.4, 1, len(has))
-    y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j] * random.uniform(0.9, 1.1) + random.normal(
-        0, 0.04, (2, 1, 1)
-    )
+    zoom = random.uniform(0.9, 1.1)
+    shift = random.normal(0, 0.04, (2, 1, 1))
+    y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j] * zoom + shift
     side = random.choice([-0.4, 0.4], 2)
 
     def ellipse(across: float, down: float, width: float, height: float, sharpness: float = 12) -> np.ndarray:
@@ -35,17 +37,22 @@ def radiograph(random: np.random.Generator, has: np.ndarray, size: int) -> np.nd
 
 
 def write_demo(folder: Path) -> None:
-    """The columns `Report 1` to `Report 5` stand for features of a written report: the findings, mixed and noisy."""
+    """Write the images, `train.csv` and `valid.csv`.
+
+    The columns `Report 1` to `Report 5` stand for features of a written report: the findings, mixed and noisy.
+    """
     random = np.random.default_rng(0)
-    mixing, count = np.linalg.qr(random.standard_normal((5, 5)))[0], 0
+    mixing = np.linalg.qr(random.standard_normal((5, 5)))[0]
+    numbers = itertools.count(1)
     with progress("Simulating radiographs", sum(_PATIENTS.values())) as advance:
         for split, patients in _PATIENTS.items():
             rows = []
-            for patient in range(count, count := count + patients):
+            for patient in itertools.islice(numbers, patients):
                 person = {"Sex": random.choice(["Female", "Male"]), "Age": random.integers(20, 90)}
-                for study in range(1, 2 + (split == "train") * random.integers(2)):
+                has_second_study = random.integers(2) and split == "train"
+                for study in (1, 2) if has_second_study else (1,):
                     has = random.random(len(FINDINGS)) < 0.3
-                    path = f"{split}/patient{patient + 1:05d}/study{study}/view1_frontal.jpg"
+                    path = f"{split}/patient{patient:05d}/study{study}/view1_frontal.jpg"
                     (folder / path).parent.mkdir(parents=True)
                     Image.fromarray(radiograph(random, has, 96)).save(folder / path, quality=90)
                     labels = has.astype(float)

@@ -1,6 +1,6 @@
-"""Transforms that are not medkdu's: a user's function or class, or one of MONAI's, torchvision's or TorchIO's.
+"""Runs transforms that are not medkdu's: a user's function or class, or one of MONAI's, torchvision's or TorchIO's.
 
-They run in the loader, on one (C, ...) float tensor at a time.
+They run in the loader, on one (C, ...) float tensor at a time. Each is tried on random images before any training.
 """
 
 import copy
@@ -30,8 +30,9 @@ _MOST_TRIALS = 32
 
 
 @dataclass(frozen=True)
-class OutsideTransform:
-    """
+class ExternalTransform:
+    """Calls another library's transform on one image, with seeded generators, and checks what it returns.
+
     Attributes:
         name: As in the recipe.
         shape: That of every view that it returns.
@@ -53,6 +54,7 @@ class OutsideTransform:
 
     @torch.no_grad()
     def unchecked(self, image: Tensor) -> Tensor:
+        """Return the view, whatever its shape."""
         if self.torch_only:
             view = self._apply(image)
         else:
@@ -76,15 +78,15 @@ class OutsideTransform:
         return view.squeeze(-1) if is_picture else view
 
     def __getstate__(self) -> dict[str, Any]:
-        """Where loader workers are spawned they are sent a pickle, which cannot name a lambda or a notebook's class."""
+        """Pickle the transform by value. Spawned loader workers cannot import a lambda or a notebook's class."""
         from joblib import wrap_non_picklable_objects  # type: ignore[import-untyped]
 
         return vars(self) | {"transform": wrap_non_picklable_objects(self.transform, keep_wrapper=False)}
 
 
-def by_import_path(
+def imported_transform(
     name: str, options: dict[str, Any], shape: Shape, final_sides: Shape, spacing: tuple[float, ...] = (1, 1, 1)
-) -> OutsideTransform:
+) -> ExternalTransform:
     """Return the transform that a recipe names as `package.module:name`, once it has passed its trials.
 
     It is given images of `shape`. It must keep that, or cut the sides to `final_sides`, the recipe's image.shape.
@@ -93,12 +95,12 @@ def by_import_path(
     if not callable(part):
         raise InputError(f"augment: {name} is a {type(part).__name__}. Name a class or a function of one image.")
     trials = min(_MOST_TRIALS, max(1, _VALUES_TRIED // math.prod(shape)))
-    with _blaming(name, part):
-        always = OutsideTransform(name, _built(part, options | _always(part)), shape, spacing)
+    with _explaining_errors(name, part):
+        always = ExternalTransform(name, _instantiate(part, options | _always_on(part)), shape, spacing)
         view_shape = _trial(always, shape, 0).shape
         if view_shape not in (shape, (shape[0], *final_sides)):
             raise _changed_shape(name, shape, view_shape)
-        transform = OutsideTransform(name, _built(part, options), tuple(view_shape), spacing)
+        transform = ExternalTransform(name, _instantiate(part, options), tuple(view_shape), spacing)
         _check_repeatable(always, shape, 0)
         for trial in range(trials):
             view = _check_repeatable(transform, shape, trial)
@@ -107,18 +109,20 @@ def by_import_path(
     return transform
 
 
-def of_torchio(kind: type, options: dict[str, Any], shape: Shape, spacing: tuple[float, ...]) -> OutsideTransform:
+def torchio_transform(
+    kind: type, options: dict[str, Any], shape: Shape, spacing: tuple[float, ...]
+) -> ExternalTransform:
     """Return one of TorchIO's own transforms, once it has been tried on an image of `shape`."""
     name = kind.__name__
-    with _blaming(name, kind):
-        always = OutsideTransform(name, _built(kind, options | {"p": 1}), shape, spacing, torch_only=True)
+    with _explaining_errors(name, kind):
+        always = ExternalTransform(name, _instantiate(kind, options | {"p": 1}), shape, spacing, torch_only=True)
         view_shape = _trial(always, shape, 0).shape
         if view_shape != shape:
             raise _changed_shape(name, shape, view_shape)
-        return OutsideTransform(name, _built(kind, {"copy": False} | options), shape, spacing, torch_only=True)
+        return ExternalTransform(name, _instantiate(kind, {"copy": False} | options), shape, spacing, torch_only=True)
 
 
-def _built(part: Any, options: dict[str, Any]) -> Callable[[Any], Any]:
+def _instantiate(part: Any, options: dict[str, Any]) -> Callable[[Any], Any]:
     """Return an instance of a class, or a function or an object with its arguments bound."""
     arguments = {key: _with_tuples(value) for key, value in options.items()}
     if inspect.isclass(part):
@@ -132,7 +136,7 @@ def _built(part: Any, options: dict[str, Any]) -> Callable[[Any], Any]:
 
 
 def _with_tuples(value: Any) -> Any:
-    """YAML has only lists, and TorchIO takes only tuples."""
+    """Turn YAML's lists into tuples, since TorchIO takes only those."""
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
@@ -147,19 +151,19 @@ def _argument_names(part: Any) -> list[str]:
     return [*names, "p"] if tio and issubclass(part, tio.Transform) and "p" not in names else names
 
 
-def _always(part: Any) -> dict[str, float]:
+def _always_on(part: Any) -> dict[str, float]:
     """Return the argument that makes one of the three libraries' random transforms act every time."""
     if inspect.isclass(part) and part.__module__.startswith(("monai.", "torchio.", "torchvision.")):
         return {key: 1.0 for key in ("p", "prob") if key in _argument_names(part)}
     return {}
 
 
-def _trial(transform: OutsideTransform, shape: Shape, number: int) -> Tensor:
+def _trial(transform: ExternalTransform, shape: Shape, number: int) -> Tensor:
     with seeded("trial", number):
         return transform.unchecked(torch.rand(shape))
 
 
-def _check_repeatable(transform: OutsideTransform, shape: Shape, number: int) -> Tensor:
+def _check_repeatable(transform: ExternalTransform, shape: Shape, number: int) -> Tensor:
     """Return the view of one trial, which must come out the same a second time."""
     first = _trial(transform, shape, number).clone()
     second = _trial(transform, shape, number)
@@ -180,7 +184,8 @@ def _changed_shape(name: str, before: Shape, after: Shape) -> InputError:
 
 
 @contextmanager
-def _blaming(name: str, part: Any) -> Iterator[None]:
+def _explaining_errors(name: str, part: Any) -> Iterator[None]:
+    """Turn whatever a transform raises into an InputError that lists its arguments."""
     try:
         yield
     except InputError:

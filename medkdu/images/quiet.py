@@ -10,8 +10,8 @@ from threading import Lock
 from medkdu.console import on_a_copy_of_stderr
 
 
-class _Shared:
-    """Files are read in threads, and these settings are the process's. The first in sets, and the last out resets."""
+class _SharedSetting:
+    """A setting of the whole process, which threads may enter at once. The first in sets, and the last out resets."""
 
     def __init__(self, setting: Callable[[], AbstractContextManager[None]]) -> None:
         self._setting = setting
@@ -57,6 +57,6 @@ def _without_stderr() -> Iterator[None]:
             os.dup2(copy, 2)
 
 
-no_warnings = _Shared(_without_warnings)
+no_warnings = _SharedSetting(_without_warnings)
 # ITK and its JPEG decoders write straight to the file descriptor.
-no_native_output = _Shared(_without_stderr)
+no_native_output = _SharedSetting(_without_stderr)

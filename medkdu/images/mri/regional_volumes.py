@@ -1,4 +1,4 @@
-"""Each scan's grey matter in each region of an atlas."""
+"""Measures each scan's grey matter in each region of an atlas."""
 
 import gzip
 from collections.abc import Sequence
@@ -9,17 +9,18 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 from nibabel.affines import apply_affine, from_matvec
+from nibabel.processing import resample_from_to
 from scipy.spatial import KDTree
 
 from medkdu.data.channels import Files, shown
 from medkdu.data.modality import through
 from medkdu.data.preprocessing import Channel
 from medkdu.errors import InputError
-from medkdu.images.mri.anatomy.itk import sampled, volume_ml
-from medkdu.images.mri.anatomy.template import template
-from medkdu.images.mri.prepare import load
-from medkdu.images.mri.steps import grid_steps, own_space_steps
-from medkdu.images.mri.volumes import read_volume
+from medkdu.images.mri.intensity import has_negative_values
+from medkdu.images.mri.resampling import resampled, volume_ml
+from medkdu.images.mri.steps import grid_steps, native_space_steps
+from medkdu.images.mri.template import template
+from medkdu.images.mri.volumes import load, read_volume
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
 
@@ -30,7 +31,7 @@ _LEAST_ML_TO_TELL_THE_SPACE = 20
 
 
 class Atlas:
-    """`labels` are 0 outside, and from 1 to `count` inside."""
+    """An atlas from a file, or with no path the built-in one. `labels` are 0 outside, and from 1 to `count` inside."""
 
     def __init__(self, path: Path | None) -> None:
         if path is None:
@@ -47,11 +48,10 @@ class Atlas:
         self._on_grid = lru_cache(4)(self._resample)
 
     def as_file(self) -> bytes:
+        """Return the atlas as the bytes of a .nii.gz file."""
         return gzip.compress(nib.Nifti1Image(self.labels.astype(np.int16), self.affine).to_bytes(), mtime=0)
 
     def _resample(self, shape: tuple[int, ...], affine: bytes) -> np.ndarray:
-        from nibabel.processing import resample_from_to
-
         atlas = nib.Nifti1Image(self.labels.astype(np.int16), self.affine)
         grid = (shape, np.frombuffer(affine).reshape(4, 4))
         return np.asarray(resample_from_to(atlas, grid, order=0).dataobj).ravel()
@@ -61,7 +61,7 @@ class Atlas:
 
         A scan of one channel gives that row alone.
         """
-        scan = through(own_space_steps(image), replace(load(path, item, data, image), cache=cache), image)
+        scan = through(native_space_steps(image), replace(load(path, item, data, image), cache=cache), image)
         if image.is_registered:
             scan = through(grid_steps(image), scan, image)
         elif self.is_in_template and not scan.facts.in_template:
@@ -75,7 +75,7 @@ class Atlas:
         shares_inside = []
         for channel in scan.channels:
             voxels = channel.values
-            if voxels.min() < -0.1 * voxels.max():
+            if has_negative_values(voxels):
                 raise InputError(
                     f"{channel.source}: it has negative values, so its regions have no volume. Give it unnormalised."
                 )
@@ -98,7 +98,7 @@ def _lies_on_the_template(regions: Channel) -> bool:
     """Return whether an atlas's regions lie in MNI152's brain, and are too large to do so by chance."""
     if volume_ml(regions) < _LEAST_ML_TO_TELL_THE_SPACE:
         return False
-    brain = sampled(template("brain", 6.0), (regions.values.shape, regions.affine))
+    brain = resampled(template("brain", 6.0), (regions.values.shape, regions.affine))
     return bool((brain[regions.values] > 0.1).mean() > 0.97)
 
 
@@ -114,7 +114,7 @@ def are_tissue_maps(rows: np.ndarray) -> list[bool]:
     return [bool(np.median(channel[:, -1]) <= _MOST_IN_A_TISSUE_MAP) for channel in _by_channel(rows)]
 
 
-def in_one_unit(rows: np.ndarray, are_volumes: Sequence[bool] | None = None) -> np.ndarray:
+def regional_features(rows: np.ndarray, are_volumes: Sequence[bool] | None = None) -> np.ndarray:
     """Turn a cohort's `Atlas.volumes` into (n, channels × regions).
 
     A channel of tissue maps is in ml, and any other is relative to each scan's mean.
@@ -132,7 +132,7 @@ def _by_channel(rows: np.ndarray) -> np.ndarray:
 
 @cache
 def _built_in() -> tuple[np.ndarray, np.ndarray]:
-    """MNI152's grey matter, each voxel given to the nearest of Seitzman's 300 centres. nilearn ships both."""
+    """Return MNI152's grey matter, each voxel given to the nearest of Seitzman's 300 centres. nilearn ships both."""
     from nilearn.datasets import fetch_coords_seitzman_2018, load_mni152_gm_template
 
     grey_matter = load_mni152_gm_template(resolution=2)

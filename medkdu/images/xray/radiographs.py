@@ -1,4 +1,4 @@
-"""Reads a DICOM radiograph: decoded, through its modality and VOI steps, and with bone bright."""
+"""Reads a DICOM radiograph as a viewer shows it: rescaled, windowed, and with bone bright."""
 
 from pathlib import Path
 from typing import Any
@@ -6,26 +6,23 @@ from typing import Any
 import numpy as np
 
 from medkdu.errors import InputError
-from medkdu.images.dicom import decoding, open_dicom, stored_values
-from medkdu.images.image2d.pictures import LUMA
-from medkdu.images.image2d.ranges import fill_depth, own_range, stretch
+from medkdu.images.dicom import decoding, is_tomographic, open_dicom, stored_values
+from medkdu.images.pictures import LUMA, fill_bit_depth, robust_range, stretch
 
 
 def read_dicom(path: Path) -> np.ndarray:
-    """(1, H, W) float32 in 0..1."""
+    """Return the radiograph as (1, H, W) float32 in 0..1."""
     with decoding(path):
-        _require_a_radiograph(path, file := open_dicom(path))
+        file = open_dicom(path)
+        if is_tomographic(file) or int(file.get("NumberOfFrames") or 1) > 1:
+            raise InputError(f"{path}: this is part of a volume or a film, not one radiograph. Remove its row.")
+        if "PixelData" not in file:
+            raise InputError(f"{path}: this DICOM file holds no image. Export it again, or remove its row.")
         return _brightness(file, stored_values(file))[None].astype(np.float32)
 
 
-def _require_a_radiograph(path: Path, file: Any) -> None:
-    if file.get("Modality") in ("MR", "CT", "PT") or int(file.get("NumberOfFrames") or 1) > 1:
-        raise InputError(f"{path}: this is part of a volume or a film, not one radiograph. Remove its row.")
-    if "PixelData" not in file:
-        raise InputError(f"{path}: this DICOM file holds no image. Export it again, or remove its row.")
-
-
 def _brightness(file: Any, stored: np.ndarray) -> np.ndarray:
+    """Take the stored values through DICOM's modality and VOI transforms, to 0..1."""
     from pydicom.pixels import apply_color_lut, apply_modality_lut
 
     if file.PhotometricInterpretation == "PALETTE COLOR":
@@ -48,17 +45,17 @@ def _brightness(file: Any, stored: np.ndarray) -> np.ndarray:
 
 def _without_a_window(values: np.ndarray, stored: np.ndarray, file: Any, inverted: bool) -> np.ndarray:
     """Use the range of the stored bits, or where the values are signed or rescaled, that of the picture itself."""
-    is_own = ~_padding(stored, file)
-    is_signed_for_padding = not is_own.all() and stored[is_own].min() >= 0 > stored.min()
+    unpadded = ~_padding(stored, file)
+    is_signed_for_padding = not unpadded.all() and stored[unpadded].min() >= 0 > stored.min()
     if (file.PixelRepresentation and not is_signed_for_padding) or not np.array_equal(values, stored):
-        return stretch(values, values[is_own])
+        return stretch(values, values[unpadded])
     unit = values / (2**file.BitsStored - 1)
     if file.BitsStored != 16:
         return unit
     # 16 bits are often the container's depth, and the picture may lie at either end of it.
-    if inverted and own_range(unit[is_own])[0] > 0.5:
-        return 1 - fill_depth(1 - unit, 1 - unit[is_own])
-    return fill_depth(unit, unit[is_own])
+    if inverted and robust_range(unit[unpadded])[0] > 0.5:
+        return 1 - fill_bit_depth(1 - unit, 1 - unit[unpadded])
+    return fill_bit_depth(unit, unit[unpadded])
 
 
 def _padding(stored: np.ndarray, file: Any) -> np.ndarray:
@@ -71,12 +68,14 @@ def _padding(stored: np.ndarray, file: Any) -> np.ndarray:
 
 
 def _first(file: Any, keyword: str) -> float | None:
+    """Return the first number in a tag, or None if it is absent or empty."""
     value = file.get(keyword)
     return None if value in (None, "") else float(np.ravel(value)[0])
 
 
 def _through_window(values: np.ndarray, file: Any) -> np.ndarray:
-    centre, width = _first(file, "WindowCenter") or 0.0, _first(file, "WindowWidth") or 1.0
+    centre = _first(file, "WindowCenter") or 0.0
+    width = _first(file, "WindowWidth") or 1.0
     function = file.get("VOILUTFunction") or "LINEAR"
     if function == "SIGMOID":
         return (1 + np.tanh(2 * (values - centre) / width)) / 2
@@ -86,11 +85,13 @@ def _through_window(values: np.ndarray, file: Any) -> np.ndarray:
 
 
 def _through_table(values: np.ndarray, table: Any, little_endian: bool) -> np.ndarray:
-    """Not pydicom's own, which wraps the index of an 8-bit table that has over 256 entries."""
+    """Apply a VOI lookup table. pydicom's own function wraps the index of an 8-bit table of over 256 entries."""
     count, first, bits = table.LUTDescriptor
-    count, entries = count or 2**16, table.LUTData
+    count = count or 2**16
+    entries = table.LUTData
     if isinstance(entries, bytes):
-        entries = np.frombuffer(entries, "u1" if len(entries) < 2 * count else "<u2" if little_endian else ">u2")
+        word = "<u2" if little_endian else ">u2"
+        entries = np.frombuffer(entries, "u1" if len(entries) < 2 * count else word)
     entries = np.ravel(entries)
     if len(entries) == (count + 1) // 2 < count:  # 8-bit entries, two to a word
         entries = entries.astype("<u2").view("u1")

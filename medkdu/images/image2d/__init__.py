@@ -1,1 +1,0 @@
-"""What radiographs and natural images share: files that Pillow reads, resizing, and 2D augmentation."""
