@@ -9,7 +9,7 @@ from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from medkdu.images.mri.anatomy.template import template
+from medkdu.images.mri.template import template
 
 # The share of the template's size, along each axis, that a simulated head has.
 SIZE = 0.92

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pydicom
 import torch
-import torchvision
 from PIL import Image
 
 FINDINGS = ["Atelectasis", "Cardiomegaly", "Consolidation", "Edema", "Pleural Effusion"]
@@ -76,9 +75,11 @@ class Callback:
         return open, (str(self.path), "w")
 
 
-def write_gloria(path, kind=torchvision.models.resnet18, zipped=True):
+def write_gloria(path, architecture="resnet18", zipped=True):
+    from torchvision.models import get_model
+
     torch.manual_seed(0)
-    network = kind().eval()
+    network = get_model(architecture).eval()
     network.fc = torch.nn.Identity()
     state = OrderedDict({f"gloria.img_encoder.model.{name}": x for name, x in network.state_dict().items()})
     state["gloria.text_encoder.model.embeddings.weight"] = torch.ones(4, 4)

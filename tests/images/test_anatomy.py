@@ -9,18 +9,17 @@ import numpy as np
 import pytest
 from nibabel.affines import apply_affine
 from nibabel.processing import resample_to_output
+from nilearn import datasets
 from scipy import ndimage
 
 from medkdu import InputError
 from medkdu.data.modality import through
-from medkdu.images.mri.anatomy import registration
-from medkdu.images.mri.anatomy.itk import sampled
-from medkdu.images.mri.anatomy.steps import inspect
-from medkdu.images.mri.anatomy.template import template
-from medkdu.images.mri.atlas import Atlas
+from medkdu.images.mri import registration, segmentation
 from medkdu.images.mri.modality import MODALITY as MRI
-from medkdu.images.mri.prepare import to_own_space
-from medkdu.images.mri.steps import own_space_steps
+from medkdu.images.mri.regional_volumes import Atlas
+from medkdu.images.mri.resampling import resampled
+from medkdu.images.mri.steps import inspect, native_space_steps, to_native_space
+from medkdu.images.mri.template import template, template_at_1_mm
 from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
@@ -49,6 +48,15 @@ def brain(tmp_path_factory):
     return path, truth, prepare(path, cache=path.parent / "cache")
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"), [("t1", "template"), ("brain", "brain_mask"), ("gm", "gm_template"), ("wm", "wm_template")]
+)
+def test_the_template_is_nilearns(kind, name):
+    found, expected = template_at_1_mm(kind), getattr(datasets, f"load_mni152_{name}")(resolution=1)
+    assert np.array_equal(found.values, expected.dataobj)
+    assert np.array_equal(found.affine, expected.affine)
+
+
 def test_a_turned_moved_shaded_and_rescaled_head_gives_the_same_maps(tmp_path):
     truth = heads.write(tmp_path / "upright.nii", spacing=2.0)
     image, _ = heads.simulate(spacing=2.0, pose=heads.turn((20, -12, 18), (150, 0, 0)), shading=0.4)
@@ -66,7 +74,7 @@ def test_modulated_maps_keep_each_tissues_own_volume_and_lie_on_the_template(bra
     assert prepared.facts.tiv_ml == pytest.approx(millilitres(truth["brain"], 3), rel=0.02)
     for values, name in zip(prepared.image[:2], RAW.tissues, strict=False):
         assert millilitres(values, 3) == pytest.approx(millilitres(truth[name], 3), rel=0.2)
-        assert correlation(values, sampled(template(name, 2.0), (RAW.shape, prepared.affine))) > 0.9
+        assert correlation(values, resampled(template(name, 2.0), (RAW.shape, prepared.affine))) > 0.9
 
 
 def test_unmodulated_maps_are_shares_and_the_deformable_step_beats_the_affine_one(brain):
@@ -76,16 +84,16 @@ def test_unmodulated_maps_are_shares_and_the_deformable_step_beats_the_affine_on
         image = Image(registration=kind, tissues="wm,gm,csf", **GRID)
         prepared = prepare(path, image, path.parent / "cache")
         assert prepared.image.sum(0).max() == pytest.approx(1, abs=1e-4)
-        likeness[kind] = correlation(prepared.image[0], sampled(template("wm", 4.0), (image.shape, prepared.affine)))
+        likeness[kind] = correlation(prepared.image[0], resampled(template("wm", 4.0), (image.shape, prepared.affine)))
     assert likeness["deformable"] > likeness["affine"] + 0.02
 
 
 def test_a_map_goes_back_to_the_scans_own_voxels(brain):
     path, truth, prepared = brain
-    white = sampled(template("wm", 2.0), (RAW.shape, prepared.affine))
-    placed = to_own_space(white, prepared)
+    white = resampled(template("wm", 2.0), (RAW.shape, prepared.affine))
+    placed = to_native_space(white, prepared)
     np.testing.assert_allclose(placed.affine, nib.load(path).affine)
-    without_shifts = to_own_space(white, replace(prepared, warp=replace(prepared.warp, shifts=None)))
+    without_shifts = to_native_space(white, replace(prepared, warp=replace(prepared.warp, shifts=None)))
     likeness = [correlation(each.get_fdata(), truth["wm"]) for each in (placed, without_shifts)]
     assert likeness[0] > max(0.95, likeness[1] + 0.02)
 
@@ -106,7 +114,9 @@ def test_one_hot_voxel_does_not_move_the_registration(tmp_path):
     voxels = image.get_fdata()
     voxels[28, 28, 28] = 1000 * voxels.max()
     nib.save(nib.Nifti1Image(voxels, image.affine), tmp_path / "b.nii")
-    first, second = (prepare(tmp_path / name).warp.matrix for name in ("a.nii", "b.nii"))
+    first, second = (
+        prepare(tmp_path / name, Image(registration="affine", **GRID)).warp.matrix for name in ("a.nii", "b.nii")
+    )
     np.testing.assert_allclose(second[:3, :3], first[:3, :3], atol=0.01)
 
 
@@ -115,7 +125,7 @@ def test_n4_takes_shading_out(tmp_path):
     image = Image(n4=True)
     scan = MRI.load(tmp_path / "a.nii", -1, Data(), image)
     white = truth["wm"][::-1] > 0.9
-    before, after = (each.channels[0].values[white] for each in (scan, through(own_space_steps(image), scan, image)))
+    before, after = (each.channels[0].values[white] for each in (scan, through(native_space_steps(image), scan, image)))
     assert after.std() / after.mean() < before.std() / before.mean() / 2
 
 
@@ -178,7 +188,8 @@ def _top_half(image, truth):
         (_top_half, "lies outside the scan|registration failed"),
     ],
 )
-def test_what_is_no_t1_brain_is_refused_with_its_cause(tmp_path, fault, message):
+def test_what_is_no_t1_brain_is_refused_with_its_cause(tmp_path, monkeypatch, fault, message):
+    monkeypatch.setattr(segmentation, "_TILTS", segmentation._TILTS[:1])  # noise fails at every angle, in seconds each
     voxels, affine = fault(*heads.simulate(skull=False, spacing=4.0))
     nib.save(nib.Nifti1Image(voxels.astype(np.float32), affine), tmp_path / "a.nii")
     with pytest.raises(InputError, match=rf"a\.nii: .*({message})"):
@@ -202,20 +213,21 @@ def test_a_brain_that_is_cut_off_is_refused_with_the_share_that_it_lacks(tmp_pat
     assert estimate == pytest.approx(1 - kept[voxels > 0].mean(), abs=0.05)
 
 
-@pytest.mark.parametrize(("order", "tolerance"), [(1, 0.1), (3, 0.07)])  # linear interpolation blurs the tissues too
-def test_a_stripped_brain_keeps_its_volumes_when_it_is_resampled(tmp_path, order, tolerance):
+def test_a_stripped_brain_keeps_its_volumes_when_it_is_resampled(tmp_path):
     image, _ = heads.simulate(skull=False, spacing=2.0)
     nib.save(image, tmp_path / "a.nii")
-    moved = ndimage.shift(image.get_fdata(dtype=np.float32), 0.3, order=order)
-    nib.save(nib.Nifti1Image(moved, image.affine), tmp_path / "b.nii")
     keys = Image(tissues="gm,wm", **GRID)
-    first, second = (prepare(tmp_path / name, keys) for name in ("a.nii", "b.nii"))
-    assert second.facts.tiv_ml == pytest.approx(first.facts.tiv_ml, rel=0.03)
-    np.testing.assert_allclose(second.image.sum((1, 2, 3)), first.image.sum((1, 2, 3)), rtol=tolerance)
-    if order == 1:  # what earlier models were trained on
-        as_released = keys.model_copy(update={"trim_halo": False})
-        assert prepare(tmp_path / "b.nii", as_released).facts.tiv_ml > 1.05 * first.facts.tiv_ml
-        assert np.array_equal(prepare(tmp_path / "a.nii", as_released).image, first.image)
+    first = prepare(tmp_path / "a.nii", keys, tmp_path)
+    for order, tolerance in ((1, 0.1), (3, 0.07)):  # linear interpolation blurs the tissues too
+        moved = ndimage.shift(image.get_fdata(dtype=np.float32), 0.3, order=order)
+        nib.save(nib.Nifti1Image(moved, image.affine), tmp_path / f"order-{order}.nii")
+        second = prepare(tmp_path / f"order-{order}.nii", keys)
+        assert second.facts.tiv_ml == pytest.approx(first.facts.tiv_ml, rel=0.03)
+        np.testing.assert_allclose(second.image.sum((1, 2, 3)), first.image.sum((1, 2, 3)), rtol=tolerance)
+
+    with_halo = keys.model_copy(update={"trim_halo": False})  # what earlier models were trained on
+    assert prepare(tmp_path / "order-1.nii", with_halo).facts.tiv_ml > 1.05 * first.facts.tiv_ml
+    assert np.array_equal(prepare(tmp_path / "a.nii", with_halo, tmp_path).image, first.image)
 
 
 @pytest.mark.parametrize("skull", [True, False])
@@ -251,7 +263,7 @@ def test_a_real_heads_mask_agrees_with_the_given_one(real_data, name):
     image = Image(brain_mask=True)
     scan = MRI.load(real_data / f"heads/images/{name}_T1w.nii.gz", -1, Data(), image)
     given = MRI.load(real_data / f"heads/masks/{name}_mask.nii.gz", -1, Data(), image).channels[0].values > 0
-    assert heads.dice(through(own_space_steps(image), scan, image).mask.values, given) > 0.95
+    assert heads.dice(through(native_space_steps(image), scan, image).mask.values, given) > 0.95
 
 
 def test_a_real_head_that_is_tilted_forward_keeps_its_mask(real_data, tmp_path):

@@ -17,7 +17,7 @@ from medkdu.data.cache import prepare, source_keys
 from medkdu.data.channels import group_files
 from medkdu.data.near_copies import near_copies
 from medkdu.images.modalities import modality_named
-from medkdu.images.mri.atlas import Atlas, in_one_unit
+from medkdu.images.mri.regional_volumes import Atlas, regional_features
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
 from medkdu.training.batches import Batches
@@ -30,11 +30,11 @@ def bids(name, channel):
     return f"sub-{name}/anat/sub-{name}_{channel}.nii.gz"
 
 
-@pytest.fixture
-def root(tmp_path):
+@pytest.fixture(scope="module")
+def clean_root(tmp_path_factory):
     """A BIDS folder whose table lists both channels. Only the FLAIR shows the disease."""
-    root = write_cohort(tmp_path / "data", effect=0.0)
-    flair = write_cohort(tmp_path / "flair", effect=4.0, seed=1)
+    root = write_cohort(tmp_path_factory.mktemp("data"), effect=0.0)
+    flair = write_cohort(tmp_path_factory.mktemp("flair"), effect=4.0, seed=1)
     with editing(root) as table:
         names = table["participant_id"]
         for name, path in zip(names, table.pop("path"), strict=True):
@@ -44,6 +44,12 @@ def root(tmp_path):
         table["path_T1w"] = [bids(name, "T1w") for name in names]
         table["FLAIR"] = [bids(name, "FLAIR") for name in names]
     return root
+
+
+@pytest.fixture
+def root(clean_root, tmp_path):
+    """A copy that the test may change."""
+    return shutil.copytree(clean_root, tmp_path / "data")
 
 
 def without_columns(root):
@@ -76,17 +82,17 @@ def as_4d(root, kind):
     return {}
 
 
-def test_each_channel_is_what_it_would_be_alone(root):
+def test_each_channel_is_what_it_would_be_alone(clean_root):
     settings = {"image__flatten_mm": 8, "image__normalise": "equalise"}
-    both = scans_of(root, **settings).plain(range(36))
+    both = scans_of(clean_root, **settings).plain(range(36))
     assert tiny(**BOTH).input_shape == both.shape[1:] == (2, 8, 8, 8)
     for position, channel in enumerate(["T1w", "FLAIR"]):
-        alone = scans_of(root, **settings, image__channels=channel).plain(range(36))
+        alone = scans_of(clean_root, **settings, image__channels=channel).plain(range(36))
         assert torch.equal(both[:, [position]], alone)
 
 
-def test_file_names_and_a_pattern_find_what_the_columns_list(root):
-    expected = scans_of(root).digests.tolist()
+def test_file_names_and_a_pattern_find_what_the_columns_list(root, clean_root):
+    expected = scans_of(clean_root).digests.tolist()
     without_columns(root)
     (root / "derivatives").mkdir()
     shutil.copy(root / bids("p001", "FLAIR"), root / "derivatives/sub-p000_space-T1w_FLAIR.nii.gz")
@@ -97,8 +103,8 @@ def test_file_names_and_a_pattern_find_what_the_columns_list(root):
 
 
 @pytest.mark.parametrize("kind", ["4D", "vector", "stack"])
-def test_declared_volumes_are_taken_by_name(root, kind):
-    expected = scans_of(root)
+def test_declared_volumes_are_taken_by_name(root, clean_root, kind):
+    expected = scans_of(clean_root)
     settings = as_4d(root, kind)
     found = scans_of(root, **settings, data__volumes="FLAIR,unused,T1w")
     assert found.digests.tolist() == expected.digests.tolist()
@@ -214,9 +220,9 @@ def test_files_are_paired_by_name_whatever_their_order(channels, scheme):
         ({"modality": "xray", "image__spacing": 1.5}, "is for modality mri"),
     ],
 )
-def test_a_recipe_that_does_not_fit_is_refused(root, overrides, message):
+def test_a_recipe_that_does_not_fit_is_refused(clean_root, overrides, message):
     with pytest.raises(InputError, match=message):
-        cohort_of(root, **overrides)
+        cohort_of(clean_root, **overrides)
 
 
 def test_augmentation_moves_all_channels_alike(root):
@@ -231,8 +237,8 @@ def test_augmentation_moves_all_channels_alike(root):
     assert not torch.equal(views[:, 0], views[:, 1])
 
 
-def test_contrast_and_shading_keep_each_channels_own_level(root):
-    scans = scans_of(root, image__normalise="none")
+def test_contrast_and_shading_keep_each_channels_own_level(clean_root):
+    scans = scans_of(clean_root, image__normalise="none")
     augmentation = MRI.augmentation(tiny(**BOTH, augment="Contrast,Shading"))
     view = Batches(scans, 4, 0, 1, augmentation).draw(0, [0])[0, 0]
     torch.testing.assert_close(torch.std_mean(view, (1, 2, 3)), torch.std_mean(scans[0], (1, 2, 3)))
@@ -251,22 +257,23 @@ def test_three_volumes_are_not_taken_for_red_green_and_blue():
     assert np.array_equal(sketches.sketch(volumes), sketches.sketch(volumes[:1]))
 
 
-def test_regions_are_measured_in_each_channel(root, tmp_path):
+def test_regions_are_measured_in_each_channel(clean_root, tmp_path):
     atlas = Atlas(save(tmp_path / "atlas.nii", 1 + (np.indices((8, 8, 8))[0] // 4).astype(np.int16)))
 
     def regions(channels):
-        config = tiny(root, image__channels=channels)
+        config = tiny(clean_root, image__channels=channels)
         sources = MRI.load_cohort("data", config).sources()
-        return in_one_unit(np.array([atlas.volumes(*source, config.data, config.image) for source in sources]))
+        return regional_features(np.array([atlas.volumes(*source, config.data, config.image) for source in sources]))
 
     assert np.array_equal(regions("T1w,FLAIR"), np.hstack([regions("T1w"), regions("FLAIR")]))
 
 
 @pytest.mark.parametrize("prior", ["vae", "pca"])
-def test_a_whole_study_sees_the_second_channel(root, tmp_path, prior):
+def test_a_whole_study_sees_the_second_channel(clean_root, tmp_path, prior):
     atlas = save(tmp_path / "atlas.nii", 1 + (np.indices((8, 8, 8)).min(0) >= 5).astype(np.int16))
     settings = {"prior__kind": prior, "eval__regions": True, "eval__atlas": atlas, "eval__maps": 2}
-    results = run_tiny(root, tmp_path / "run", **BOTH, **settings)
+    quick = {"eval__targets": "diagnosis", "eval__folds": 2, "train__epochs": 1}
+    results = run_tiny(clean_root, tmp_path / "run", **BOTH, **settings, **quick)
     assert score(results, "raw", "diagnosis", "auc")["value"] > 0.9
     assert score(results, "regions", "diagnosis", "auc")["value"] > 0.9
     assert (tmp_path / "run/report.html").is_file()

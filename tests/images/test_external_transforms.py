@@ -9,9 +9,10 @@ import pytest
 import torch
 from layouts import write_radiographs
 from monai import transforms as monai
-from support import run_tiny, same_tensors, small, tiny
+from support import TINY, same_tensors, small, tiny
 from torch.utils.data import DataLoader
 
+import medkdu
 from medkdu import InputError
 from medkdu.data.cache import prepare
 from medkdu.images.modalities import modality_named
@@ -177,12 +178,12 @@ def test_a_bad_transform_is_refused_before_training(entry, message):
         modality_named("mri").augmentation(tiny(augment=[entry]))
 
 
-def test_a_study_with_a_module_in_the_working_folder_is_the_same_with_workers(clean_root, tmp_path, monkeypatch):
+def test_training_with_a_module_in_the_working_folder_is_the_same_with_workers(clean_root, tmp_path, monkeypatch):
     code = "import numpy\n\ndef brighten(image, most):\n    return image + numpy.random.uniform(0, most)\n"
     (tmp_path / "my_views.py").write_text(code)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     augment = [{"my_views:brighten": {"most": 2}}, {"monai.transforms:RandGaussianNoise": {"prob": 0.5}}]
-    for workers in (0, 1):
-        run_tiny(clean_root, tmp_path / f"run{workers}", augment=augment, prior__kind="pca", train__workers=workers)
-    assert same_tensors(tmp_path / "run0/model/encoder.safetensors", tmp_path / "run1/model/encoder.safetensors")
+    keys = {"data.root": clean_root, "augment": augment, "prior.kind": "pca", "eval.targets": "age"}
+    runs = [medkdu.pretrain(TINY, f"run{workers}", keys | {"train.workers": workers}, fold=0) for workers in (0, 1)]
+    assert same_tensors(*(run / "fits/fold-0/encoder.safetensors" for run in runs))

@@ -1,3 +1,5 @@
+"""The batched transforms of volumes, and TorchIO's by name."""
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,8 @@ import torchio as tio
 from support import tiny
 
 from medkdu import InputError
-from medkdu.images.mri.augment import Cutout, augmentation
+from medkdu.data.augmentation import Cutout
+from medkdu.images.mri.transforms import augmentation
 from medkdu.seeds import seeded
 
 
@@ -13,20 +16,18 @@ def test_cutout_is_one_whole_box_that_reaches_every_place():
     starts = set()
     with seeded(0):
         for _ in range(200):
-            where = (Cutout()(torch.ones(1, 9, 12, 5))[0] == 0).nonzero()
+            where = (Cutout().on_one_image(torch.ones(1, 9, 12, 5))[0] == 0).nonzero()
             assert len(where) == 3 * 3 * 2
             assert (where.amax(0) - where.amin(0) + 1).tolist() == [3, 3, 2]
             starts |= set(enumerate(where.amin(0).tolist()))
     assert starts == {(axis, start) for axis, count in enumerate((7, 10, 4)) for start in range(count)}
 
 
-@pytest.mark.parametrize("copy", [True, False])
-def test_cutout_composes_with_torchio_and_spares_labels_and_the_input(copy):
-    image, mask = torch.ones(1, 8, 8, 8), torch.ones(1, 8, 8, 8)
-    subject = tio.Subject(t1=tio.ScalarImage(tensor=image), mask=tio.LabelMap(tensor=mask))
-    result = tio.Compose([tio.RandomFlip(), Cutout(0.5, value=-1, copy=copy)], copy=copy)(subject)
-    assert (result.t1.data == -1).sum() == 64
-    assert result.mask.data.min() == image.min() == 1
+def test_cutout_composes_with_torchio_and_spares_the_input():
+    image = torch.ones(1, 8, 8, 8)
+    view = augmentation(tiny(augment=[{"Cutout": {"fraction": 0.5, "value": -1}}, "RandomFlip"])).first(image)
+    assert (view == -1).sum() == 64
+    assert image.min() == 1
 
 
 def test_named_transforms_run_in_order_with_their_arguments():

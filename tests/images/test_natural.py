@@ -1,3 +1,5 @@
+"""Natural images in each published layout, in class folders and in an .npz."""
+
 import hashlib
 import shutil
 

@@ -7,9 +7,8 @@ from support import editing
 
 from medkdu import InputError, read_image
 from medkdu.commands.init.write import init
-from medkdu.images.mri.headers import Stated
-from medkdu.images.mri.prepare import load
-from medkdu.images.mri.volumes import read_volume
+from medkdu.images.mri.volume_files import HeaderDefaults
+from medkdu.images.mri.volumes import load, read_volume
 from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.sections.image import Image
 from medkdu.study.planning import make_plan
@@ -32,7 +31,7 @@ def test_a_header_that_speaks_is_obeyed(tmp_path):
     image = nib.Nifti1Image(VOXELS, RAS)
     image.set_qform(nib.affines.from_matvec(nib.eulerangles.euler2mat(0.2) @ RAS[:3, :3], [5, 6, 7]), code=1)
     image.to_filename(tmp_path / "registered.nii")
-    volume = read_volume(tmp_path / "registered.nii", Stated("LAS", (1, 1, 1)))
+    volume = read_volume(tmp_path / "registered.nii", HeaderDefaults("LAS", (1, 1, 1)))
     np.testing.assert_array_equal(volume.affine, RAS)
     assert not volume.notes
 
@@ -53,8 +52,8 @@ def test_a_voxel_size_is_not_guessed(tmp_path):
     header["pixdim"][1:4], header["vox_offset"] = 0, 352
     path.write_bytes(header.binaryblock + path.read_bytes()[348:])
     with pytest.raises(InputError, match=r"data\.voxel_mm"):
-        read_volume(path, Stated("RAS"))
-    np.testing.assert_allclose(read_volume(path, Stated("RAS", (2, 3, 4))).affine[:3, :3], RAS[:3, :3])
+        read_volume(path, HeaderDefaults("RAS"))
+    np.testing.assert_allclose(read_volume(path, HeaderDefaults("RAS", (2, 3, 4))).affine[:3, :3], RAS[:3, :3])
 
 
 @pytest.mark.parametrize("recipe", ["bipolar", "bipolar-robust"])

@@ -10,9 +10,14 @@ from torchvision.transforms.v2 import functional
 
 from medkdu import InputError
 from medkdu.data.draws import id_keys, uniforms
-from medkdu.images.image2d.augment import augmentation
-from medkdu.images.image2d.colour import ColorJitter, RandomGrayscale
-from medkdu.images.image2d.geometry import RandomHorizontalFlip, RandomResizedCrop, RandomRotation
+from medkdu.images.picture_transforms import (
+    ColorJitter,
+    RandomGrayscale,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomRotation,
+    augmentation,
+)
 from medkdu.seeds import generator, seeded
 
 IMAGES = torch.rand(24, 3, 20, 28, generator=generator(0))

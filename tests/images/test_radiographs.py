@@ -1,3 +1,5 @@
+"""Radiographs in DICOM and in picture files, against the same ramp of grey."""
+
 import subprocess
 import sys
 
@@ -9,7 +11,7 @@ from PIL import Image
 from pydicom.pixels import apply_voi_lut
 
 from medkdu import InputError, read_image
-from medkdu.images.xray.dicom import read_dicom
+from medkdu.images.xray.radiographs import read_dicom
 
 RAMP = np.arange(48 * 64).reshape(48, 64) * 4095 // (48 * 64 - 1)
 UNIT = RAMP / 4095
@@ -190,7 +192,7 @@ def test_a_decoder_says_nothing_of_a_file_that_it_read(tmp_path, recwarn):
 
 def test_native_output_is_dropped_and_ours_is_not():
     program = (
-        "import os; from medkdu.console import say; from medkdu.images.chatter import no_native_output\n"
+        "import os; from medkdu.console import say; from medkdu.images.quiet import no_native_output\n"
         "with no_native_output, no_native_output: os.write(2, b'chatter'); say('ours')\n"
         "os.write(2, b'later')"
     )

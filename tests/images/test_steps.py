@@ -1,16 +1,19 @@
 """Preprocessing as an ordered list of steps, which pass along affines and a mask."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
+import layouts
 import numpy as np
 import pytest
 from nibabel.affines import apply_affine
-from support import save
+from support import TINY, save
 
 from medkdu.data.preprocessing import Channel
-from medkdu.images.image2d.steps import as_scan, crop_to_shape, squeeze_to_shape
 from medkdu.images.modalities import modality_named
-from medkdu.images.mri.prepare import to_own_space
+from medkdu.images.mri.steps import to_native_space
+from medkdu.images.pictures import as_scan, crop_to_shape, squeeze_to_shape
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
 
@@ -47,7 +50,7 @@ def test_a_mask_from_an_early_step_reaches_a_late_one_on_the_recipes_grid(tmp_pa
     masking = replace(MRI, steps=lambda image: [find_mask, *MRI.steps(image), apply_mask])
     image = Image(shape=(20, 20, 20), spacing=1, normalise="none")
     prepared = masking.prepare(path, -1, Data(), image)
-    back = to_own_space(prepared.image[0], prepared).get_fdata()
+    back = to_native_space(prepared.image[0], prepared).get_fdata()
     np.testing.assert_allclose(back, np.where(voxels > 5, voxels, 0)[::-1], atol=1e-5)
 
 
@@ -59,3 +62,32 @@ def test_a_pictures_affine_leads_back_to_its_files_pixels(step):
     for pixel in ([1, 2], [8, 5]):
         np.testing.assert_allclose(scan.stacked()[:, *pixel], apply_affine(scan.channels[0].affine, pixel), atol=0.6)
     assert scan.mask.values[0].tolist() == [False] * 5 + [True] * 5
+
+
+PREPARING = """
+import sys
+from medkdu.data.cache import prepare
+from medkdu.images.modalities import modality_named
+from medkdu.recipe.loading import load_recipe
+
+for name, root in zip(("mri", "xray", "natural"), sys.argv[2:]):
+    keys = {"image.spacing": 12} if name == "mri" else {"image.spacing": 1.5}
+    config = load_recipe(sys.argv[1], {"modality": name, "data.root": root, "eval.targets": None, **keys})
+    modality = modality_named(name)
+    print(prepare(modality.load_cohort("data", config), modality, config).facts[0].in_template)
+    modality.augmentation(config)
+print(*{name.partition(".")[0] for name in sys.modules})
+"""
+
+
+def test_preparing_ordinary_scans_imports_no_slow_library(tmp_path):
+    roots = [tmp_path / name for name in ("mri", "xray", "natural")]
+    roots[0].mkdir()
+    voxels = np.random.default_rng(0).random((24, 24, 24), np.float32)
+    save(roots[0] / "large-enough-for-a-head.nii", voxels, np.diag([4.0, 4, 4, 1]))
+    layouts.write_radiographs(roots[1])
+    layouts.write_npz(roots[2])
+    output = subprocess.check_output([sys.executable, "-c", PREPARING, TINY, *roots], text=True).split()
+    assert output[0] == "False"  # so it was compared with the template
+    assert "nibabel" in output
+    assert not {"monai", "torchio", "torchvision", "timm", "nilearn", "matplotlib", "deepbet"} & set(output)

@@ -15,7 +15,7 @@ from support import editing, plan_tiny, save
 
 from medkdu import InputError, limits, read_image
 from medkdu.data.cache import stamp
-from medkdu.images.mri.headers import Stated
+from medkdu.images.mri.volume_files import HeaderDefaults
 from medkdu.images.mri.volumes import read_volume
 
 VOXELS = np.random.default_rng(0).integers(0, 3000, (6, 7, 8)).astype(np.float32)
@@ -156,7 +156,7 @@ def test_analyze_is_turned_by_its_orientation_code(tmp_path, code, axes):
     if code in (0, 5):
         with pytest.raises(InputError, match="no orientation"):
             read_image(tmp_path / "scan.hdr")
-    volume = read_volume(tmp_path / "scan.img", Stated(axes if code in (0, 5) else "RPI"))
+    volume = read_volume(tmp_path / "scan.img", HeaderDefaults(axes if code in (0, 5) else "RPI"))
     np.testing.assert_array_equal(volume.voxels, VOXELS)
     np.testing.assert_allclose(volume.affine[:3, :3], RAS[:3, :3])
 

@@ -1,14 +1,19 @@
+"""Volumes of every orientation and encoding, read and put on the recipe's grid."""
+
 import nibabel as nib
 import numpy as np
 import pytest
 import torch
+import torchio as tio
 from nibabel.affines import apply_affine, from_matvec
 from nibabel.orientations import axcodes2ornt, ornt_transform
 from scipy.spatial.transform import Rotation
 from support import save
 
 from medkdu import InputError, read_image
-from medkdu.images.mri.prepare import prepare
+from medkdu.data.preprocessing import Channel
+from medkdu.images.mri.modality import MODALITY as MRI
+from medkdu.images.mri.resampling import resampled_antialiased
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
 
@@ -21,7 +26,7 @@ def turned(code):
 
 
 def prepared(path, data=None, **image):
-    return prepare(path, -1, data or Data(), Image(**image))
+    return MRI.prepare(path, -1, data or Data(), Image(**image))
 
 
 @pytest.mark.parametrize("code", ["RAS", "LAS", "LPI", "SRA", "PIL"])
@@ -105,6 +110,17 @@ def test_resampling_keeps_things_where_they_are_in_the_world(tmp_path, spacing, 
     ).image[0]
     centre = (np.indices(image.shape) * image).sum((1, 2, 3)) / image.sum()
     np.testing.assert_allclose((centre - 16) * 2, [8, -6, 4], atol=0.1)
+
+
+@pytest.mark.parametrize("degrees", [0, 20])
+@pytest.mark.parametrize(("spacing", "shrinks"), [((1, 2, 3), False), ((2, 3, 4.02), False), ((5, 3, 6), True)])
+def test_resampling_is_torchios_bit_for_bit(degrees, spacing, shrinks):
+    affine = from_matvec(Rotation.from_euler("x", degrees, degrees=True).as_matrix()) @ AFFINE
+    grid = (7, 8, 9), from_matvec(np.diag(np.array(spacing, float)), [-6, -9, -14])
+    expected = tio.Resample(grid, antialias=shrinks)(tio.ScalarImage(tensor=VOXELS[None], affine=affine)).numpy()[0]
+    found = resampled_antialiased(Channel("scan", VOXELS, affine), grid)
+    np.testing.assert_array_equal(found, expected)
+    assert found.strides == expected.strides
 
 
 def test_a_cat12_map_is_cropped_and_padded_but_not_interpolated(tmp_path):

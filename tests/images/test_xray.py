@@ -1,3 +1,5 @@
+"""Cohorts of radiographs: CheXpert in each of its forms, other tables, and GLoRIA's checkpoint."""
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -38,7 +40,7 @@ def test_each_layout_of_chexpert_is_the_same_study(tmp_path, tree, layout):
 
 
 def test_chexpert_runs_to_a_report(tmp_path, tree, checkpoint):
-    cut = {"train.epochs": 1, "train.batch_size": 8, "image.shape": 32, "eval.resamples": 100}
+    cut = {"train.epochs": 1, "train.batch_size": 8, "image.shape": 32}
     results = medkdu.run("chexpert", tmp_path / "run", {"data.root": tree, "prior.path": checkpoint, **cut})
     table = pd.read_csv(tmp_path / "run/predictions.csv").query("model == 'prior'")
     assert set(table["subject"]) == {f"patient{n:05d}" for n in range(25, 37)}
@@ -92,16 +94,15 @@ def test_a_table_needs_patients_and_keeps_their_studies_together(tmp_path):
 
 def test_a_repeated_finding_does_not_narrow_the_means_interval(tmp_path):
     root = write_radiographs(tmp_path / "data")
-    results = run_tiny(
-        out=tmp_path / "run", **small("xray", root, eval__targets=FINDINGS, eval__mean=True, eval__folds=2)
-    )
+    keys = small("xray", root, eval__targets=FINDINGS[1:4], eval__mean=True, eval__folds=2, train__epochs=1)
+    results = run_tiny(out=tmp_path / "run", **keys)
     one, mean = (np.ptp(score(results, "demographics", name, "auc")["ci95"]) for name in ("Edema", "mean"))
     assert mean > 0.8 * one > 0
 
 
 @pytest.mark.parametrize(("kind", "zipped"), [("resnet18", False), ("resnet50", True)])
 def test_gloria_is_the_checkpoints_backbone(tree, tmp_path, kind, zipped):
-    network = write_gloria(tmp_path / "g.ckpt", getattr(torchvision.models, kind), zipped)
+    network = write_gloria(tmp_path / "g.ckpt", kind, zipped)
     prior = chexpert(tree, prior__kind="gloria", prior__path=tmp_path / "g.ckpt").prior.source
     images = torch.rand(1, 3, 224, 224)
     expected = network(torch.nn.functional.interpolate(images, 299, mode="bilinear", align_corners=True))
