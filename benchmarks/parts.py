@@ -12,13 +12,24 @@ from torchvision.transforms import v2
 
 from medkdu import KernelDecoupledUniformity
 from medkdu.commands.bench import summarise
+from medkdu.data.augmentation import Cutout
 from medkdu.data.scans import as_float
 from medkdu.images.modalities import modality_named
-from medkdu.images.mri.augment import Cutout
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.networks import random_network
 from medkdu.training.allocator import reusing_memory
 from medkdu.training.hardware import choose_hardware
+
+
+class TorchioCutout(tio.IntensityTransform):
+    """Cutout as it is written for TorchIO, a scan at a time."""
+
+    cutout = Cutout()
+
+    def apply_transform(self, subject: tio.Subject) -> tio.Subject:
+        for image in self.get_images(subject):
+            image.set_data(self.cutout.on_one_image(image.data.clone()))
+        return subject
 
 
 def race(count: int, **sides: Callable[[], object]) -> dict[str, dict]:
@@ -76,7 +87,7 @@ def main() -> None:
     large = v2.Compose(
         [v2.RandomResizedCrop(224), flip, v2.RandomRotation(45, v2.InterpolationMode.BILINEAR), to_float]
     )
-    cutout = tio.Compose([Cutout()])
+    cutout = tio.Compose([TorchioCutout()])
     with reusing_memory():
         found = {
             "cutout 128³": augmentation("bipolar", torch.randn(8, 1, 128, 128, 128), cutout),

@@ -64,7 +64,7 @@ def predict(model, table, out):
 
 
 def first(data, out):
-    from medkdu.config.documents import shipped
+    from medkdu.recipe.documents import shipped
 
     root = {"data.root": data}
     # First, since afterwards the prior would come from the cache.

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from medkdu.data.modality import Prepared
-from medkdu.images.mri.prepare import to_own_space
+from medkdu.images.mri.steps import to_native_space
 from medkdu.recipe.schema import Config
 
 _LONGEST_SIDE = 1024
@@ -31,7 +31,7 @@ class VolumeWriter:
 
     def write(self, values: np.ndarray, warnings: Sequence[str], folder: Path, stem: str) -> str:
         """Return the file's name. Warnings go into the header's description, and in full into a comment extension."""
-        placed = to_own_space(values, self.scan)
+        placed = to_native_space(values, self.scan)
         if warnings:
             gist = "; ".join(warning.partition(":")[0] for warning in warnings)
             placed.header["descrip"] = textwrap.shorten(gist, _DESCRIPTION_BYTES).encode("ascii", "replace")

@@ -13,13 +13,13 @@ from medkdu.data.modality import Modality
 from medkdu.data.reading import read_each
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError, refuse_rows
-from medkdu.images.mri.atlas import Atlas, in_one_unit
+from medkdu.images.mri.regional_volumes import Atlas, regional_features
 from medkdu.priors.base import Prior, Transform
 from medkdu.recipe.schema import Config
 
 
 def regional_volumes(config: Config, cohort: Cohort, path: Path | None) -> np.ndarray:
-    return in_one_unit(measure_regions(config, cohort, path))
+    return regional_features(measure_regions(config, cohort, path))
 
 
 def measure_regions(config: Config, cohort: Cohort, path: Path | None) -> np.ndarray:

@@ -8,7 +8,7 @@ from PIL import Image
 from scipy import ndimage
 
 from medkdu.data.preprocessing import Channel, Scan
-from medkdu.images.mri.anatomy.template import box, template
+from medkdu.images.mri.template import template, template_grid
 
 # Each slice's axis, and its place on that axis in the template's mm: two sagittal, two coronal and one axial.
 _SLICES = ((0, -6), (0, 38), (1, -58), (1, 4), (2, 12))
@@ -55,7 +55,7 @@ def overlay(head: Channel, found: Scan, placed: Scan, tissues: tuple[str, ...]) 
 
 def _points(axis: int, place: float) -> np.ndarray:
     """Return the positions of a square slice's pixels, upright and with left on the left."""
-    shape, affine = box(_PIXEL_MM, enlarged=1.05)
+    shape, affine = template_grid(_PIXEL_MM, enlarged=1.05)
     middle = apply_affine(affine, (np.array(shape) - 1) / 2)
     offsets = (np.arange(max(shape)) - max(shape) / 2) * _PIXEL_MM
     across, up = (other for other in range(3) if other != axis)

@@ -18,7 +18,7 @@ from medkdu.errors import Problem
 from medkdu.evaluation.jackknife import Units
 from medkdu.evaluation.model_ids import FEATURES, ModelId
 from medkdu.evaluation.targets import Target
-from medkdu.images.mri.atlas import Atlas
+from medkdu.images.mri.regional_volumes import Atlas
 from medkdu.methods import Method
 from medkdu.priors import Prior
 from medkdu.priors.refine import nuisance

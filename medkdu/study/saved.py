@@ -18,7 +18,7 @@ from medkdu.errors import InputError, did_you_mean, listing
 from medkdu.evaluation.model_ids import RAW, REGIONS
 from medkdu.files import read_json
 from medkdu.images.modalities import modality_named
-from medkdu.images.mri.atlas import Atlas, in_one_unit
+from medkdu.images.mri.regional_volumes import Atlas, regional_features
 from medkdu.networks.heads import Scorer
 from medkdu.recipe.schema import Config
 from medkdu.study.encoder import Encoder, does_not_fit, require_trust, stored_recipe
@@ -104,7 +104,7 @@ class SavedModel(Encoder, _WithTargets):
 
     def regional_volumes(self, measures: np.ndarray) -> np.ndarray:
         """Put `Atlas.volumes` of some scans in the units that the model was trained on."""
-        return in_one_unit(measures.astype(np.float32), self.about["regions_are_volumes"])
+        return regional_features(measures.astype(np.float32), self.about["regions_are_volumes"])
 
     def preprocess(self, scan: Scan, path: Files, item: int) -> Prepared:
         if not self.has_regions:

@@ -20,7 +20,7 @@ from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, INITIAL, RANDOM, RAW
 from medkdu.evaluation.outliers import unlikeness, usual_limit
 from medkdu.evaluation.records import Results, Score
 from medkdu.files import write_bytes, write_json, write_tensors
-from medkdu.images.mri.atlas import Atlas, are_tissue_maps
+from medkdu.images.mri.regional_volumes import Atlas, are_tissue_maps
 from medkdu.networks.weight_files import describe_encoder
 from medkdu.priors.atlas import measure_regions
 from medkdu.recipe.schema import Config

@@ -15,7 +15,7 @@ import medkdu
 from medkdu import InputError
 from medkdu.commands.prepare import api, scans
 from medkdu.data.facts import Facts
-from medkdu.images.mri.anatomy import registration
+from medkdu.images.mri import registration
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.planning import make_plan
 

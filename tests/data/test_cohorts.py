@@ -10,7 +10,7 @@ from support import editing, plan_tiny, save, small, snapshot, table_of, tiny, w
 
 from medkdu import InputError
 from medkdu.images.modalities import modality_named
-from medkdu.images.mri import prepare as preparing
+from medkdu.images.mri import volumes as preparing
 
 STACK = {"data__orientation": "LAS", "data__voxel_mm": 2}
 

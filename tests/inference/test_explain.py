@@ -15,7 +15,7 @@ from support import command, run_tiny, small
 
 from medkdu import Embedder, InputError
 from medkdu.files import read_json, read_tensors, write_tensors
-from medkdu.images.image2d import pictures
+from medkdu.images import pictures
 from medkdu.inference.explain import ALL_AGAINST, EMPTY, FAINT, UNDEFINED, explain, map_note
 from medkdu.networks.encoders import build_encoder
 from medkdu.networks.fast import speed_up

@@ -96,7 +96,7 @@ def test_a_table_is_matched_to_the_kind_of_image_that_was_trained_on(root, tmp_p
 
 
 def test_maps_of_a_known_model():
-    from medkdu.networks.encoders import conv_stack
+    from medkdu.networks.architectures import conv_stack
 
     image, template = torch.rand(1, 12, 12) + 1, torch.ones(1, 12, 12)
     weights = torch.randn(1, 144)

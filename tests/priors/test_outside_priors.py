@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 
 from medkdu import InputError
 from medkdu.data.features import Features
-from medkdu.images.image2d.pictures import read_picture
+from medkdu.images.pictures import read_picture
 from medkdu.priors.gloria import paper_preprocess
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from medkdu import InputError
 from medkdu.data.sites import load_site_file
-from medkdu.images.image2d.augment import augmentation
+from medkdu.images.picture_transforms import augmentation
 from medkdu.recipe.documents import shipped
 from medkdu.recipe.loading import dump_recipe, load_recipe, load_recipes, parse_overrides
 

@@ -12,7 +12,7 @@ import pytest
 from support import TINY, command, editing, plan_tiny, run_tiny, save, snapshot, table_of, write_cohort
 
 from medkdu import InputError
-from medkdu.images.mri import prepare as preparing
+from medkdu.images.mri import volumes as preparing
 from medkdu.recipe.loading import load_recipe
 from medkdu.study import qc
 from medkdu.study.planning import make_plan

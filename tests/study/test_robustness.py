@@ -14,10 +14,10 @@ from torch.nn.functional import adaptive_avg_pool3d
 
 from medkdu import InputError
 from medkdu.files import read_json
-from medkdu.images.mri.anatomy.itk import sampled
-from medkdu.images.mri.anatomy.template import template
-from medkdu.images.mri.atlas import Atlas, in_one_unit
 from medkdu.images.mri.intensity import equalise, flatten
+from medkdu.images.mri.regional_volumes import Atlas, regional_features
+from medkdu.images.mri.resampling import resampled
+from medkdu.images.mri.template import template
 from medkdu.images.mri.transforms import Blur, Crop, Shading
 from medkdu.networks.encoders import feature_maps
 from medkdu.networks.readout import build_network
@@ -91,7 +91,7 @@ def test_regional_volumes_are_in_ml_and_serve_as_prior_and_baseline(clean_root, 
     grey = nib.Nifti1Image(np.where(labels == 20, 0.5, 1).astype(np.float32), np.diag([2.0, 2, 2, 1]))
     nib.save(grey.as_reoriented([[1, -1], [0, 1], [2, 1]]), tmp_path / "grey.nii")
     found = Atlas(atlas).volumes(tmp_path / "grey.nii", -1, Data(), Image())
-    np.testing.assert_allclose(in_one_unit(found[None])[0], np.array([458, 13.5, 27]) * 0.008)
+    np.testing.assert_allclose(regional_features(found[None])[0], np.array([458, 13.5, 27]) * 0.008)
     with pytest.raises(InputError, match="under a quarter of its signal"):
         Atlas(save(tmp_path / "far.nii", labels, np.diag([-2.0, -2, 2, 1]))).volumes(
             tmp_path / "grey.nii", -1, Data(), Image()
@@ -105,12 +105,12 @@ def test_regional_volumes_are_in_ml_and_serve_as_prior_and_baseline(clean_root, 
 def test_the_built_in_atlas_places_a_headerless_map_as_its_nifti(tmp_path):
     affine = np.diag([-5.0, 5, 5, 1])
     affine[:3, 3] = [75, -108, -57]
-    voxels = sampled(template("gm", 4.0), ((31, 37, 31), affine))
+    voxels = resampled(template("gm", 4.0), ((31, 37, 31), affine))
     np.save(tmp_path / "a.npy", voxels)
     data, image, atlas = Data(orientation="LAS", voxel_mm=5), Image(centre=(0, -18, 18)), Atlas(None)
     expected = atlas.volumes(save(tmp_path / "a.nii", voxels, affine), -1, data, image)
     np.testing.assert_allclose(atlas.volumes(tmp_path / "a.npy", -1, data, image), expected)
-    assert in_one_unit(expected[None]).shape == (1, 300)
+    assert regional_features(expected[None]).shape == (1, 300)
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from support import TINY, command, editing, run_tiny, same_tensors, score, snaps
 import medkdu
 from medkdu.data.features import Features
 from medkdu.files import read_json
-from medkdu.images.mri.prepare import prepare
+from medkdu.images.mri.modality import MODALITY as MRI
 from medkdu.networks.encoders import build_encoder
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
@@ -58,7 +58,7 @@ def test_the_model_folder_alone_scores_a_scan(finished, clean_root):
     encoder.load_state_dict(load_file(finished / "model/encoder.safetensors"))
     image = Image(**{key: value for key, value in description["preprocessing"].items() if key != "version"})
     table = table_of(clean_root)
-    scans = np.stack([prepare(clean_root / path, -1, Data(), image).image for path in table["path"]])
+    scans = np.stack([MRI.prepare(clean_root / path, -1, Data(), image).image for path in table["path"]])
     features = encoder(torch.tensor(scans)).detach()
     stored = Features.load(finished / "fits/all-sites/embedding.safetensors").values
     np.testing.assert_allclose(features, stored, atol=1e-5)

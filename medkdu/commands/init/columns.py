@@ -10,8 +10,8 @@ from medkdu.data.listed_files import FileFinder
 from medkdu.data.people import NAMES_PEOPLE, looks_like_an_id
 from medkdu.data.spelling import as_number, header_key, is_missing, person_key
 from medkdu.data.tables import ROLES, find_column, unify
-from medkdu.images.mri.id_index import words_in
-from medkdu.images.mri.matching import scans_under
+from medkdu.images.mri.layouts import scans_under
+from medkdu.images.mri.matching import words_in
 
 _PLACE = r"(site|hospital|cent(re|er)|institution|clinic)"
 # Best first. A header counts if it matches, and its column could hold that role.

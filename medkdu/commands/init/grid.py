@@ -8,12 +8,12 @@ from nibabel.affines import voxel_sizes
 
 from medkdu.errors import InputError
 from medkdu.files import open_array
-from medkdu.images.mri.headers import Stated
+from medkdu.images.mri.volume_files import HeaderDefaults
 from medkdu.images.mri.volumes import read_volume
 
 _VOXELS_FOR_A_CPU = 80_000
 # What a first look at a file takes for granted where its header is silent. The recipe asks for the truth.
-STAND_IN = Stated("LAS", (1.5, 1.5, 1.5))
+STAND_IN = HeaderDefaults("LAS", (1.5, 1.5, 1.5))
 _SIDE_MULTIPLE = 4
 
 

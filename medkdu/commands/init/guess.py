@@ -20,11 +20,11 @@ from medkdu.data.listed_files import FileFinder, require_all_fetched
 from medkdu.errors import InputError, listing
 from medkdu.files import open_array
 from medkdu.images.modalities import modality_of_file
-from medkdu.images.mri.anatomy.steps import inspect
-from medkdu.images.mri.dicom_sites import sites_in_tags
-from medkdu.images.mri.headers import UndescribedError
-from medkdu.images.mri.matching import find_scans, scans_under
-from medkdu.images.mri.prepare import load
+from medkdu.images.mri.dicom_series import sites_in_tags
+from medkdu.images.mri.layouts import find_scans, scans_under
+from medkdu.images.mri.steps import inspect
+from medkdu.images.mri.volume_files import IncompleteHeaderError
+from medkdu.images.mri.volumes import load
 from medkdu.images.xray import chexpert
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
@@ -214,7 +214,7 @@ def _look_at_volumes(guess: Guess) -> None:
             item = 0 if is_array and open_array(path).ndim > 3 else -1
             try:
                 scan = load(path, item, Data(), Image())
-            except UndescribedError as error:
+            except IncompleteHeaderError as error:
                 if not guess.undescribed:
                     guess.doubts.append(str(error))
                 guess.undescribed |= {"orientation", "voxel_mm"} if is_array else {"orientation"}

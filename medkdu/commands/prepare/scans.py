@@ -15,10 +15,9 @@ from medkdu.data.facts import NO_FACTS, Facts
 from medkdu.data.modality import run_steps, through
 from medkdu.errors import InputError
 from medkdu.files import read_json, safe_name, write_bytes, write_json
-from medkdu.images.mri.anatomy.itk import sampled
-from medkdu.images.mri.prepare import load
-from medkdu.images.mri.steps import grid_steps, intensity_steps, own_space_steps
-from medkdu.images.mri.volumes import OUR_MAPS
+from medkdu.images.mri.resampling import resampled
+from medkdu.images.mri.steps import grid_steps, intensity_steps, native_space_steps
+from medkdu.images.mri.volumes import OUR_MAPS, load
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.image import Image
 from medkdu.reports.overlays import overlay
@@ -95,7 +94,7 @@ def _write(job: Job, config: Config, out: Path) -> Outcome:
     scan = replace(load(job.path, job.item, config.data, image), cache=cache_folder(config))
     head = scan.channels[0]
     try:
-        found = through(own_space_steps(image), scan, image)
+        found = through(native_space_steps(image), scan, image)
         placed = through(grid_steps(image), found, image)
         prepared = run_steps(intensity_steps(image), placed, image)
     except InputError:
@@ -110,7 +109,7 @@ def _write(job: Job, config: Config, out: Path) -> Outcome:
     if found.mask is None:
         write_bytes(out / job.picture, jpeg(prepared.image))
     else:
-        mask = sampled(found.mask, scan.own_grid) > 0.5
+        mask = resampled(found.mask, scan.own_grid) > 0.5
         _save(out / job.mask, mask.astype(np.uint8), scan.own_grid[1], "aligned", "medkdu brain mask")
         write_bytes(out / job.picture, overlay(head, found, placed, image.tissues))
     notes = [f"{note} ({detail})" if detail else note for note, detail in prepared.notes.items()]
