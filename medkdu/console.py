@@ -20,7 +20,7 @@ def say(message: str, style: str | None = None) -> None:
 
 @cache
 def warn_once(message: str) -> None:
-    """For what is wrong with the machine, which every stage would otherwise repeat."""
+    """Warn of something that is wrong with the machine, which every stage would otherwise repeat."""
     say(f"Warning: {message}", style="yellow")
 
 
@@ -36,7 +36,7 @@ def quiet(wanted: bool) -> Iterator[None]:
 
 @cache
 def _spare_stream() -> TextIO:
-    """It is never closed, since another thread may be writing to it."""
+    """Return the stream for a copy of stderr. It is never closed, since another thread may be writing to it."""
     return os.fdopen(os.dup(2), "w", encoding=getattr(sys.__stderr__, "encoding", None), errors="backslashreplace")
 
 

@@ -6,11 +6,25 @@ from typing import NamedTuple
 
 
 class InputError(ValueError):
-    """Bad input. The message names the file, the cause and the remedy."""
+    """The recipe, the data or a folder cannot be used. On the command line, it gives the exit status 2.
+
+    Args:
+        message: Names the file, the cause and the remedy.
+
+    Example:
+        >>> try:
+        ...     medkdu.read_table("absent.tsv")
+        ... except medkdu.InputError as error:
+        ...     print(error)
+        absent.tsv: cannot be read (No such file or directory). Check the path.
+    """
 
 
 class Problem(NamedTuple):
-    """`rows` are the table rows that it spoils, each as its `where`. With none, it stops the whole study."""
+    """One fault of the input.
+
+    `rows` are the table rows that it spoils, each as its `where`. With none, it stops the whole study.
+    """
 
     kind: str
     text: str
@@ -18,14 +32,17 @@ class Problem(NamedTuple):
 
 
 class ProblemsError(InputError):
-    """Several problems, grouped by kind."""
+    """Several problems of the input, which its message groups by kind."""
 
     def __init__(self, problems: Sequence[Problem], ending: str = "", most: int = 20) -> None:
-        self.problems, lines = list(problems), []
+        self.problems = list(problems)
+        lines = [f"{len(problems)} problem(s)."]
         for kind, texts in by_kind(problems).items():
-            rest = [f"  ... and {len(texts) - most} more."] * (len(texts) > most)
-            lines += [f"{kind} ({len(texts)}):", *(f"  {text}" for text in texts[:most]), *rest]
-        super().__init__("\n".join(filter(None, [f"{len(problems)} problem(s).", *lines, ending])))
+            lines.append(f"{kind} ({len(texts)}):")
+            lines += [f"  {text}" for text in _cut_short(texts, most)]
+        if ending:
+            lines.append(ending)
+        super().__init__("\n".join(lines))
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         """Between processes, as in scikit-learn's jobs, only the message travels."""
@@ -37,7 +54,17 @@ class DamagedFileError(InputError):
 
 
 class TrainingError(RuntimeError):
-    """Training could not go on. The last good checkpoint is kept."""
+    """Training could not go on, as when the loss is no longer finite. The last good checkpoint is kept.
+
+    Args:
+        message: Names the cause and what to change.
+
+    Example:
+        >>> try:
+        ...     medkdu.pretrain("recipe.yaml", "runs/usual", fold=0)
+        ... except medkdu.TrainingError:
+        ...     medkdu.pretrain("recipe.yaml", "runs/gentler", {"train.lr": 1e-5}, fold=0)
+    """
 
 
 def by_kind(problems: Iterable[Problem]) -> dict[str, list[str]]:
@@ -55,21 +82,25 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A suggestion with a leading space, or nothing when no choice is close."""
+    """Return a suggestion with a leading space, or nothing when no choice is close."""
     folded = {choice.casefold(): choice for choice in choices}
     close = get_close_matches(word.casefold(), folded, n=1, cutoff=0.7)
     return f' Did you mean "{folded[close[0]]}"?' if close else ""
 
 
+def _cut_short(lines: Sequence[str], most: int) -> list[str]:
+    rest = [f"... and {len(lines) - most} more."] if len(lines) > most else []
+    return [*lines[:most], *rest]
+
+
 def refuse(problems: Sequence[str], most: int = 20) -> None:
     """Raise one error for all the problems, if there are any."""
     if problems:
-        rest = [f"... and {len(problems) - most} more."] if len(problems) > most else []
-        raise InputError("\n".join([*problems[:most], *rest]))
+        raise InputError("\n".join(_cut_short(problems, most)))
 
 
 def refuse_rows(kind: str, found: Iterable[tuple[Iterable[str], str]]) -> None:
-    """As `refuse`, for faults that leaving some rows out would cure. Each is those rows, and a message."""
+    """Raise one error for faults that leaving some rows out would cure. Each is those rows, and a message."""
     if problems := [Problem(kind, text, tuple(rows)) for rows, text in found]:
         raise ProblemsError(problems)
 

@@ -70,7 +70,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def require_new(path: Path, folder: bool) -> None:
-    """For an --out, which is never written over. Where a `folder` is wanted, an empty one will do."""
+    """Refuse an --out that exists, since none is written over. Where a `folder` is wanted, an empty one will do."""
     may_be_filled = folder and path.is_dir() and not any(path.iterdir())
     if path.exists() and not may_be_filled:
         raise InputError(f"{path}: this already exists. Choose another --out.")
@@ -84,7 +84,7 @@ def require_writable(path: Path) -> None:
 
 
 def safe_name(text: str) -> str:
-    """Users' text as one part of a path. Texts that differ stay different."""
+    """Return a user's text as one part of a path. Texts that differ stay different."""
     safe = re.sub(r"[^A-Za-z0-9._+-]+|^[.-]+", "_", text)[-40:]
     if safe == text:
         return text
@@ -178,7 +178,10 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], header: Mapping
 
 
 def read_tensors(path: Path, mapped: bool = False) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """With `mapped`, the arrays stay in the file, and take memory only while the system has some to spare."""
+    """Return the arrays and the header of a file that `write_tensors` wrote.
+
+    With `mapped`, the arrays stay in the file, and take memory only while the system has some to spare.
+    """
     try:
         with safe_open(path, framework="pt" if mapped else "numpy") as file:
             metadata = file.metadata() or {}
@@ -218,12 +221,12 @@ def _checksum(header: str, tensors: Mapping[str, np.ndarray]) -> str:
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], delimiter: str = ",") -> None:
     with atomic(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
-        writer.writerow(map(inert, header))
-        writer.writerows(map(inert, row) for row in rows)
+        writer.writerow(map(escape_formula, header))
+        writer.writerows(map(escape_formula, row) for row in rows)
 
 
-def inert(cell: object) -> object:
-    """Keep a spreadsheet from running text as a formula."""
+def escape_formula(cell: object) -> object:
+    """Put an apostrophe before a CSV cell that a spreadsheet would run as a formula."""
     if not isinstance(cell, str) or not cell.startswith(("=", "+", "-", "@", "\t", "\r")):
         return cell
     is_signed_number = re.fullmatch(r"[+-][\d.]+", cell)

@@ -23,6 +23,7 @@ INFLATION = 100
 
 
 def check_image(name: object, shape: Sequence[int], most: int) -> None:
+    """Refuse an image whose header claims more than `most` values."""
     if math.prod(abs(int(side)) for side in shape) > most:
         raise InputError(
             f"{name}: its header claims {'×'.join(map(str, shape))} values, past the limit of {most:,}. "
@@ -31,6 +32,7 @@ def check_image(name: object, shape: Sequence[int], most: int) -> None:
 
 
 def most_inflated(path: Path) -> int:
+    """Return how many bytes a compressed file may hold."""
     return max(INFLATED_BYTES, INFLATION * path.stat().st_size)
 
 
@@ -40,7 +42,7 @@ def check_inflated(path: Path, size: int, most: float = math.inf) -> None:
 
 
 def check_archive(path: Path, most: float = math.inf) -> None:
-    """zipfile reads no more than a member's stated size, so the stated sizes can be trusted."""
+    """Refuse a zip file that inflates too far. Its stated sizes are safe to trust, since zipfile reads no more."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             check_inflated(path, sum(member.file_size for member in archive.infolist()), most)

@@ -1,9 +1,16 @@
-"""Users' own parts: named in a recipe as `package.module:name`, or given in Python as objects."""
+"""Users' own parts: named in a recipe as `package.module:name`, or given in Python as objects.
+
+Each part has a digest of the user's code that it runs, so that an edited part never passes for the old one. That is
+taken from source files for a named part, and from the code in memory for an object.
+"""
 
 import ast
 import hashlib
 import inspect
+import io
+import pickle
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
@@ -11,14 +18,19 @@ from importlib.util import find_spec
 from importlib.util import resolve_name as absolute_name
 from pathlib import Path
 from pkgutil import resolve_name
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from medkdu.errors import InputError
-from medkdu.object_digests import is_a_librarys, object_digest
 
 # The start of the name of an object that exists only in the process that gave it.
 _IN_MEMORY = "<object>:"
 _OBJECTS: dict[str, Any] = {}
+
+
+_LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(__file__).parent)
 
 
 class _Source(NamedTuple):
@@ -33,12 +45,12 @@ _SOURCES: dict[str, _Source] = {}
 
 
 def is_own(name: str) -> bool:
-    """Whether `name` stands for a user's own part, and not for one of medkdu's."""
+    """Return whether `name` stands for a user's own part, and not for one of medkdu's."""
     return ":" in name
 
 
 def needs_import(name: str) -> bool:
-    """Whether `resolve` would run code that the user has not handed to this process."""
+    """Return whether `resolve` would run code that the user has not handed to this process."""
     return is_own(name) and name not in _OBJECTS
 
 
@@ -79,7 +91,7 @@ def resolve(name: str, key: str) -> Any:
 
 
 def is_built_network(name: str) -> bool:
-    """Whether `model.encoder` names a network with its weights, and not something that builds one."""
+    """Return whether `model.encoder` names a network with its weights, and not something that builds one."""
     if not is_own(name):
         return False
     part = resolve(name, "model.encoder")
@@ -152,7 +164,7 @@ def _spec(module: str) -> ModuleSpec | None:
 
 
 def _is_the_users(spec: ModuleSpec | None) -> bool:
-    return bool(spec and spec.origin and spec.origin.endswith(".py") and not is_a_librarys(spec.origin))
+    return bool(spec and spec.origin and spec.origin.endswith(".py") and not _is_library_file(spec.origin))
 
 
 def _imports(text: bytes, package: str) -> Iterator[str]:
@@ -168,3 +180,86 @@ def _imports(text: bytes, package: str) -> Iterator[str]:
 
 def _short_digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
+
+
+def object_digest(part: Any) -> str:
+    """Return a hash of an object and of the user's code that it runs.
+
+    The code is that in memory, which a file may no longer hold. A library's code counts by its name alone.
+    """
+    stream = io.BytesIO()
+    _Describer(stream).dump(part)
+    return hashlib.sha256(stream.getvalue()).hexdigest()[:12]
+
+
+class _Describer(pickle.Pickler):
+    """Pickles an object with its code. What it writes is only hashed, and could not be loaded."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream, protocol=5)
+        self._described: dict[int, Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is tuple:
+            return NotImplemented
+        description = self._describe(value)
+        return NotImplemented if description is None else (tuple, (description,))
+
+    def _describe(self, value: Any) -> list[Any] | None:
+        """Return what stands for `value`, or None where its ordinary pickle will do."""
+        if isinstance(value, FunctionType | type):
+            if id(value) in self._described:  # code may refer to itself
+                return [value.__name__]
+            self._described[id(value)] = value
+            return _describe_function(value) if isinstance(value, FunctionType) else _describe_class(value)
+        if isinstance(value, CodeType):
+            return [value.co_code, value.co_consts, value.co_names]
+        if isinstance(value, ModuleType):
+            return [value.__name__]
+        if isinstance(value, staticmethod | classmethod):
+            return [value.__func__]
+        if isinstance(value, property):
+            return [value.fget]
+        # A transform's generator is seeded anew at each use, so its state is no part of what it is.
+        if isinstance(value, np.random.RandomState | np.random.Generator):
+            return ["generator"]
+        if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):  # its pickle holds an address
+            return [tuple(value.shape), value.detach().cpu().double().numpy().tobytes()]
+        try:
+            value.__reduce_ex__(5)
+        except Exception:  # such as a lock or an open file
+            return [type(value).__name__]
+        return None
+
+
+def _describe_function(function: FunctionType) -> list[Any]:
+    description = [function.__name__, [cell.cell_contents for cell in function.__closure__ or ()]]
+    if _is_library_file(function.__globals__.get("__file__")):
+        return [function.__module__, *description]
+    names = sorted(set(_names_in(function.__code__)) & function.__globals__.keys())
+    used_globals = {name: function.__globals__[name] for name in names}
+    return [*description, function.__code__, function.__defaults__, function.__kwdefaults__, used_globals]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _describe_class(kind: type) -> list[Any]:
+    module = sys.modules.get(kind.__module__)
+    is_compiled = kind.__module__ != "__main__" and module is not None and not hasattr(module, "__file__")
+    # A notebook or a debugger may run the user's code as __main__, from a library's file.
+    if is_compiled or (kind.__module__ != "__main__" and _is_library_file(getattr(module, "__file__", None))):
+        return [kind.__module__, kind.__qualname__]
+    members = {name: value for name, value in vars(kind).items() if inspect.isfunction(value) or name[:2] != "__"}
+    return [kind.__name__, kind.__bases__, members]
+
+
+def _is_library_file(file: str | None) -> bool:
+    if file is None:
+        return False
+    path = Path(file)
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, _LIBRARY_FOLDERS))

@@ -1,13 +1,15 @@
-"""Randomness that follows from what is being drawn, not from what was drawn before."""
+"""Random numbers that follow from what is being drawn, and not from what was drawn before."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 
 def generator(*parts: object) -> torch.Generator:
+    """Return a generator whose seed is a hash of `parts`."""
     digest = hashlib.sha256("\0".join(map(str, parts)).encode()).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest[:8]))
 
@@ -22,7 +24,7 @@ def seeded(*parts: object) -> Iterator[None]:
 
 @contextmanager
 def seeded_on(device: torch.device, *parts: object) -> Iterator[None]:
-    """As `seeded`, and also for the generator of `device`, from which dropout draws there."""
+    """Do as `seeded`, and also seed the generator of `device`, from which dropout draws there."""
     with seeded(*parts):
         if device.type == "cpu":
             yield
@@ -34,3 +36,18 @@ def seeded_on(device: torch.device, *parts: object) -> Iterator[None]:
             yield
         finally:
             module.set_rng_state(before, device)
+
+
+def id_keys(ids: Iterable[object]) -> np.ndarray:
+    """Return a 64-bit hash of each sample's id, for `uniforms`."""
+    digests = b"".join(hashlib.sha256(str(name).encode()).digest()[:8] for name in ids)
+    return np.frombuffer(digests, "<u8")
+
+
+def uniforms(keys: np.ndarray, count: int, *purpose: object) -> np.ndarray:
+    """Return (len(keys), count) numbers in [0, 1): a SplitMix64 stream for each key and purpose."""
+    steps = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    state = (keys ^ id_keys(["\0".join(map(str, purpose))]))[:, None] + steps
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    return ((state ^ (state >> np.uint64(31))) >> np.uint64(11)) / 2.0**53

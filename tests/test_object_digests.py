@@ -5,7 +5,7 @@ import torch
 from monai.transforms import Compose, RandFlip
 
 import medkdu
-from medkdu.object_digests import object_digest
+from medkdu.plugins import object_digest
 
 NOTEBOOK = """
 import torch

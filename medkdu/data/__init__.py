@@ -1,1 +1,1 @@
-"""Tables, cohorts, features and the cache of prepared images."""
+"""From a table and its files to a `Cohort`, and on to its prepared `Scans` in the cache."""

@@ -18,7 +18,9 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class Transform(Section):
-    """Its fields are a recipe's arguments. It is given its random numbers, so it holds no state.
+    """An augmentation of whole batches.
+
+    Its fields are a recipe's arguments. It is given its random numbers, so it holds no state.
 
     They stay on the host, so choosing which images to change never waits for the device.
     """
@@ -54,7 +56,7 @@ def on_rows(images: Tensor, chosen: np.ndarray, change: Callable[[Tensor], Tenso
 
 
 def per_image(values: np.ndarray, like: Tensor) -> Tensor:
-    """One number for each image, shaped to broadcast over it."""
+    """Return one number for each image, shaped to broadcast over it."""
     return on_device_of(values, like).view(-1, *[1] * (like.ndim - 1))
 
 
@@ -89,21 +91,21 @@ LoaderTransform = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class _InOrder:
+    """Turns one stored image into a view, in the loader."""
+
     transforms: tuple[Transform | LoaderTransform, ...]
 
     def __call__(self, stored: Tensor) -> Tensor:
         view = as_float(stored.clone())
         for transform in self.transforms:
-            if isinstance(transform, Transform):
-                view = transform.on_one_image(view.contiguous())
-            else:
-                view = transform(view)
+            view = transform.on_one_image(view.contiguous()) if isinstance(transform, Transform) else transform(view)
         return view
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """
+    """A recipe's transforms, divided between the loader and the training device.
+
     Attributes:
         first: Runs on one stored image at a time in the loader, with torch's global generator.
         batched: These follow, on the training device.
@@ -114,7 +116,7 @@ class Augmentation:
 
     @classmethod
     def in_order(cls, transforms: Sequence[Transform | LoaderTransform]) -> Self:
-        """Everything up to the last of the loader's transforms runs in the loader, which keeps the recipe's order."""
+        """Divide transforms in the recipe's order: all up to the last of the loader's own run in the loader."""
         in_loader: list[Transform | LoaderTransform] = []
         batched: list[Transform] = []
         for transform in transforms:

@@ -28,10 +28,7 @@ from platformdirs import user_cache_path
 from medkdu.console import progress, say, warn_once
 from medkdu.data.channels import each_file
 from medkdu.data.cohort import Cohort
-from medkdu.data.facts import NO_FACTS, Facts
-from medkdu.data.modality import Modality, Prepared
-from medkdu.data.preprocessing import ANATOMY_VERSION
-from medkdu.data.reading import read_each
+from medkdu.data.preprocessing import ANATOMY_VERSION, NO_FACTS, Facts, Modality, Prepared, read_each
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError, listing, refuse_rows, with_private
 from medkdu.files import PARTIAL, open_array, read_json, read_tensors, write_bytes, write_json, write_tensors
@@ -74,14 +71,14 @@ def cache_folder(config: Config) -> Path:
 
 @contextmanager
 def if_writable(cache: Path) -> Iterator[None]:
-    """For storing what can be computed again. A full or read-only cache then only costs time."""
+    """Guard the storing of what can be computed again, so that a full or read-only cache only costs time."""
     try:
         yield
     except OSError as error:
         warn_once(f"{cache}: the cache cannot be written ({error.strerror}), so some work will be repeated. {_REMEDY}")
 
 
-def remembered(cache: Path, name: str, compute: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+def cached_arrays(cache: Path, name: str, compute: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """Return the arrays that the cache holds under `name`. Those that are absent or damaged are computed, and kept."""
     file = cache / f"{name}.safetensors"
     with suppress(OSError, InputError):
@@ -118,7 +115,7 @@ def _as_bytes(piece: object) -> bytes:
     return piece.tobytes()
 
 
-def stamp(path: Path) -> str:
+def file_stamp(path: Path) -> str:
     """Return text that changes whenever the file does."""
     words = [str(path)]
     for part in _files_of_one_image(path):
@@ -142,13 +139,21 @@ def _files_of_one_image(path: Path) -> list[Path]:
 
 def source_keys(cohort: Cohort) -> list[str]:
     """Return a key for each sample, which changes with its files and with the channels that are taken from them."""
-    stamped = lru_cache(256)(stamp)
+    stamped = lru_cache(256)(file_stamp)
     channels = [cohort.channels, cohort.data.volumes] if cohort.channels else []
     return [cache_key(*map(stamped, each_file(path)), item, *channels) for path, item in cohort.sources()]
 
 
+def settings_key(config: Config, cohort: Cohort) -> str:
+    """Return a key for all that decides how a file becomes a cached image."""
+    image = config.image.model_dump(exclude={"shape", "resize", "mean", "std", "bits"}, exclude_defaults=True)
+    if config.image.finds_brain:
+        image["anatomy"] = ANATOMY_VERSION
+    return cache_key(config.image.stored, image, cohort.data.orientation, cohort.data.voxel_mm, cohort.data.volumes)
+
+
 def prepare(cohort: Cohort, modality: Modality, config: Config) -> Scans:
-    """Fill the cache, and refuse all unreadable images together."""
+    """Fill the cache with a cohort's images and return them. All unreadable images are refused together."""
     folder = _image_folder(cohort, modality, config)
     shape = (config.colours, *config.image.stored)
     dtype = config.traits.cached_dtype
@@ -201,12 +206,39 @@ def _image_folder(cohort: Cohort, modality: Modality, config: Config) -> Path:
     return cache_folder(config) / "images" / key
 
 
-def settings_key(config: Config, cohort: Cohort) -> str:
-    """Return a key for all that decides how a file becomes a cached image."""
-    image = config.image.model_dump(exclude={"shape", "resize", "mean", "std", "bits"}, exclude_defaults=True)
-    if config.image.finds_brain:
-        image["anatomy"] = ANATOMY_VERSION
-    return cache_key(config.image.stored, image, cohort.data.orientation, cohort.data.voxel_mm, cohort.data.volumes)
+def _check_room(folder: Path, needed: int) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"{folder}: the cache cannot be written ({error.strerror}). {_REMEDY}") from error
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise InputError(f"{folder}: the cache needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} are free. {_REMEDY}")
+
+
+def _read_index(folder: Path, image_bytes: int) -> dict[str, _Entry]:
+    index: dict[str, _Entry] = {}
+    for file in sorted(folder.glob("*.npy")):
+        index |= _read_shard(file, image_bytes)
+    return index
+
+
+def _read_shard(file: Path, image_bytes: int) -> dict[str, _Entry]:
+    """Return a shard's entries by their keys, or nothing if it is damaged."""
+    try:
+        contents = read_json(file.with_suffix(".json"))
+        if file.stat().st_size != contents["bytes"]:
+            return {}
+    except (OSError, InputError):
+        return {}
+    header_bytes = contents["bytes"] - image_bytes * len(contents["images"])
+    entries = {}
+    for position, (key, image, notes, measured) in enumerate(contents["images"]):
+        # A cohort of pictures shares one empty record.
+        facts = NO_FACTS if tuple(measured) == NO_FACTS else Facts(*measured)
+        entries[key] = _Entry(file, header_bytes + position * image_bytes, image, notes, facts)
+    return entries
 
 
 def _write_shard(folder: Path, shard: dict[str, Prepared], dtype: str) -> Path:
@@ -289,41 +321,6 @@ def _remove_leftovers(folder: Path, cache: Path) -> None:
 def _unfinished_shards(folder: Path) -> list[Path]:
     without_index = [file for file in folder.glob("*.npy") if not file.with_suffix(".json").exists()]
     return [*without_index, *folder.glob(f".*.npy.*{PARTIAL}"), *folder.glob(f".*.json.*{PARTIAL}")]
-
-
-def _read_shard(file: Path, image_bytes: int) -> dict[str, _Entry]:
-    """Return a shard's entries by their keys, or nothing if it is damaged."""
-    try:
-        contents = read_json(file.with_suffix(".json"))
-        if file.stat().st_size != contents["bytes"]:
-            return {}
-    except (OSError, InputError):
-        return {}
-    header_bytes = contents["bytes"] - image_bytes * len(contents["images"])
-    entries = {}
-    for position, (key, image, notes, measured) in enumerate(contents["images"]):
-        # A cohort of pictures shares one empty record.
-        facts = NO_FACTS if tuple(measured) == NO_FACTS else Facts(*measured)
-        entries[key] = _Entry(file, header_bytes + position * image_bytes, image, notes, facts)
-    return entries
-
-
-def _read_index(folder: Path, image_bytes: int) -> dict[str, _Entry]:
-    index: dict[str, _Entry] = {}
-    for file in sorted(folder.glob("*.npy")):
-        index |= _read_shard(file, image_bytes)
-    return index
-
-
-def _check_room(folder: Path, needed: int) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"{folder}: the cache cannot be written ({error.strerror}). {_REMEDY}") from error
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise InputError(f"{folder}: the cache needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} are free. {_REMEDY}")
 
 
 def _warnings(cohort: Cohort, entries: Sequence[_Entry]) -> list[str]:

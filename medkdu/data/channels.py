@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from medkdu.data.spelling import is_missing
-from medkdu.data.tables import find_column
+from medkdu.data.tables.headers import find_column
+from medkdu.data.tables.spelling import is_missing
 from medkdu.errors import InputError, listing
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
@@ -38,7 +38,7 @@ def as_files(paths: Sequence[Path]) -> Files:
     return paths[0] if len(paths) == 1 else tuple(paths)
 
 
-def shown(path: Files) -> str:
+def files_as_text(path: Files) -> str:
     """Return a sample's files as text, for a message or a table's cell."""
     return " + ".join(map(str, each_file(path)))
 

@@ -9,11 +9,11 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from medkdu.data.alike_sites import hospitals_of
 from medkdu.data.channels import Files
 from medkdu.data.sites import SiteFile
-from medkdu.data.tables import find_column, need_column, unify
-from medkdu.data.values import typed_columns
+from medkdu.data.tables.headers import find_column, need_column
+from medkdu.data.tables.spelling import unify_case
+from medkdu.data.tables.values import parse_columns
 from medkdu.errors import Problem, ProblemsError
 from medkdu.recipe.sections.data import Data
 
@@ -78,7 +78,7 @@ class Cohort:
 
     @cached_property
     def people(self) -> np.ndarray:
-        """As `subjects`, with a name for each member of a family. People are counted by these."""
+        """Each scan's person, which tells a family's members apart, as `subjects` does not. People are counted so."""
         return self.samples.get("person", self.samples["subject"]).to_numpy(str)
 
     @property
@@ -93,11 +93,6 @@ class Cohort:
     @cached_property
     def sites(self) -> np.ndarray:
         return self.samples["site"].to_numpy(str)
-
-    @cached_property
-    def hospitals(self) -> np.ndarray:
-        """Each scan's site, with one name for the sites that may be one hospital."""
-        return self.samples["site"].map(hospitals_of(self.samples["site"].unique(), self.site_file)).to_numpy(str)
 
     @property
     def unlabelled(self) -> np.ndarray:
@@ -144,7 +139,10 @@ class Cohort:
         return cohort
 
     def sifted(self, step: Callable[[Self], Self]) -> Self:
-        """Return `step` of the rows that it accepts, so that later checks can still find what else is wrong."""
+        """Return `step(self)`. Rows that the step refuses are taken out as faults, and it runs again on the rest.
+
+        Return `step` of the rows that it accepts, so that later checks can still find what else is wrong.
+        """
         try:
             return step(self)
         except ProblemsError as error:
@@ -168,18 +166,18 @@ class Cohort:
         return find_column(self.cells, name) is not None
 
     def text(self, name: str, key: str) -> pd.Series:
-        """A column in one spelling a value. `key` is the recipe key that asked for it."""
-        return unify(self.cells[need_column(self.cells, name, self.source, key)])
+        """Return a column with one spelling for each value. `key` is the recipe key that asked for it."""
+        return unify_case(self.cells[need_column(self.cells, name, self.source, key)])
 
     def values(self, name: str, key: str) -> pd.Series:
-        """A column as floats if it holds numbers, and otherwise as text."""
+        """Return a column as floats if it holds numbers, and otherwise as text."""
         column = need_column(self.cells, name, self.source, key)
         return self.attributes([column], key)[column].set_axis(self.samples.index)
 
     def attributes(self, names: Sequence[str], key: str) -> pd.DataFrame:
-        """Several such columns, indexed by id."""
+        """Return several columns as `values` gives them, indexed by id."""
         columns = {name: need_column(self.cells, name, self.source, key) for name in names}
         cells = self.cells[list(columns.values())].set_axis(list(columns), axis=1)
         others = dict.fromkeys(self.joined_columns, self.joined_source)
-        table = typed_columns(cells, self.samples["where"], self.missing_remedy, others, self.data.unchecked)
+        table = parse_columns(cells, self.samples["where"], self.missing_remedy, others, self.data.unchecked)
         return table.set_axis(self.samples["id"].tolist())  # an index of numpy's strings would be five times as large

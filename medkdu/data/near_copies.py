@@ -7,19 +7,19 @@ A few alike brains among unlike ones have no such neighbours, so a pair of volum
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 
-from medkdu.console import progress
 from medkdu.data import sketches
-from medkdu.data.cache import digest, remembered
-from medkdu.data.neighbours import nearest_neighbours
+from medkdu.data.cache import cached_arrays, digest
 from medkdu.data.scans import Scans
 
 # Part of the names of cached results. Raise it whenever `search` changes its output.
@@ -48,8 +48,16 @@ _MOST_ROUNDS = 3
 _NO_NUISANCE = np.empty((0, sketches.LENGTH))
 
 
+# The forest of random k-d trees in which neighbours are searched.
+_TREES = 16
+_LEAF = 256
+_TREE_AXES = 16
+_CHUNK = 8192
+
+
 class Search(NamedTuple):
-    """
+    """The near-copies that a search found.
+
     Attributes:
         pairs: (m, 2), the rows of images that are near-copies. They link each group, and may not be all its pairs.
         likeness: (m,), each pair's correlation, without what it shares with similar images.
@@ -61,7 +69,7 @@ class Search(NamedTuple):
     compared: int
 
 
-def near_copies(cohorts: Sequence[Scans], cache: Path) -> pd.DataFrame:
+def find_near_copies(cohorts: Sequence[Scans], cache: Path) -> pd.DataFrame:
     """Return the images that have a near-copy in any of the cohorts, indexed by digest.
 
     The columns are `group`, which an image shares with its copies, and `likeness`, to the closest of them.
@@ -72,10 +80,9 @@ def near_copies(cohorts: Sequence[Scans], cache: Path) -> pd.DataFrame:
     key = digest(_VERSION, sketches.VERSION, shape, cohorts[0].image.spacing, digests, _examples(cohorts[0]).digests)
 
     def search_each_channel() -> dict[str, np.ndarray]:
-        # The channels of a volume are scans of their own, and a copy of any one of them is a leak.
-        channels = range(shape[0] if len(shape) == 4 else 1)
+        channels = sketches.sketched_channels(shape)
         results = [
-            search(read_sketches(cohorts, first_rows, channel), shape, read_nuisance(cohorts[0], channel))
+            search(sketches.read_sketches(cohorts, first_rows, channel), shape, read_nuisance(cohorts[0], channel))
             for channel in channels
         ]
         if len(shape) == 4:
@@ -85,10 +92,10 @@ def near_copies(cohorts: Sequence[Scans], cache: Path) -> pd.DataFrame:
             "likeness": np.concatenate([result.likeness for result in results]),
         }
 
-    found = remembered(cache, f"copies/{key[:32]}", search_each_channel)
+    found = cached_arrays(cache, f"copies/{key[:32]}", search_each_channel)
     likeness = np.zeros(len(digests))
     np.maximum.at(likeness, found["pairs"], found["likeness"][:, None])
-    table = pd.DataFrame({"group": groups_of(found["pairs"], len(digests)), "likeness": likeness})
+    table = pd.DataFrame({"group": linked_groups(found["pairs"], len(digests)), "likeness": likeness})
     rows = np.unique(found["pairs"])
     return table.iloc[rows].set_axis(digests[rows].tolist())
 
@@ -108,22 +115,6 @@ def _alike_inside(found: Search, cohorts: Sequence[Scans], rows: np.ndarray, cha
     return Search(pairs[is_copy], found.likeness[first_places][is_copy], found.compared)
 
 
-def read_sketches(cohorts: Sequence[Scans], rows: np.ndarray, channel: int = 0, title: str = "") -> np.ndarray:
-    """Return the sketches of some rows, which count through one cohort after another."""
-    places = pd.concat([pd.DataFrame({"file": scans.files, "offset": scans.offsets}) for scans in cohorts])
-    places = places.iloc[rows].reset_index(drop=True)
-    image_bytes = math.prod(cohorts[0].shape) * np.dtype(cohorts[0].dtype).itemsize
-    found = np.empty((len(rows), sketches.LENGTH), np.float16)
-    shards = places.groupby("file", sort=False)["offset"]
-    with progress(title or f"Looking for copies among {len(rows)} scans", shards.ngroups) as advance:
-        for shard, offsets in shards:
-            stored = sketches.shard_sketches(shard, channel)
-            header_bytes = shard.stat().st_size - len(stored) * image_bytes
-            found[offsets.index] = stored[(offsets.to_numpy() - header_bytes) // image_bytes]
-            advance("")
-    return found
-
-
 def read_nuisance(scans: Scans, channel: int = 0) -> np.ndarray:
     """Return the directions in which copying moves the sketches of a cohort. Pictures need none."""
     if len(scans.shape) < 4:
@@ -138,7 +129,7 @@ def _examples(scans: Scans) -> Scans:
     return scans.take(np.argsort(scans.digests)[:6])
 
 
-def groups_of(pairs: np.ndarray, count: int) -> np.ndarray:
+def linked_groups(pairs: np.ndarray, count: int) -> np.ndarray:
     """Return a number for each of `count` images, the same for those that a chain of pairs links."""
     links = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(count, count))
     return connected_components(links, directed=False)[1]
@@ -169,7 +160,7 @@ def search(vectors: np.ndarray, shape: tuple[int, ...], nuisance: np.ndarray = _
 
         # A crowd of copies fills its members' lists of neighbours, and so hides a rougher copy.
         # The next round has one image of each group.
-        groups = groups_of(pairs, len(vectors))[rows]
+        groups = linked_groups(pairs, len(vectors))[rows]
         _, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
         if sizes.max() <= neighbours // 2:
             break
@@ -234,3 +225,68 @@ def _partial_correlations(image: np.ndarray, suspects: np.ndarray, regressors: n
     residuals = compared - np.linalg.solve(gram, regressors @ compared.T).T @ regressors
     norms = np.sqrt(np.square(residuals).sum(axis=1) + _RIDGE)
     return residuals[1:] @ residuals[0] / (norms[1:] * norms[0])
+
+
+class Neighbours(NamedTuple):
+    """The approximate nearest neighbours of some vectors.
+
+    Attributes:
+        rows: (n, count), each vector's neighbours.
+        cosines: (n, count), their cosine similarities around the centre.
+        compared: How many pairs were compared to find them.
+    """
+
+    rows: np.ndarray
+    cosines: np.ndarray
+    compared: int
+
+
+def nearest_neighbours(vectors: np.ndarray, centre: np.ndarray, count: int) -> Neighbours:
+    """Find `count` neighbours of each vector, by the cosine of its direction from `centre`.
+
+    Up to 4,096 vectors, all pairs are compared. Past that, a vector meets at most 4,096 others,
+    whatever the data: a leaf is a fixed share of a tree's order, so no crowd of equal vectors can swell it.
+    """
+    rows = np.full((len(vectors), count), -1, np.int32)
+    cosines = np.full((len(vectors), count), -np.inf, np.float32)
+    place_in_leaf = np.full(len(vectors) + 1, -1)  # the last entry answers for row -1, "none yet"
+    compared = 0
+    for leaf in _leaves(vectors, centre):
+        directions = _directions(vectors[leaf], centre)
+        among_leaf = directions @ directions.T
+        np.fill_diagonal(among_leaf, -np.inf)
+        compared += len(leaf) * (len(leaf) - 1) // 2
+
+        # A neighbour from an earlier tree must not be listed twice.
+        place_in_leaf[leaf] = np.arange(len(leaf))
+        known = place_in_leaf[rows[leaf]]
+        place_in_leaf[leaf] = -1
+        among_leaf[np.nonzero(known >= 0)[0], known[known >= 0]] = -np.inf
+
+        candidates = np.hstack([rows[leaf], np.broadcast_to(leaf, among_leaf.shape)], dtype=np.int32)
+        best = torch.from_numpy(np.hstack([cosines[leaf], among_leaf])).topk(count)
+        rows[leaf] = np.take_along_axis(candidates, best.indices.numpy(), 1)
+        cosines[leaf] = best.values.numpy()
+    return Neighbours(rows, cosines, compared)
+
+
+def _leaves(vectors: np.ndarray, centre: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield groups of rows that lie close together. Each row is in one group of each tree."""
+    if len(vectors) <= _TREES * _LEAF:
+        yield np.arange(len(vectors))
+        return
+    random = np.random.RandomState(0)
+    # A power of two, so that the groups end where the tree splits at a median.
+    leaves = 2 ** math.ceil(math.log2(len(vectors) / _LEAF))
+    points = np.empty((len(vectors), _TREE_AXES))
+    for _ in range(_TREES):
+        axes = random.standard_normal((vectors.shape[1], _TREE_AXES)).astype(np.float32)
+        for start in range(0, len(vectors), _CHUNK):
+            points[start : start + _CHUNK] = _directions(vectors[start : start + _CHUNK], centre) @ axes
+        tree = KDTree(points, leafsize=_LEAF // 2, balanced_tree=True)
+        yield from np.array_split(tree.indices, leaves)
+
+
+def _directions(vectors: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    offsets = torch.from_numpy(vectors).float() - torch.from_numpy(centre)
+    return torch.nn.functional.normalize(offsets).numpy()

@@ -1,4 +1,4 @@
-"""Tells from a header, an id or a path alone that it names a person or a family."""
+"""Tells from a column, an id or a path which person a scan is of."""
 
 import re
 from dataclasses import replace
@@ -7,21 +7,10 @@ from os.path import commonprefix
 import pandas as pd
 
 from medkdu.data.cohort import Cohort
-from medkdu.data.spelling import header_key, is_missing, is_sex, meaning_key, words_of
-from medkdu.data.tables import each
+from medkdu.data.tables.headers import NAMES_PEOPLE, header_key, is_sex
+from medkdu.data.tables.spelling import is_missing, map_cells, meaning_key
 from medkdu.errors import listing, with_private
 
-_ID = r"_?(id|no|nr|num|number|code|key)"
-NAMES_PEOPLE = re.compile(
-    rf"(sub(j|ject)?|pat(ient)?|pt|participant|person)({_ID}|_?name)?|(.*_)?mrn|(medical_record|nhs){_ID}"
-)
-NAMES_FAMILIES = re.compile(
-    rf"(.*_)?(fam(ily)?|household|pedigree|kindred|sibship|(co_?)?twin(_?pair)?|sibling|mother|father|parent){_ID}"
-    r"|fid|family|household|pedigree|twin_?pair"
-)
-_ID_WORD = re.compile(r".*id|no|nr|num|number|code|name|key|mrn|pseudonym|identifier|individual|proband")
-# MRID and PTID end as these do.
-_PLAIN_WORD = re.compile(r".*(oid|lipid|fluid|acid|covid|valid|otid|rapid|morbid)")
 # These may as well head a clotting time, a household's size or a plant's family.
 _ALSO_MEASUREMENTS = {"pt", "pat", "sub", "family", "household"}
 
@@ -31,19 +20,18 @@ VISIT = re.compile(
     r"|rescan|retest|repeat|baseline|bl|fu|follow[_-]?up|pre|post)",
     re.IGNORECASE,
 )
+
+
+# P12a, and a second copy of a file.
+LETTER = r"[_. -]?[a-z]| ?\(\d\)"
+LETTERED = re.compile(rf"(.*?\d)(?:{LETTER})", re.IGNORECASE)
+
 # BIDS's label, patient007 unless that is a file's whole name, and the start of NIH's 00000013_005.png.
 _PERSON_IN_PATH = re.compile(
     r"(?<![A-Za-z0-9])(sub-[A-Za-z0-9]+|(?i:subj(?:ect)?|pat(?:ient)?|participant|person|mrn)[-_ ]?\d+(?=[-_ /])"
     r"|\d{8}(?<!19\d{6})(?<!20\d{6})(?=_\d{3}\.\w+$))"
 )
 MOST_IN_A_SMALL_SET = 6
-
-
-def looks_like_an_id(header: str) -> bool:
-    words = words_of(header)
-    if not words or _PLAIN_WORD.fullmatch(words[-1]):
-        return False
-    return bool(_ID_WORD.fullmatch(words[-1]) or NAMES_PEOPLE.fullmatch(header_key(header)))
 
 
 def could_be_ids(header: str, column: pd.Series) -> bool:
@@ -60,7 +48,7 @@ def column_of_people(cells: pd.DataFrame) -> str | None:
     """Return a column such as `mrn` or `sub_id`, which names every row's person under a header that is not usual."""
     for name in cells:
         if NAMES_PEOPLE.fullmatch(header_key(name)) and could_be_ids(name, cells[name]):
-            is_complete = not each(cells[name], is_missing).any()
+            is_complete = not map_cells(cells[name], is_missing).any()
             if is_complete and (ids_in(cells[name]) == cells[name]).all():
                 return name
     return None
@@ -107,12 +95,13 @@ def with_participants_from_paths(cohort: Cohort) -> Cohort:
 
 def stems(ids: pd.Series, pattern: re.Pattern[str]) -> pd.Series:
     """Return the pattern's group for each id that fits it, and any other id whole."""
-    return each(ids, lambda name: match[1] if (match := pattern.fullmatch(name)) else name)
+    return map_cells(ids, lambda name: match[1] if (match := pattern.fullmatch(name)) else name)
 
 
 def sexes_of(cohort: Cohort) -> pd.Series | None:
+    """Return each row's sex in one spelling, or None if no column gives it."""
     name = next(filter(is_sex, cohort.cells), None)
-    return None if name is None else each(cohort.cells[name], meaning_key)
+    return None if name is None else map_cells(cohort.cells[name], meaning_key)
 
 
 def with_rescans_as_one(cohort: Cohort) -> Cohort:

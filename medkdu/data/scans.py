@@ -12,16 +12,17 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, avg_pool3d
 
 from medkdu.data.cohort import Cohort
-from medkdu.data.draws import id_keys, uniforms
 from medkdu.devices import to_device
 from medkdu.recipe.sections.image import Image
+from medkdu.seeds import id_keys, uniforms
 
-Rows = Sequence[int] | np.ndarray
+_Rows = Sequence[int] | np.ndarray
 
 
 @dataclass(frozen=True)
 class Scans:
-    """
+    """A cohort with its prepared images. Indexing gives one image as the encoder takes it.
+
     Attributes:
         files, offsets: Where each image lies in the cache. All have one `shape` and `dtype`.
         digests: What each image holds.
@@ -71,7 +72,7 @@ class Scans:
     def mapped(self, row: int) -> np.ndarray:
         return np.memmap(self.files[row], self.dtype, "r", int(self.offsets[row]), self.shape)
 
-    def stored(self, rows: Rows) -> Tensor:
+    def stored(self, rows: _Rows) -> Tensor:
         """Return the images as cached. They are read and not mapped, so that memory does not grow as they are seen."""
         batch = np.empty((len(rows), *self.shape), self.dtype)
         for image, row in zip(batch, rows, strict=True):
@@ -81,7 +82,7 @@ class Scans:
                     raise OSError(f"{self.files[row]} was cut short. Run the command again.")
         return torch.from_numpy(batch)
 
-    def plain(self, rows: Rows, device: torch.device | None = None) -> Tensor:
+    def plain(self, rows: _Rows, device: torch.device | None = None) -> Tensor:
         """Return the images as the encoder takes them, without augmentation."""
         return self.finish(as_float(self.stored(rows).to(device)), rows)
 
@@ -90,7 +91,7 @@ class Scans:
         scans = self.without_bits()
         channels = self.shape[0]
 
-        def averaged(rows: Rows) -> np.ndarray:
+        def averaged(rows: _Rows) -> np.ndarray:
             return pooled(scans.plain(rows)[:, :channels], most)
 
         step = max(1, 2**22 // math.prod(self.shape))
@@ -103,11 +104,11 @@ class Scans:
         """Return at most so many scans, chosen by their ids alone."""
         return self.take(np.sort(self.keys.argsort()[:most]))
 
-    def bits(self, rows: Rows) -> np.ndarray:
-        """RandBits: (n, bits) of 0 or 1, the same for an id in every view, epoch and run."""
+    def bits(self, rows: _Rows) -> np.ndarray:
+        """Return the RandBits, (n, bits) of 0 or 1, which are the same for an id in every view, epoch and run."""
         return (uniforms(self.keys[rows], self.image.bits, "bits") < 0.5).astype(np.float32)
 
-    def finish(self, images: Tensor, rows: Rows) -> Tensor:
+    def finish(self, images: Tensor, rows: _Rows) -> Tensor:
         """Do what follows augmentation and is never changed by it: crop, normalise and add the bits."""
         images = model_input(images, self.image)
         if self.image.bits:
@@ -121,7 +122,7 @@ def pooled(images: Tensor, most: int) -> np.ndarray:
 
 
 def block_means(images: Tensor, most: int) -> Tensor:
-    """(n, C, ...) averaged over blocks, and flattened to about `most` values at most."""
+    """Average (n, C, ...) images over blocks, and flatten each to about `most` values at most."""
     factor = math.ceil((math.prod(images.shape[1:]) / most) ** (1 / (images.ndim - 2)) - 1e-9)
     pool = avg_pool3d if images.ndim == 5 else avg_pool2d
     return pool(images, factor, ceil_mode=True).flatten(1)

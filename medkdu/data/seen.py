@@ -1,4 +1,7 @@
-"""Whom a saved encoder or model has seen, as hashes, so that it can be audited without its cohort's table."""
+"""Whom an encoder or a model has seen, so that later studies can be audited for leaks.
+
+Within a run that is a `Seen`, which holds names. A saved model keeps `SeenHashes`, which need no cohort's table.
+"""
 
 import base64
 import hashlib
@@ -14,12 +17,11 @@ import pandas as pd
 import safetensors.numpy
 
 from medkdu.data.cache import digest, image_digest
-from medkdu.data.families import LETTERED
-from medkdu.data.near_copies import read_sketches
-from medkdu.data.people import VISIT
+from medkdu.data.cohort import Cohort
+from medkdu.data.people import LETTERED, VISIT
 from medkdu.data.scans import Scans
-from medkdu.data.sketches import LENGTH, sketch
-from medkdu.data.spelling import person_key, site_key, value_key
+from medkdu.data.sketches import LENGTH, read_sketches, sketch, sketched_channels
+from medkdu.data.tables.spelling import person_key, site_key, value_key
 
 # The site of every scan in a cohort that names none.
 NO_SITE = "all"
@@ -55,31 +57,6 @@ _ARRAYS = ("people", "people_by_study", "sites", "images", "signs", "centre")
 _FACTS = ("role", "labels", "lacks_sites", "lacks_people")
 
 
-def short_digests(digests: Iterable[str | bytes]) -> np.ndarray:
-    return np.array([int(digest[:15], 16) for digest in digests], np.int64)
-
-
-def flags_of(cells: pd.DataFrame) -> pd.Series | None:
-    """Return each row's flags, if the table has any. A merge of two tables calls their columns flag_x and flag_y."""
-    names = [name for name in cells if _FLAG_COLUMN.fullmatch(name)]
-    return cells[names].fillna("").astype(str).agg("; ".join, axis=1) if names else None
-
-
-def row_digests(features: pd.DataFrame) -> list[str]:
-    """Return what stands for each row's image in a study without images, or "" for a row that is too plain."""
-    rows = ([str(value) for value in row] for row in features.to_numpy().tolist())
-    return [digest(values) if len(set(values)) >= _VALUES_THAT_IDENTIFY else "" for values in rows]
-
-
-def _hashes(texts: Iterable[str]) -> np.ndarray:
-    return short_digests(hashlib.sha256(text.encode(errors="replace")).hexdigest() for text in texts)
-
-
-def _stems(ids: Iterable[str]) -> list[str]:
-    """Return the ids without the endings that tell one person's scans apart, as in P12b and P12_ses-2."""
-    return [match[1] if (match := VISIT.fullmatch(name) or LETTERED.fullmatch(name)) else name for name in ids]
-
-
 def _no_hashes() -> np.ndarray:
     return np.empty(0, np.int64)
 
@@ -111,7 +88,7 @@ class SeenCohort:
 
     @classmethod
     def of_names(cls, role: Role, subjects: Iterable[str], sites: Iterable[str], labels: Iterable[str] = ()) -> Self:
-        """Each subject is a participant's id, or `study/participant`."""
+        """Record names alone. Each subject is a participant's id, or `study/participant`."""
         people = [subject.rpartition("/") for subject in subjects]
         named = set(sites) - {"", NO_SITE}
         return cls(
@@ -125,6 +102,7 @@ class SeenCohort:
 
     @classmethod
     def of_scans(cls, role: Role, scans: Scans, labels: Iterable[str] = ()) -> Self:
+        """Record the people, sites and images of some scans."""
         samples = scans.cohort.samples
         centres = [np.empty((0, LENGTH), np.float32)]
         signs = [np.empty((0, LENGTH // 8), np.uint8)]
@@ -213,7 +191,7 @@ class SeenHashes:
 
     def copies_among(self, images: Sequence[np.ndarray]) -> np.ndarray:
         """Return a mask of the prepared images that were seen, or are near-copies of one that was."""
-        channels = range(len(images[0]) if images[0].ndim == 4 else 1)
+        channels = sketched_channels(images[0].shape)
         sketches = (np.array([sketch(image[channel:]) for image in images], np.float32) for channel in channels)
         return np.isin(short_digests(map(image_digest, images)), self.images) | self._near_copies(len(images), sketches)
 
@@ -263,6 +241,68 @@ class SeenHashes:
         return cls.from_stored(safetensors.numpy.load(base64.b64decode(header["tensors"])), header)
 
 
+@dataclass(frozen=True)
+class Seen:
+    """What the model behind some features is known to have been fitted on.
+
+    Attributes:
+        labels: Columns' names.
+        inherited: Whom the weights that it started from have seen, who are known only as hashes.
+    """
+
+    subjects: frozenset[str] = frozenset()
+    sites: frozenset[str] = frozenset()
+    labels: frozenset[str] = frozenset()
+    inherited: SeenHashes = field(default_factory=SeenHashes)
+
+    def also(self, cohort: Cohort, labels: Sequence[str] = ()) -> "Seen":
+        """Return this record with a cohort's people and sites, and with the `labels` that were fitted on."""
+        sites = frozenset(filter(None, cohort.sites.tolist()))
+        # A family goes by its first member's id, and another cohort may hold only the others.
+        members = (
+            f"{study}/{name}" if study else name for study, name in cohort.samples[["study", "participant"]].to_numpy()
+        )
+        return self | Seen(frozenset([*cohort.subjects.tolist(), *members]), sites, frozenset(labels))
+
+    def hashed(self) -> SeenHashes:
+        if not self.subjects:
+            return self.inherited
+        return self.inherited.also(SeenCohort.of_names("encoder", self.subjects, self.sites, self.labels))
+
+    def __or__(self, other: "Seen") -> "Seen":
+        return Seen(
+            self.subjects | other.subjects,
+            self.sites | other.sites,
+            self.labels | other.labels,
+            self.inherited | other.inherited,
+        )
+
+
+def flags_of(cells: pd.DataFrame) -> pd.Series | None:
+    """Return each row's flags, if the table has any. A merge of two tables calls their columns flag_x and flag_y."""
+    names = [name for name in cells if _FLAG_COLUMN.fullmatch(name)]
+    return cells[names].fillna("").astype(str).agg("; ".join, axis=1) if names else None
+
+
+def row_digests(features: pd.DataFrame) -> list[str]:
+    """Return what stands for each row's image in a study without images, or "" for a row that is too plain."""
+    rows = ([str(value) for value in row] for row in features.to_numpy().tolist())
+    return [digest(values) if len(set(values)) >= _VALUES_THAT_IDENTIFY else "" for values in rows]
+
+
+def short_digests(digests: Iterable[str | bytes]) -> np.ndarray:
+    return np.array([int(digest[:15], 16) for digest in digests], np.int64)
+
+
+def _hashes(texts: Iterable[str]) -> np.ndarray:
+    return short_digests(hashlib.sha256(text.encode(errors="replace")).hexdigest() for text in texts)
+
+
+def _stems(ids: Iterable[str]) -> list[str]:
+    """Return the ids without the endings that tell one person's scans apart, as in P12b and P12_ses-2."""
+    return [match[1] if (match := VISIT.fullmatch(name) or LETTERED.fullmatch(name)) else name for name in ids]
+
+
 def _in_study(study: str, participant: str) -> str:
     return f"{value_key(study)}/{person_key(participant)}"
 
@@ -271,13 +311,15 @@ def _sketches(scans: Scans, title: str) -> Iterator[np.ndarray]:
     """Yield the sketches of each channel of a volume, or those of whole pictures."""
     if not scans.has_images:
         return
-    is_volume = len(scans.shape) == 4
-    for channel in range(scans.shape[0] if is_volume else 1):
+    for channel in sketched_channels(scans.shape):
         yield read_sketches([scans], np.arange(len(scans)), channel, title).astype(np.float32)
 
 
 def _has_near_copy(signs: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """`signs` are (n, 256) truths, and `seen` the same for other images, packed into bytes."""
+    """Return a mask of the images that are near-copies of one that was seen.
+
+    `signs` are (n, 256) truths, and `seen` the same for other images, packed into bytes.
+    """
     theirs = 2 * np.unpackbits(seen, axis=1).astype(np.float32) - 1
     found = np.zeros(len(signs), bool)
     step = max(1, _DISTANCES_AT_ONCE // len(theirs))

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from medkdu.data.spelling import site_key, value_key
+from medkdu.data.tables.spelling import site_key, value_key
 from medkdu.errors import listing
 from medkdu.files import FORMAT
 from medkdu.recipe.documents import Section, find_yaml, read_yaml, shipped, validate
@@ -15,12 +15,16 @@ from medkdu.recipe.sections.data import Columns
 
 
 class Exclusion(Section):
+    """Leaves out the rows that have one of `values` in `column`."""
+
     column: str
     values: Spellings
     reason: str
 
 
 class SiteFile(Section):
+    """What a site file holds."""
+
     format: Format = FORMAT
     columns: Columns = Columns()
     sites: Groups = Field(default_factory=dict)
@@ -41,7 +45,7 @@ class SiteFile(Section):
 
 
 def canonical_names(groups: Mapping[str, Iterable[str]], key: Callable[[str], str]) -> dict[str, str]:
-    """The key of every spelling -> its canonical name."""
+    """Map the key of every spelling to its canonical name."""
     names: dict[str, str] = {}
     for name, spellings in groups.items():
         for spelling in (name, *spellings):
@@ -52,7 +56,7 @@ def canonical_names(groups: Mapping[str, Iterable[str]], key: Callable[[str], st
 
 
 def load_site_file(name: str) -> tuple[str, SiteFile]:
-    """The file, and what to call it in messages."""
+    """Return what to call a site file in messages, and its content."""
     path = find_yaml(name, "sites")
     label = f"sites/{path.name}" if path in shipped("sites").values() else str(path)
     return label, validate(SiteFile, read_yaml(path), label)
@@ -63,7 +67,7 @@ def is_shipped(label: str) -> bool:
 
 
 def recognise(sites: Iterable[str]) -> str | None:
-    """The shipped site file that knows more than half of these sites, if there is one."""
+    """Return the shipped site file that knows more than half of these sites, if there is one."""
     keys = set(map(site_key, sites))
     for name in sorted(shipped("sites").keys() - {"template", "demo"}):
         _, site_file = load_site_file(name)

@@ -6,14 +6,17 @@ change with the scale or offset of the intensities, and changes little with roun
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from scipy import ndimage
 
+from medkdu.console import progress
+from medkdu.data.scans import Scans
 from medkdu.errors import InputError
 from medkdu.files import open_array, read_tensors, write_tensors
 
@@ -36,6 +39,14 @@ def detail_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the grid that the detail of a (C, ...) image is taken on."""
     sides = shape[1:]
     return tuple(min(side, _LONGEST_SIDE[len(sides)]) for side in sides)
+
+
+def sketched_channels(shape: tuple[int, ...]) -> range:
+    """Return the channels of a (C, ...) image that get a sketch each. A picture's colours share one.
+
+    The channels of a volume are scans of their own, and a copy of any one of them is a leak.
+    """
+    return range(shape[0] if len(shape) == 4 else 1)
 
 
 def sketch(image: np.ndarray, nudge: np.ndarray | float = 0.0) -> np.ndarray:
@@ -103,7 +114,23 @@ def inner_correlation(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.corrcoef(details)[0, 1])
 
 
-def shard_sketches(shard: Path, channel: int = 0) -> np.ndarray:
+def read_sketches(cohorts: Sequence[Scans], rows: np.ndarray, channel: int = 0, title: str = "") -> np.ndarray:
+    """Return the sketches of some rows, which count through one cohort after another."""
+    places = pd.concat([pd.DataFrame({"file": scans.files, "offset": scans.offsets}) for scans in cohorts])
+    places = places.iloc[rows].reset_index(drop=True)
+    image_bytes = cohorts[0].image_bytes
+    found = np.empty((len(rows), LENGTH), np.float16)
+    shards = places.groupby("file", sort=False)["offset"]
+    with progress(title or f"Looking for copies among {len(rows)} scans", shards.ngroups) as advance:
+        for shard, offsets in shards:
+            stored = _shard_sketches(shard, channel)
+            header_bytes = shard.stat().st_size - len(stored) * image_bytes
+            found[offsets.index] = stored[(offsets.to_numpy() - header_bytes) // image_bytes]
+            advance("")
+    return found
+
+
+def _shard_sketches(shard: Path, channel: int = 0) -> np.ndarray:
     """Return a sketch for each image of a shard of the cache. They are kept beside it, so it is read once.
 
     `channel` chooses among those of a volume.
@@ -166,7 +193,7 @@ def _gaussian_weights(side: int, points: int, sigma: float, shift: float) -> np.
 
 
 def _is_plain(detail: np.ndarray) -> bool:
-    """Whether the image is blank, a ramp, a few bands or a spot. Two of those agree by chance."""
+    """Return whether the image is blank, a ramp, a few bands or a spot. Two of those agree by chance."""
     varying = detail
     for axis in range(detail.ndim):
         varying = varying - varying.mean(axis, keepdims=True)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy.special import stdtrit
 
+from medkdu.evaluation.confounds import CovariateEffect
 from medkdu.evaluation.records import Limits
-from medkdu.evaluation.residuals import CovariateEffect
 
 _FEWEST_IN_A_GROUP = 5
 
@@ -52,5 +52,5 @@ def group_difference(scans: pd.DataFrame) -> Difference:
 
     # HC3, since patients' gaps often spread more widely than controls'.
     error = np.linalg.norm(solver[0] * (gaps - design @ slopes) / (1 - leverage))
-    margin = stats.t.ppf(0.975, min(counts) - 1) * error
+    margin = stdtrit(min(counts) - 1, 0.975) * error
     return Difference(float(slopes[0]), [float(slopes[0] - margin), float(slopes[0] + margin)], *counts)

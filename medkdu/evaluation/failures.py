@@ -1,15 +1,15 @@
-"""Finds held-out sites where a model's predictions have gone wrong in a way that a ranking score hides."""
+"""Finds failures that a ranking score hides: sites whose predictions are far off, and scans unlike their peers."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
-from scipy.special import expit, logit
+from scipy.special import expit, logit, stdtrit
 
+from medkdu.evaluation.groups import centre_within
 from medkdu.evaluation.jackknife import Units
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 
 # A site is far off if its predictions miss by one of these, and by more than chance explains.
 _FAR_IN_SDS = 0.5
@@ -25,8 +25,15 @@ SATURATED = 1e-4
 _LEAST_SPREAD = 0.15
 
 
+# A scan is unusual from so many robust standard deviations above the median distance.
+_SPREADS = 5
+
+
 class Failure(NamedTuple):
-    """`kind` is level, range, saturated or constant. `detail` has the figures, as in "are 27 too low on average"."""
+    """A site whose predictions have gone wrong.
+
+    `kind` is level, range, saturated or constant. `detail` has the figures, as in "are 27 too low on average".
+    """
 
     site: str
     kind: str
@@ -61,7 +68,10 @@ def saturated(log_odds: np.ndarray) -> np.ndarray:
 
 
 def find_failures(target: Target, predicted: np.ndarray, units: Units, all_values: np.ndarray) -> list[Failure]:
-    """`all_values` are the target's values in the whole cohort, which say what is usual and what is possible."""
+    """Return the held-out sites whose predictions are far off, impossible or saturated.
+
+    `all_values` are the target's values in the whole cohort, which say what is usual and what is possible.
+    """
     sites = []
     for number, name in enumerate(units.site_names):
         rows = target.known & (units.site_of_scan == number)
@@ -79,8 +89,7 @@ def nearly_constant(target: Target, predicted: np.ndarray, folds: np.ndarray) ->
     predicted, folds = predicted[target.known], folds[target.known]
 
     def spread(values: np.ndarray) -> float:
-        table = pd.DataFrame(values)
-        return float((table - table.groupby(folds).transform("mean")).std(ddof=0).max())
+        return float(pd.DataFrame(centre_within(values, folds)).std(ddof=0).max())
 
     truth = target.values[target.known]
     if not spread(truth) or spread(predicted) >= _LEAST_SPREAD * (1 if target.classes else spread(truth)):
@@ -99,7 +108,7 @@ def _wrong_levels(sites: Sequence[_Site], all_values: np.ndarray) -> Iterator[Fa
     for site, variance in zip(sites, variances, strict=True):
         freedom = site.subject_count - 1 + _BORROWED_SUBJECTS
         variance += max(usual_variance - variance, 0) * _BORROWED_SUBJECTS / freedom
-        by_chance = stats.t.isf(_FALSE_ALARMS / (2 * len(sites)), freedom) * np.sqrt(variance / site.subject_count)
+        by_chance = -stdtrit(freedom, _FALSE_ALARMS / (2 * len(sites))) * np.sqrt(variance / site.subject_count)
         error = np.mean(site.predicted - site.truth)
         if abs(error) > max(_FAR_IN_SDS * np.nanstd(all_values), by_chance):
             side = "high" if error > 0 else "low"
@@ -122,13 +131,15 @@ def _impossible_values(sites: Sequence[_Site], all_values: np.ndarray) -> Iterat
 
 def _wrong_shares(sites: Sequence[_Site], classes: tuple[str, ...]) -> Iterator[Failure]:
     """Hold each class's mean probability against its share, by their odds, so that a rare class counts too."""
+    from scipy.stats import binom
+
     judged = np.array([1]) if len(classes) == 2 else np.arange(len(classes))
     for site in sites:
         expected = expit(site.predicted[:, judged]).mean(0)
         observed = (site.truth[:, None] == judged).mean(0)
         count = site.subject_count
-        too_few = stats.binom.cdf(np.ceil(observed * count - 1e-9), count, expected)
-        too_many = stats.binom.sf(np.floor(observed * count + 1e-9) - 1, count, expected)
+        too_few = binom.cdf(np.ceil(observed * count - 1e-9), count, expected)
+        too_many = binom.sf(np.floor(observed * count + 1e-9) - 1, count, expected)
         gaps = np.abs(logit(expected.clip(1e-9, 1 - 1e-9)) - logit(observed.clip(1e-9, 1 - 1e-9)))
         chances = np.where(gaps > np.log(_FAR_IN_ODDS), 2 * np.minimum(too_few, too_many), 1)
         worst = chances.argmin()
@@ -142,7 +153,10 @@ def _wrong_shares(sites: Sequence[_Site], classes: tuple[str, ...]) -> Iterator[
 
 
 def _saturated_sites(sites: Sequence[_Site]) -> Iterator[Failure]:
-    """A model that is sure at every site, and right wherever it is sure, has only had an easy task."""
+    """Yield the sites where most predictions are all but certain.
+
+    A model that is sure at every site, and right wherever it is sure, has only had an easy task.
+    """
     certain = [saturated(site.predicted) for site in sites]
     sure_everywhere = all(own.mean() > 0.25 for own in certain)
     for site, own in zip(sites, certain, strict=True):
@@ -150,3 +164,17 @@ def _saturated_sites(sites: Sequence[_Site]) -> Iterator[Failure]:
         if own.mean() > 0.5 and (wrong.any() or not sure_everywhere):
             detail = f"are saturated, with {own.sum()} of {len(own)} within {SATURATED:g} of certainty"
             yield Failure(site.name, "saturated", detail)
+
+
+def unlikeness(rows: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    """Return one minus each row's correlation with `typical`: 0 is the same picture, and 1 no relation."""
+    rows, typical = rows - rows.mean(1, keepdims=True), typical - typical.mean()
+    return 1 - rows @ typical / (np.linalg.norm(rows, axis=1) * np.linalg.norm(typical)).clip(1e-12)
+
+
+def usual_limit(distances: np.ndarray) -> float:
+    """Return the distance from which a scan is unusual. It is found from their roots, which are nearly symmetric."""
+    roots = np.sqrt(distances.clip(0))
+    middle = np.median(roots)
+    median_deviation = np.median(np.abs(roots - middle))
+    return float(max(middle + _SPREADS * 1.4826 * median_deviation, 1.25 * middle, 1e-6) ** 2)

@@ -1,16 +1,19 @@
-"""95% intervals and p-values that hold in small samples, or else None.
+"""Averages scores over sites, targets, seeds and draws, and gives them 95% intervals and p-values.
 
-docs/intervals.md explains the method, and benchmarks/coverage.py measures how often it covers.
+Those hold in small samples, and are None where there are too few subjects to tell. docs/intervals.md explains the
+method, and benchmarks/coverage.py measures how often it covers.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import betaincinv, gammaincinv, ndtr, ndtri, stdtrit
 
-from medkdu.evaluation.estimates import Estimate, SiteParts
+from medkdu.evaluation.jackknife import ClassScores, Scores, SiteScores, Units, between_sites
 
 Interval = list[float]
 
@@ -31,14 +34,152 @@ _SUBJECTS_LIKE_A_SITE = {"auc": 15, "accuracy": 15, "r": 15, "mae": 6}
 _RANGES = {"auc": (0, 1), "accuracy": (0, 1), "r": (-1, 1), "mae": (0, np.inf), None: (-np.inf, np.inf)}
 
 
-def enough(estimate: Estimate) -> bool:
+@dataclass(frozen=True)
+class Estimate:
+    """One score, with all that its interval needs.
+
+    Attributes:
+        deviations: Each subject's part in the score's error. Their squares add up to its variance, and their products
+            with another score's to the covariance of the two.
+        weights: Each subject's share of the score.
+        assumed: The variance if one subject's score had a variance of 1, or for an MAE their site's squared scale.
+        bias: How far the score is expected to lie from its value in a large sample.
+        cross_validated: The scored subjects also trained the models of each other's folds.
+        by_draw: The score for each draw of labelled subjects, if it is a mean over such draws.
+        pooled: For a mean of several sites' r, the r of all their cells together.
+        site_size: The weighted harmonic mean of the sites' numbers of subjects, where there is a `pooled`.
+    """
+
+    metric: str
+    value: float
+    deviations: np.ndarray
+    weights: np.ndarray
+    assumed: float
+    bias: float
+    cross_validated: bool
+    by_draw: tuple[float, ...] = ()
+    pooled: "Estimate | None" = None
+    site_size: float = np.inf
+
+    @cached_property
+    def freedom(self) -> float:
+        """Satterthwaite's degrees of freedom: about the number of subjects that the score rests on.
+
+        Those of a rare class and those with many scans weigh more, and so there are in effect fewer.
+        """
+        squares = self.weights**2
+        return float(squares.sum() ** 2 / (squares**2).sum()) - 1
+
+
+class SiteParts(NamedTuple):
+    """Each site's part in a mean over sites. A mean of such means has the mean of their parts.
+
+    Attributes:
+        shares: Its weight. They add up to 1.
+        deviations: Its part in the error, if the sites are a sample of hospitals.
+        unweighted: Its part in the plain mean, in which every site counts equally.
+    """
+
+    shares: np.ndarray
+    deviations: np.ndarray
+    unweighted: np.ndarray
+
+
+def site_parts(scores: Scores) -> SiteParts:
+    if isinstance(scores, ClassScores):
+        return mean_parts([site_parts(each) for each in scores.by_class if each.sizes.any()])
+    shares = scores.sizes / scores.sizes.sum()
+    unweighted = np.nan_to_num(scores.values) / np.count_nonzero(shares)
+    return SiteParts(shares, shares * between_sites(scores.values, shares), unweighted)
+
+
+def mean_parts(parts: Sequence[SiteParts]) -> SiteParts:
+    return SiteParts(*np.mean(parts, axis=0))
+
+
+def over_sites(metric: str, scores: Scores, units: Units, sites: Sequence[int]) -> Estimate:
+    """Average the sites with these numbers that have a score. Each counts by how much it can tell."""
+    if isinstance(scores, ClassScores):
+        return _over_classes(scores, units, sites)
+    sizes = scores.sizes * (np.bincount(sites, minlength=len(scores.values)) > 0)
+    shares = sizes / sizes.sum()
+    estimate = _mean_of_sites(metric, scores, units, shares)
+    if scores.pooled is None or np.count_nonzero(shares) == 1:
+        return estimate
+    pooled = _mean_of_sites(metric, scores.pooled, units.as_one_site, np.ones(1))
+    return replace(
+        estimate,
+        pooled=replace(pooled, cross_validated=estimate.cross_validated),
+        site_size=float(1 / (shares @ scores.assumed)),
+    )
+
+
+def _over_classes(scores: ClassScores, units: Units, sites: Sequence[int]) -> Estimate:
+    """Average each class over the sites that hold it, and then the classes, so that a rare one counts in full."""
+    held = [each for each in scores.by_class if not np.isnan(each.values[sites]).all()]
+    mean = over_seeds([over_sites("auc", each, units, sites) for each in held])
+    # The classes' AUCs go together: those of two classes are one figure.
+    return replace(mean, assumed=mean.assumed / max(len(held) - 1, 1))
+
+
+def _mean_of_sites(metric: str, scores: SiteScores, units: Units, shares: np.ndarray) -> Estimate:
+    chosen = shares > 0
+    share_of_member = shares[units.site_of_member]
+    subjects = units.subject_of_scan[units.first_scan_of_member]
+    folds = units.folds[units.first_scan_of_member][scores.weights * share_of_member > 0]
+    return Estimate(
+        metric=metric,
+        value=float(np.average(scores.values[chosen], weights=shares[chosen])),
+        deviations=np.bincount(subjects, scores.deviations * share_of_member),
+        weights=np.bincount(subjects, scores.weights * share_of_member),
+        assumed=float(shares**2 @ scores.assumed),
+        bias=float(shares @ scores.biases),
+        cross_validated=bool(np.ptp(folds) > 0),
+    )
+
+
+def over_seeds(estimates: Sequence[Estimate]) -> Estimate:
+    """Average scores of one target on the same subjects."""
+    if len(estimates) == 1:
+        return estimates[0]
+    pooled = None
+    if any(each.pooled for each in estimates):
+        pooled = over_seeds([each.pooled or each for each in estimates])
+    return Estimate(
+        metric=estimates[0].metric,
+        value=float(np.mean([each.value for each in estimates])),
+        deviations=np.mean([each.deviations for each in estimates], axis=0),
+        weights=np.mean([each.weights for each in estimates], axis=0),
+        assumed=float(np.mean([each.assumed for each in estimates])),
+        bias=float(np.mean([each.bias for each in estimates])),
+        cross_validated=any(each.cross_validated for each in estimates),
+        by_draw=tuple(np.mean([each.by_draw for each in estimates], axis=0).tolist()),
+        pooled=pooled,
+        site_size=min(each.site_size for each in estimates),
+    )
+
+
+def over_draws(estimates: Sequence[Estimate]) -> Estimate:
+    """Average scores that differ in which training subjects had a label."""
+    if len(estimates) == 1:
+        return estimates[0]
+    return replace(over_seeds(estimates), by_draw=tuple(each.value for each in estimates))
+
+
+def over_targets(estimates: Sequence[Estimate]) -> Estimate:
+    """Average scores of different targets. How far the targets go together shows in the subjects' deviations."""
+    mean = over_seeds(estimates)
+    return replace(mean, assumed=mean.assumed / len(estimates))
+
+
+def has_enough_subjects(estimate: Estimate) -> bool:
     """Say whether there are enough subjects for an interval. It depends on the labels, and not on the predictions."""
     return estimate.freedom >= LEAST_FREEDOM - 1e-9
 
 
 def interval(estimate: Estimate) -> Interval | None:
     """Cover the score that these models would have on all people like these, at these sites."""
-    if not enough(estimate):
+    if not has_enough_subjects(estimate):
         return None
     low, high = _limits(estimate, _TAIL)
     return _with_draws(estimate.value, low, high, estimate.by_draw, _TAIL, estimate.metric)
@@ -67,7 +208,7 @@ def difference_interval(first: Estimate, second: Estimate, tail: float = _TAIL) 
     It is Zou and Donner's method of variance estimates recovery (MOVER). The distances from each score to its own
     limits are added as standard errors are, so the skew of a score near its ceiling carries over to the difference.
     """
-    if not enough(first):
+    if not has_enough_subjects(first):
         return None
     correlation = _correlation(first, second)
 
@@ -85,7 +226,7 @@ def difference_interval(first: Estimate, second: Estimate, tail: float = _TAIL) 
 
 def p_value(first: Estimate, second: Estimate) -> float | None:
     """Return the two-sided level at which the interval of the difference just reaches 0, so the two always agree."""
-    if not enough(first):
+    if not has_enough_subjects(first):
         return None
 
     def clearance(z: float) -> float:
@@ -147,15 +288,8 @@ def _limits(estimate: Estimate, tail: float) -> tuple[float, float]:
     return min(float(low), estimate.value), max(float(high), estimate.value)
 
 
-def _coin_tosses(share: float, observed: float, most: float) -> float:
-    """Return the number of tosses whose share of heads has the observed variance."""
-    if observed > 0 and 0 < share < 1:
-        return min(most, share * (1 - share) / observed)
-    return most
-
-
 def _accuracy_limits(estimate: Estimate, observed: float, factor: float, tail: float) -> tuple[float, float]:
-    """Clopper and Pearson's limits."""
+    """Return Clopper and Pearson's limits."""
     value = estimate.value
     tosses = _coin_tosses(value, observed, 1 / estimate.assumed) / factor
     hits, misses = value * tosses, (1 - value) * tosses
@@ -165,7 +299,7 @@ def _accuracy_limits(estimate: Estimate, observed: float, factor: float, tail: f
 
 
 def _auc_limits(estimate: Estimate, observed: float, factor: float, tail: float) -> tuple[float, float]:
-    """Wilson's limits, which stay open at an AUC of 1."""
+    """Return Wilson's limits, which stay open at an AUC of 1."""
     value = estimate.value
     # A subject's share of pairs in the right order varies this much less than a coin does (Hanley and McNeil).
     steadiness = ((1 - value) / (2 - value) + value / (1 + value)) / 2
@@ -179,14 +313,8 @@ def _auc_limits(estimate: Estimate, observed: float, factor: float, tail: float)
     return max(centre - reach, 0), min(centre + reach, 1)
 
 
-def _with_long_tails(estimate: Estimate, observed: float, long_tailed: float) -> float:
-    """Raise a variance toward that of errors with long tails, which a small sample often misses."""
-    trust = estimate.freedom / (estimate.freedom + _LONG_TAILED_SUBJECTS)
-    return max(observed, trust * observed + (1 - trust) * long_tailed)
-
-
 def _correlation_limits(estimate: Estimate, observed: float, factor: float, tail: float) -> tuple[float, float]:
-    """Fisher's limits. Small sites bias r however many there are, so the limits reach out by that much."""
+    """Return Fisher's limits. Small sites bias r however many there are, so the limits reach out by that much."""
     value = float(np.clip(estimate.value, -1 + 1e-9, 1 - 1e-9))
     variance = max(estimate.assumed, observed / (1 - value**2) ** 2)
     # Long tails change the variance of r only as far as there is a correlation.
@@ -198,7 +326,7 @@ def _correlation_limits(estimate: Estimate, observed: float, factor: float, tail
 
 
 def _mae_limits(estimate: Estimate, observed: float, factor: float, tail: float) -> tuple[float, float]:
-    """The limits for the mean of a gamma distribution."""
+    """Return the limits for the mean of a gamma distribution."""
     value = estimate.value
     if value == 0:
         return 0, 0
@@ -207,6 +335,19 @@ def _mae_limits(estimate: Estimate, observed: float, factor: float, tail: float)
 
 
 _LIMITS = {"auc": _auc_limits, "accuracy": _accuracy_limits, "r": _correlation_limits, "mae": _mae_limits}
+
+
+def _coin_tosses(share: float, observed: float, most: float) -> float:
+    """Return the number of tosses whose share of heads has the observed variance."""
+    if observed > 0 and 0 < share < 1:
+        return min(most, share * (1 - share) / observed)
+    return most
+
+
+def _with_long_tails(estimate: Estimate, observed: float, long_tailed: float) -> float:
+    """Raise a variance toward that of errors with long tails, which a small sample often misses."""
+    trust = estimate.freedom / (estimate.freedom + _LONG_TAILED_SUBJECTS)
+    return max(observed, trust * observed + (1 - trust) * long_tailed)
 
 
 def _with_draws(

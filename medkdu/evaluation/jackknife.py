@@ -17,12 +17,6 @@ import numpy as np
 from medkdu.evaluation.metrics import ranked_classes
 
 
-def _numbered(*columns: np.ndarray) -> np.ndarray:
-    """Number the distinct rows of some columns of integers, from 0."""
-    keys = np.ravel_multi_index(columns, [column.max(initial=0) + 1 for column in columns])
-    return np.unique(keys, return_inverse=True)[1]
-
-
 @dataclass(frozen=True)
 class Units:
     """Each scan's site, subject and fold."""
@@ -143,8 +137,10 @@ class ClassScores:
 Scores = SiteScores | ClassScores
 
 
-def _divided(top: np.ndarray, bottom: np.ndarray, otherwise: float) -> np.ndarray:
-    return np.divide(top, bottom, out=np.full(np.shape(top), otherwise, float), where=bottom > 0)
+def score_sites(metric: str, truth: np.ndarray, predicted: np.ndarray, units: Units) -> Scores:
+    """Score each site. Scans whose `truth` is NaN are left out."""
+    known = ~np.isnan(truth)
+    return _SCORERS[metric](truth[known], predicted[known], known, units)
 
 
 def between_sites(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
@@ -175,11 +171,29 @@ def _error_scale(errors: np.ndarray, mae: SiteScores, known: np.ndarray, units: 
     """
     sites = units.site_of_scan[known]
     scans = np.bincount(sites, minlength=len(mae.values))
-    spread = _divided(np.bincount(sites, np.abs(_centred(errors, sites)), len(scans)), scans, 0)
+    spread = _divided(np.bincount(sites, np.abs(_centred_exactly(errors, sites)), len(scans)), scans, 0)
     # A few subjects' errors can lie close by chance, and equal ones say nothing of the spread.
     caution = _divided(mae.sizes + 2, mae.sizes - 1, 0)
     bound = spread * np.sqrt(1.8 * caution)
     return np.minimum(np.nan_to_num(mae.values), np.where(bound > 0, bound, np.inf))
+
+
+def _auc(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray, units: Units) -> Scores:
+    labels = ranked_classes(truth, predicted)
+    classes = [_one_against_the_rest(truth == label, predicted[:, label], known, units) for label in labels]
+    return classes[0] if len(classes) == 1 else ClassScores(classes)
+
+
+def _one_against_the_rest(positive: np.ndarray, scores: np.ndarray, known: np.ndarray, units: Units) -> SiteScores:
+    """Return one class's AUC. A person whose class changes between visits is not paired with themselves."""
+    ranks = np.unique(scores, return_inverse=True)[1]
+    in_cell = _wins_and_pairs(positive, ranks, units.cell_of_scan[known])
+    in_member = _wins_and_pairs(positive, ranks, units.member_of_scan[known])
+    wins, pairs = in_cell - in_member
+    cases = units.sum_by_site(units.sum_by_member(pairs * positive, known) > 0)
+    controls = units.sum_by_site(units.sum_by_member(pairs * ~positive, known) > 0)
+    sizes = _divided(cases * controls, cases + controls, 0)
+    return SiteScores.of_ratio(units, units.sum_by_member(wins, known), units.sum_by_member(pairs, known), sizes, 2)
 
 
 def _wins_and_pairs(positive: np.ndarray, ranks: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -199,33 +213,13 @@ def _wins_and_pairs(positive: np.ndarray, ranks: np.ndarray, groups: np.ndarray)
     return counted
 
 
-def _one_against_the_rest(positive: np.ndarray, scores: np.ndarray, known: np.ndarray, units: Units) -> SiteScores:
-    """A person whose class changes between visits is not paired with themselves."""
-    ranks = np.unique(scores, return_inverse=True)[1]
-    in_cell = _wins_and_pairs(positive, ranks, units.cell_of_scan[known])
-    in_member = _wins_and_pairs(positive, ranks, units.member_of_scan[known])
-    wins, pairs = in_cell - in_member
-    cases = units.sum_by_site(units.sum_by_member(pairs * positive, known) > 0)
-    controls = units.sum_by_site(units.sum_by_member(pairs * ~positive, known) > 0)
-    sizes = _divided(cases * controls, cases + controls, 0)
-    return SiteScores.of_ratio(units, units.sum_by_member(wins, known), units.sum_by_member(pairs, known), sizes, 2)
-
-
-def _auc(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray, units: Units) -> Scores:
-    labels = ranked_classes(truth, predicted)
-    classes = [_one_against_the_rest(truth == label, predicted[:, label], known, units) for label in labels]
-    return classes[0] if len(classes) == 1 else ClassScores(classes)
-
-
-def _centred(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """Subtract each cell's mean. Where only rounding error is left, the result is 0."""
-    means = _divided(np.bincount(cells, values), np.bincount(cells), 0)
-    centred = values - means[cells]
-    return np.where(np.abs(centred) > 1e-12 * np.abs(values), centred, 0)
+def _correlation_and_pooled(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray, units: Units) -> SiteScores:
+    pooled = _correlation(truth, predicted, known, units.as_one_site)
+    return replace(_correlation(truth, predicted, known, units), pooled=pooled)
 
 
 def _correlation(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray, units: Units) -> SiteScores:
-    """Pearson's r of a whole site, once each cell's means are taken out."""
+    """Return Pearson's r of each whole site, once each cell's means are taken out."""
     sites, cells = units.site_of_member, units.cell_of_member
     scans = units.sum_by_member(np.ones(len(truth)), known)
     # A cell of one subject compares nobody.
@@ -233,8 +227,8 @@ def _correlation(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray, un
     used = (scans > 0) & (members_of_cell > 1)
     scans = scans * used
     rows = used[units.member_of_scan[known]]
-    x = _centred(truth, units.cell_of_scan[known]) * rows
-    y = _centred(predicted.astype(float), units.cell_of_scan[known]) * rows
+    x = _centred_exactly(truth, units.cell_of_scan[known]) * rows
+    y = _centred_exactly(predicted.astype(float), units.cell_of_scan[known]) * rows
     other_scans = np.bincount(cells, scans)[cells] - scans
 
     def products(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -267,11 +261,6 @@ def _correlation(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray, un
     )
 
 
-def _correlation_and_pooled(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray, units: Units) -> SiteScores:
-    pooled = _correlation(truth, predicted, known, units.as_one_site)
-    return replace(_correlation(truth, predicted, known, units), pooled=pooled)
-
-
 _SCORERS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray, Units], Scores]] = {
     "auc": _auc,
     "accuracy": _accuracy,
@@ -280,7 +269,18 @@ _SCORERS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray, Units], Scores
 }
 
 
-def score_sites(metric: str, truth: np.ndarray, predicted: np.ndarray, units: Units) -> Scores:
-    """Score each site. Scans whose `truth` is NaN are left out."""
-    known = ~np.isnan(truth)
-    return _SCORERS[metric](truth[known], predicted[known], known, units)
+def _centred_exactly(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """Subtract each cell's mean. Unlike in `centre_within`, the result is 0 where only rounding error is left."""
+    means = _divided(np.bincount(cells, values), np.bincount(cells), 0)
+    centred = values - means[cells]
+    return np.where(np.abs(centred) > 1e-12 * np.abs(values), centred, 0)
+
+
+def _numbered(*columns: np.ndarray) -> np.ndarray:
+    """Number the distinct rows of some columns of integers, from 0."""
+    keys = np.ravel_multi_index(columns, [column.max(initial=0) + 1 for column in columns])
+    return np.unique(keys, return_inverse=True)[1]
+
+
+def _divided(top: np.ndarray, bottom: np.ndarray, otherwise: float) -> np.ndarray:
+    return np.divide(top, bottom, out=np.full(np.shape(top), otherwise, float), where=bottom > 0)

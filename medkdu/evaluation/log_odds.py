@@ -27,13 +27,13 @@ def from_logits(logits: np.ndarray) -> np.ndarray:
     return (logs - rest).clip(-CERTAIN, CERTAIN)
 
 
-def decided(outputs: np.ndarray) -> np.ndarray:
+def from_outputs(outputs: np.ndarray) -> np.ndarray:
     """Turn a model's one column of values into (n,), or its logits into log odds."""
     return outputs[:, 0] if outputs.shape[1] == 1 else from_logits(outputs)
 
 
-def as_outputs(predicted: np.ndarray) -> np.ndarray:
-    """Undo `decided`, up to a constant in each row of logits."""
+def to_outputs(predicted: np.ndarray) -> np.ndarray:
+    """Undo `from_outputs`, up to a constant in each row of logits."""
     return predicted[:, None] if predicted.ndim == 1 else log_expit(predicted)
 
 

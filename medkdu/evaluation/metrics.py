@@ -1,17 +1,61 @@
-"""The metrics, of one set of scans.
+"""What is predicted, the metrics of one set of scans, and the merit by which models are chosen in training.
 
 `truth` is (n,). `predicted` is (n,) for a value, and for classes (n, classes) with each class's log odds.
 A metric that is undefined is NaN.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+from scipy.special import log_expit
 
 CHANCE = {"auc": 0.5, "r": 0.0}
 LOWER_IS_BETTER = {"mae"}
 # A metric that is taken within sites -> the one of all scans together that stands beside it.
 POOLED = {"auc": "balanced_accuracy", "accuracy": "balanced_accuracy", "mae": "mae", "r": "r2"}
+
+
+# Only a constant escapes the errors of a failed scan, or of a site whose scans are on another scale, so they alone
+# would flatten a probe. These limit what they count for, in standard deviations of the target: a scan's error, and
+# how far a site's errors may exceed a constant's.
+_LARGEST_ERROR = 4
+_LARGEST_EXCESS = 0.5
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is predicted. `values` are floats, NaN where unknown. With `classes` they index it, and 1 is positive.
+
+    `guessed` marks uncertain labels that a policy filled in. They are fitted on, and never scored.
+    """
+
+    name: str
+    values: np.ndarray
+    classes: tuple[str, ...] = ()
+    guessed: np.ndarray | None = None
+    by_accuracy: bool = False
+
+    def scored(self, rows: np.ndarray) -> "Target":
+        """Return the target for some rows, without the labels that were guessed."""
+        values = self.values if self.guessed is None else np.where(self.guessed, np.nan, self.values)
+        return replace(self, values=values[rows], guessed=None)
+
+    @property
+    def kind(self) -> str:
+        return {0: "continuous", 2: "binary"}.get(len(self.classes), "multiclass")
+
+    @property
+    def known(self) -> np.ndarray:
+        return ~np.isnan(self.values)
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The metrics that it is scored by, the headline's first."""
+        if self.classes and self.by_accuracy:
+            return ("accuracy",)
+        return {"continuous": ("r", "mae"), "binary": ("auc",), "multiclass": ("auc", "accuracy")}[self.kind]
 
 
 def ranked_classes(truth: np.ndarray, predicted: np.ndarray) -> list[int]:
@@ -55,7 +99,7 @@ def mae(truth: np.ndarray, predicted: np.ndarray) -> float:
 
 
 def pearson(truth: np.ndarray, predicted: np.ndarray) -> float:
-    """A constant prediction scores 0. Two points always lie on a line, so they are not scored."""
+    """Return Pearson's r. A constant prediction scores 0. Two points always lie on a line, so they are not scored."""
     if len(truth) < 3 or np.ptp(truth) == 0:
         return np.nan
     if np.ptp(predicted) <= 1e-12 * np.abs(predicted).max():
@@ -75,3 +119,63 @@ METRICS: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
 
 def measure(metric: str, truth: np.ndarray, predicted: np.ndarray) -> float:
     return METRICS[metric](truth, predicted)
+
+
+@dataclass(frozen=True)
+class Merit:
+    """The score by which a penalty, a candidate or the saved model is chosen among the training scans.
+
+    It follows the scores that a report shows. An AUC is taken within sites. A value is judged by its whole error, since
+    most of a value such as age may lie between sites, and a constant would win within each.
+
+    It holds the training scans' `truth` and `sites`.
+
+    Its methods take the mask of one inner fold's rows, and for those values (n,) or log odds (n, classes).
+    """
+
+    truth: np.ndarray
+    sites: np.ndarray
+    metric: str
+
+    def __call__(self, held: np.ndarray, predicted: np.ndarray) -> tuple[float, float]:
+        """Return the skill, and the plain fit that breaks ties. Both add up over folds, and higher is better."""
+        truth = self.truth[held]
+        if predicted.ndim == 1:
+            limited = self.limited_errors(held, predicted) / self._spread
+            whole = (predicted - truth) / self._spread
+            return -(limited @ limited), -(whole @ whole)
+
+        skill = 0.0
+        weights = self._weights[held]
+        for rows in _each_site(self.sites[held]):
+            skill += np.nan_to_num(measure(self.metric, truth[rows], predicted[rows])) * weights[rows].sum()
+        log_likelihoods = log_expit(predicted[np.arange(len(truth)), truth.astype(int)])
+        return skill, log_likelihoods.clip(np.log(1e-12)).sum()
+
+    def limited_errors(self, held: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        """Return the errors of values, with those of a failed scan or site scaled down."""
+        errors = ((predicted - self.truth[held]) / self._spread).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
+        of_a_constant = (self.truth[held] - self.truth.mean()) / self._spread
+        for rows in _each_site(self.sites[held]):
+            # One large error more is allowed, so that a site of a few scans is not limited by chance.
+            most = np.square(of_a_constant[rows]).sum() + rows.sum() * _LARGEST_EXCESS**2 + _LARGEST_ERROR**2
+            errors[rows] *= np.sqrt(most / max(most, np.square(errors[rows]).sum()))
+        return errors * self._spread
+
+    @cached_property
+    def _spread(self) -> float:
+        return float(self.truth.std()) or 1.0
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        """What each scan counts for. For an AUC, a site then counts by its class counts, as in the headline."""
+        weights = np.ones(len(self.truth))
+        if self.metric == "auc":
+            for rows in _each_site(self.sites):
+                shares = np.unique(self.truth[rows], return_counts=True)[1] / rows.sum()
+                weights[rows] = 1 - shares @ shares
+        return weights / (weights.mean() or 1)
+
+
+def _each_site(sites: np.ndarray) -> Iterator[np.ndarray]:
+    return (sites == site for site in np.unique(sites))

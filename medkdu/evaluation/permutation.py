@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pandas as pd
 
+from medkdu.evaluation.groups import centre_within
 from medkdu.evaluation.jackknife import Units, score_sites
-from medkdu.evaluation.metrics import ranked_classes
-from medkdu.evaluation.rows import blocks
+from medkdu.evaluation.linear_models import row_blocks
+from medkdu.evaluation.metrics import Target, ranked_classes
 from medkdu.evaluation.scores import Record
-from medkdu.evaluation.targets import Target
 
 PERMUTATIONS = 1999
 
@@ -37,7 +37,7 @@ def permutation_test(target: Target, predicted: np.ndarray, units: Units) -> Rec
     observed, permuted = 0.0, np.zeros(PERMUTATIONS)
     for people in _exchangeable(units):
         observed += gain(people, people).sum()
-        for some in blocks(PERMUTATIONS, people.size):
+        for some in row_blocks(PERMUTATIONS, people.size):
             orders = random.permuted(np.tile(np.arange(len(people)), (some.stop - some.start, 1)), axis=1)
             permuted[some] += gain(people, people[orders]).sum((1, 2))
 
@@ -57,10 +57,6 @@ def _exchangeable(units: Units) -> Iterator[np.ndarray]:
         yield own.to_numpy().reshape(-1, scans[own.iloc[0]])
 
 
-def _within_cells(values: np.ndarray, units: Units) -> np.ndarray:
-    return values - pd.Series(values).groupby(units.cell_of_scan).transform("mean").to_numpy()
-
-
 def _site_factors(sizes: np.ndarray, divisors: np.ndarray, units: Units) -> np.ndarray:
     """Return, for each scan, its site's weight over that site's divisor."""
     factors = np.divide(sizes, sizes.sum() * divisors, out=np.zeros(len(sizes)), where=sizes * divisors > 0)
@@ -68,7 +64,10 @@ def _site_factors(sizes: np.ndarray, divisors: np.ndarray, units: Units) -> np.n
 
 
 def _auc_gain(truth: np.ndarray, predicted: np.ndarray, units: Units) -> Gain:
-    """An AUC rises with the sum of the positive scans' ranks, and permuting leaves the number of pairs as it is."""
+    """Return what each scan adds to an AUC.
+
+    An AUC rises with the sum of the positive scans' ranks, and permuting leaves the number of pairs as it is.
+    """
     gains = np.zeros(predicted.shape)
     for label in ranked_classes(truth, predicted):
         positive = truth == label
@@ -76,7 +75,7 @@ def _auc_gain(truth: np.ndarray, predicted: np.ndarray, units: Units) -> Gain:
         controls = np.bincount(units.cell_of_scan, ~positive)[units.cell_of_scan]
         pairs = np.bincount(units.site_of_scan, positive * controls)
         ranks = pd.Series(predicted[:, label]).groupby(units.cell_of_scan).rank().to_numpy()
-        gains[:, label] = _within_cells(ranks, units) * _site_factors(sizes, pairs, units)
+        gains[:, label] = centre_within(ranks, units.cell_of_scan) * _site_factors(sizes, pairs, units)
     labels = truth.astype(int)
     return lambda scans, labelled_as: gains[scans, labels[labelled_as]]
 
@@ -88,8 +87,9 @@ def _accuracy_gain(truth: np.ndarray, predicted: np.ndarray, units: Units) -> Ga
 
 
 def _correlation_gain(truth: np.ndarray, predicted: np.ndarray, units: Units) -> Gain:
-    """Permuting inside cells leaves a site's two variances as they are."""
-    x, y = _within_cells(truth, units), _within_cells(predicted.astype(float), units)
+    """Return what each scan adds to r. Permuting inside cells leaves a site's two variances as they are."""
+    x = centre_within(truth, units.cell_of_scan)
+    y = centre_within(predicted.astype(float), units.cell_of_scan)
     lengths = np.sqrt(np.bincount(units.site_of_scan, x**2) * np.bincount(units.site_of_scan, y**2))
     gains = y * _site_factors(score_sites("r", truth, predicted, units).sizes, lengths, units)
     return lambda scans, labelled_as: gains[scans] * x[labelled_as]

@@ -1,19 +1,22 @@
-"""Every model's weighted mean of within-site scores, and the paired differences, as results.json holds them."""
+"""Scores models as results.json holds them: weighted means of within-site scores, and their paired differences.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+Beside those stand the calibration, the errors at a threshold, and the scores of groups such as the sexes.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import expit
 
-from medkdu.evaluation import estimates, intervals
-from medkdu.evaluation.estimates import Estimate
-from medkdu.evaluation.jackknife import Scores, Units, score_sites
-from medkdu.evaluation.metrics import POOLED, measure
+from medkdu.evaluation import intervals
+from medkdu.evaluation.intervals import Estimate
+from medkdu.evaluation.jackknife import Scores, SiteScores, Units, score_sites
+from medkdu.evaluation.metrics import POOLED, Target, measure
 from medkdu.evaluation.model_ids import DEMOGRAPHICS, ModelId, Variant
 from medkdu.evaluation.records import Comparison, Score
-from medkdu.evaluation.targets import Target
 
 Record = dict[str, Any]
 # Model -> its predictions for each draw of the labelled subjects. A model that had all labels has one.
@@ -26,6 +29,11 @@ MEAN = "mean"
 # The version of the statistics, which runs and models record. Those without one have version 1.
 # Up to version 2, every site counted equally.
 SCORING = 3
+
+
+_MOST_BINS = 10
+_FEWEST_IN_A_GROUP = 10
+AGE_BANDS = {"under 18": (-np.inf, 18), "18 to 39": (18, 40), "40 to 59": (40, 60), "60 and over": (60, np.inf)}
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Scored:
     def of_mean(
         cls, metric: str, targets: Sequence[Target], draws: Sequence[Sequence[np.ndarray]], units: Units
     ) -> Self:
-        """`draws` has each target's."""
+        """Score the mean of several targets. `draws` has each target's."""
         each = [cls.of(metric, target, own, units) for target, own in zip(targets, draws, strict=True)]
         return cls(metric, units, [scored.by_target[0] for scored in each])
 
@@ -59,18 +67,18 @@ class Scored:
         return self.at(self.sites)
 
     @cached_property
-    def parts(self) -> estimates.SiteParts:
-        by_target = [estimates.mean_parts(list(map(estimates.site_parts, draws))) for draws in self.by_target]
-        return estimates.mean_parts(by_target)
+    def parts(self) -> intervals.SiteParts:
+        by_target = [intervals.mean_parts(list(map(intervals.site_parts, draws))) for draws in self.by_target]
+        return intervals.mean_parts(by_target)
 
     def at(self, sites: Sequence[int]) -> Estimate:
         """Average over these sites, then over draws, and then over the targets that have a score there."""
         targets = []
         for draws in self.by_target:
             if not np.isnan(draws[0].values[sites]).all():
-                each = [estimates.over_sites(self.metric, draw, self.units, sites) for draw in draws]
-                targets.append(estimates.over_draws(each))
-        return estimates.over_targets(targets)
+                each = [intervals.over_sites(self.metric, draw, self.units, sites) for draw in draws]
+                targets.append(intervals.over_draws(each))
+        return intervals.over_targets(targets)
 
     def interval_over_sites(self) -> intervals.Interval | None:
         """Cover the choice of hospitals too. Only sites that were held out whole say anything about that."""
@@ -183,3 +191,92 @@ def _by_fold(metric: str, target: Target, draws: Sequence[np.ndarray], folds: np
         if not np.isnan(value):
             values.append(float(value))
     return values
+
+
+def calibration_curve(target: Target, predicted: np.ndarray) -> Record:
+    """Return mean predictions against what was observed, and the errors between the two.
+
+    Over all held-out scans, in bins of equal size. Of many classes, the predicted one's probability is judged.
+    """
+    truth, predicted = target.values[target.known], predicted[target.known]
+    if target.kind == "multiclass":
+        truth = (predicted.argmax(1) == truth).astype(float)
+        predicted = expit(predicted.max(1))
+    elif target.kind == "binary":
+        predicted = expit(predicted[:, 1])
+    bin_count = int(np.clip(len(truth) // 20, 2, _MOST_BINS))
+    edges = np.quantile(predicted, np.linspace(0, 1, bin_count + 1)[1:-1])
+    bins = np.searchsorted(edges, predicted)
+    points = np.array(
+        [[(bins == x).mean(), predicted[bins == x].mean(), truth[bins == x].mean()] for x in np.unique(bins)]
+    )
+    return {
+        "predicted": points[:, 1].tolist(),
+        "observed": points[:, 2].tolist(),
+        "error": float(points[:, 0] @ np.abs(points[:, 1] - points[:, 2])),
+        "bias": float((predicted - truth).mean()),
+        "brier": float(np.square(predicted - truth).mean()) if target.kind == "binary" else None,
+    }
+
+
+def scores_at_thresholds(
+    target: Target, predicted: np.ndarray, thresholds: Mapping[int, float], units: Units
+) -> Record:
+    """Return sensitivity, specificity, predictive values and prevalence. A share of no scans is None.
+
+    `thresholds` has each fold's probability, chosen without that fold.
+
+    Sensitivity and specificity both weight the sites as the AUC does. By their own counts they would be pooled, and
+    calling everyone positive where most people are would raise their sum.
+    """
+    called = expit(predicted[:, 1]) >= np.array([thresholds[fold] for fold in units.folds])
+    calls = np.column_stack([~called, called])
+    sizes = score_sites("auc", target.values, calls, units).sizes
+    return {
+        "thresholds": {str(fold): value for fold, value in thresholds.items()},
+        "sensitivity": _score_of_rows(target, calls, target.values == 1, "accuracy", units, sizes),
+        "specificity": _score_of_rows(target, calls, target.values == 0, "accuracy", units, sizes),
+        "ppv": _score_of_rows(target, calls, called, "accuracy", units),
+        "npv": _score_of_rows(target, calls, ~called, "accuracy", units),
+        # Calling everyone positive is right as often as people are.
+        "prevalence": _score_of_rows(target, np.tile([False, True], (len(called), 1)), target.known, "accuracy", units),
+    }
+
+
+def scores_by_group(
+    target: Target, predicted: np.ndarray, groups: Mapping[str, np.ndarray], units: Units
+) -> Iterator[Record]:
+    """Yield each group's score. A value gets its MAE, since a correlation falls with the range of a group."""
+    metric = target.metrics[0] if target.classes else "mae"
+    for name, rows in groups.items():
+        if (rows & target.known).sum() >= _FEWEST_IN_A_GROUP and (
+            score := _score_of_rows(target, predicted, rows, metric, units)
+        ):
+            yield {"group": name, "metric": metric, **score}
+
+
+def _score_of_rows(
+    target: Target, predicted: np.ndarray, rows: np.ndarray, metric: str, units: Units, sizes: np.ndarray | None = None
+) -> Record | None:
+    """Score some rows. `sizes` weight the sites, in place of their own numbers of these rows."""
+    if sizes is not None:
+        rows = rows & (sizes > 0)[units.site_of_scan]
+    part = replace(target, values=np.where(rows, target.values, np.nan))
+    if sizes is None:
+        scored = Scored.of(metric, part, [predicted], units)
+    else:
+        scored = Scored(metric, units, [[replace(_site_scores(metric, part, predicted, units), sizes=sizes)]])
+    if not scored.sites:
+        return None
+    return {
+        "value": scored.mean.value,
+        "ci95": intervals.interval(scored.mean),
+        "scans": int(part.known.sum()),
+        "sites": len(scored.sites),
+    }
+
+
+def _site_scores(metric: str, target: Target, predicted: np.ndarray, units: Units) -> SiteScores:
+    scores = score_sites(metric, target.values, predicted, units)
+    assert isinstance(scores, SiteScores)  # only an AUC of several classes is not
+    return scores

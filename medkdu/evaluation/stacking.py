@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 from scipy.optimize import nnls
 
 from medkdu.evaluation import log_odds
-from medkdu.evaluation.merit import Merit
+from medkdu.evaluation.groups import centre_within
+from medkdu.evaluation.metrics import Merit
 from medkdu.evaluation.probes import Probe, Trial, calibrate
 
 # The weights are drawn toward each other as strongly as so many scans would draw them apart.
@@ -26,7 +26,7 @@ class Stack:
 
     def decide(self, members: Sequence[np.ndarray]) -> np.ndarray:
         """Take each member's values or log odds, and return the stack's."""
-        return log_odds.decided(_weighted_outputs(self.weights, members) + self.bias)
+        return log_odds.from_outputs(_weighted_outputs(self.weights, members) + self.bias)
 
 
 def fit_stack(
@@ -37,7 +37,7 @@ def fit_stack(
     metric: str,
     are_independent: bool = False,
 ) -> Stack:
-    """Fit on the training rows that have a label.
+    """Fit a stack on the training rows that have a label.
 
     Args:
         members: For each, values (n,) or log odds (n, classes), from models that were fitted without those rows.
@@ -63,7 +63,7 @@ def fit_stack(
     cells = [parts[tried], sites[tried]]
     bounded = [each[tried].clip(-_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS) for each in members]
     one_hot = np.eye(classes)[truth[tried].astype(int)]
-    weights = _weights([_centred(each, cells) for each in bounded], _centred(one_hot, cells))
+    weights = _weights([centre_within(each, *cells) for each in bounded], centre_within(one_hot, *cells))
     weights = weights / weights.sum()
 
     logits = _weighted_outputs(weights, members)
@@ -75,12 +75,7 @@ def fit_stack(
 
 def _weighted_outputs(weights: np.ndarray, members: Sequence[np.ndarray]) -> np.ndarray:
     with np.errstate(invalid="ignore"):  # a row without a prediction is NaN
-        return np.tensordot(weights, [log_odds.as_outputs(each) for each in members], 1)
-
-
-def _centred(values: np.ndarray, cells: list[np.ndarray]) -> np.ndarray:
-    table = pd.DataFrame(values)
-    return (table - table.groupby(cells).transform("mean")).to_numpy()
+        return np.tensordot(weights, [log_odds.to_outputs(each) for each in members], 1)
 
 
 def _weights(members: Sequence[np.ndarray], truth: np.ndarray) -> np.ndarray:

@@ -1,3 +1,5 @@
+"""A cohort is built from its table and files, checked, and cached."""
+
 import re
 import shutil
 

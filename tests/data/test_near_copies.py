@@ -15,12 +15,10 @@ from support import command, editing, plan_tiny, run_tiny, save, small, table_of
 
 from medkdu import InputError
 from medkdu.data import near_copies, sketches
-from medkdu.data.neighbours import nearest_neighbours
 from medkdu.errors import ProblemsError, shareable
 from medkdu.images.natural.simulate import photograph
 from medkdu.images.xray.simulate import radiograph
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.checks import leaks
 from medkdu.study.planning import make_plan
 
 BRAINS = {"image__shape": 28, "prior__kind": "pca"}
@@ -143,9 +141,10 @@ def test_a_copy_in_the_pretraining_cohort_is_refused(clean_root, tmp_path):
 
 def test_a_run_that_was_begun_with_a_near_copy_resumes_when_allowed(root, tmp_path, monkeypatch):
     copy_scan(root, 3, 30, AS_INT16)
-    quick = {"prior__kind": "pca", "train__epochs": 1, "eval__targets": "age"}
+    quick = {"prior__kind": "pca", "train__epochs": 1, "eval__targets": "age", "eval__folds": 2}
     with monkeypatch.context() as patch:
-        patch.setattr(leaks, "_join_near_copies", lambda *_: [])
+        patch.setattr(near_copies, "_VERSION", "a search that finds nothing")
+        patch.setattr(near_copies, "search", lambda *_: near_copies.Search(np.empty((0, 2), int), np.empty(0), 0))
         before = run_tiny(root, tmp_path / "run", **quick)
     (tmp_path / "run/results.json").unlink()
     with pytest.raises(InputError, match=r"a run was begun with them, set data.allow_near_copies=true"):
@@ -280,7 +279,7 @@ def test_many_copies_of_one_image_form_one_group(copies):
     images += [np.rint(images[0] * gain) for gain in np.linspace(0.6, 0.99, copies)]
     images.append(jpeg(images[0], 75))
     pairs = np.array(pairs_among([image[None] for image in images]))
-    groups = near_copies.groups_of(pairs, len(images))
+    groups = near_copies.linked_groups(pairs, len(images))
     assert np.unique(pairs).tolist() == np.flatnonzero(groups == groups[0]).tolist() == [0, *range(100, len(images))]
 
 
@@ -289,7 +288,7 @@ def test_the_order_of_rows_their_ids_and_the_seed_change_nothing(brains, tmp_pat
 
     def found(cache, seed):
         plan = plan_tiny(brains, data__allow_near_copies=True, cache=cache, seed=seed, **BRAINS)
-        return near_copies.near_copies([plan.scans], cache)
+        return near_copies.find_near_copies([plan.scans], cache)
 
     before = found(tmp_path / "a", 0)
     with editing(brains) as table:
@@ -320,7 +319,7 @@ def test_a_large_cohort_compares_a_bounded_number_of_pairs_and_finds_its_copies(
     vectors = np.random.default_rng(0).normal(size=(8192, 64)).astype(np.float32)
     vectors[:100] = vectors[100:200] + 0.2 * vectors[:100]
     vectors[200 : 200 + crowd] = vectors[200]
-    neighbours = nearest_neighbours(vectors, np.zeros(64, np.float32), 8)
+    neighbours = near_copies.nearest_neighbours(vectors, np.zeros(64, np.float32), 8)
     assert neighbours.compared == 16 * 8192 * 255 // 2
     assert neighbours.rows[:100, 0].tolist() == list(range(100, 200))
     assert all(len({row, *others}) == 9 for row, others in enumerate(neighbours.rows.tolist()))

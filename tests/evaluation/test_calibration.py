@@ -6,20 +6,17 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit, softmax
+from scipy.special import expit, logit, softmax
 from sklearn.calibration import _sigmoid_calibration
 from sklearn.metrics import log_loss, roc_auc_score
 from support import command, run_tiny, save, score, table_of, write_cohort
 
-from medkdu.evaluation import log_odds
-from medkdu.evaluation.neighbours import nearest_neighbours
-from medkdu.evaluation.platt import fit_platt
-from medkdu.evaluation.probes import fit_probe
-
-
-@pytest.fixture
-def random():
-    return np.random.default_rng(0)
+from medkdu.evaluation import log_odds, probes
+from medkdu.evaluation.jackknife import Units
+from medkdu.evaluation.metrics import Target
+from medkdu.evaluation.nonlinear_probes import knn_log_odds
+from medkdu.evaluation.probes import fit_platt, fit_probe, youden_cut
+from medkdu.evaluation.scores import calibration_curve, scores_at_thresholds
 
 
 def draw(random, count, prevalence, width=60):
@@ -91,17 +88,23 @@ def test_one_large_training_site_beside_two_tiny_ones_does_not_flatten_the_proba
 
 def test_the_neighbours_votes_are_calibrated(random):
     features, labels, _ = draw(random, 3000, [0.5, 0.5], width=10)
-    predicted = nearest_neighbours(features[:1000], labels[:1000], 2, features[1000:], np.arange(1000) < 300)
+    predicted = knn_log_odds(features[:1000], labels[:1000], 2, features[1000:], np.arange(1000) < 300)
     confidence = expit(predicted.max(1)).mean()
     assert confidence == pytest.approx((predicted.argmax(1) == labels[1000:]).mean(), abs=0.035)
 
 
+@pytest.fixture
+def _few_penalties(monkeypatch):
+    monkeypatch.setattr(probes, "PENALTIES", probes.PENALTIES[::4])
+
+
+@pytest.mark.usefixtures("_few_penalties")
 @pytest.mark.parametrize("order", [["control", "patient"], ["patient", "control"]])
 def test_a_site_ten_times_brighter_is_ranked_whichever_class_is_first(root, tmp_path, capsys, order):
     for path in table_of(root).query("site == 'gamma'")["path"]:
         save(root / path, 10 * nib.load(root / path).get_fdata())
     target = [{"column": "diagnosis", "classes": {name: [name] for name in order}}]
-    keys = {"image__normalise": "none", "prior__kind": "pca", "eval__targets": target}
+    keys = {"image__normalise": "none", "train__epochs": 0, "eval__targets": target}
     results = run_tiny(root, tmp_path / "run", **keys)
     found = score(results, "raw", "diagnosis", "auc")
     assert found["by_site"]["gamma"] == 1
@@ -114,17 +117,62 @@ def test_a_site_ten_times_brighter_is_ranked_whichever_class_is_first(root, tmp_
     assert alert["text"] in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("epochs", [0, 3])
-def test_the_saved_models_probabilities_come_true_for_new_people(tmp_path, epochs):
-    root = write_cohort(tmp_path / "data", {"a": (150, 150), "b": (150, 150)}, effect=2.0)
+@pytest.fixture(scope="module")
+def large_root(tmp_path_factory):
+    """A cohort whose every other person is listed in new.tsv, and not trained on."""
+    root = write_cohort(tmp_path_factory.mktemp("large"), {"a": (150, 150), "b": (150, 150)}, effect=2.0)
     table = table_of(root)
     table[::2].to_csv(root / "participants.tsv", sep="\t", index=False)
     table[1::2].to_csv(root / "new.tsv", sep="\t", index=False)
-    keys = {"prior__kind": "pca", "eval__targets": "diagnosis", "train__batch_size": 50}
+    return root
+
+
+@pytest.mark.usefixtures("_few_penalties")
+@pytest.mark.parametrize("epochs", [0, 3])
+def test_the_saved_models_probabilities_come_true_for_new_people(large_root, tmp_path, epochs):
+    root = large_root
+    keys = {"train__epochs": 0, "eval__targets": "diagnosis", "train__batch_size": 50}
     save_as = "encoder-finetuned" if epochs else "encoder"
     run_tiny(root, tmp_path / "run", eval__finetune_epochs=epochs, eval__finetune_lr=3e-3, eval__save=save_as, **keys)
     assert command("predict", tmp_path / "run", root / "new.tsv", "--out", tmp_path / "new.csv") == 0
-    predicted, ill = pd.read_csv(tmp_path / "new.csv")["diagnosis"], table["diagnosis"][1::2].to_numpy() == "patient"
+    predicted = pd.read_csv(tmp_path / "new.csv")["diagnosis"]
+    ill = pd.read_csv(root / "new.tsv", sep="\t")["diagnosis"] == "patient"
     assert roc_auc_score(ill, predicted) > 0.65
     confidence = np.maximum(predicted, 1 - predicted).mean()
     assert confidence == pytest.approx(((predicted > 0.5) == ill).mean(), abs=0.06)
+
+
+def test_calibration_sees_overconfidence(random):
+    chances = random.random(20000)
+    target = Target("y", (random.random(20000) < chances) * 1.0, ("a", "b"))
+    true, bold = (calibration_curve(target, np.outer(logit(x), [-1, 1])) for x in (chances, chances.round()))
+    assert (true["error"], true["brier"]) == pytest.approx((0, 1 / 6), abs=0.012)
+    assert bold["brier"] == pytest.approx(0.25, abs=0.01)
+    assert calibration_curve(target, np.outer(logit(chances**2), [-1, 1]))["error"] == pytest.approx(1 / 6, abs=0.012)
+
+
+def test_the_threshold_comes_from_training_rows_and_suits_a_rare_class(random):
+    assert youden_cut(np.array([0, 0, 1, 1]), np.array([0.1, 0.2, 0.4, 0.9])) == pytest.approx(0.3)
+    truth = (random.random(3000) < 0.1) * 1.0
+    features, names = (2 * truth + random.normal(size=3000))[:, None], np.arange(3000)
+    probe = fit_probe(features[:1500], truth[:1500], 2, names[:1500].astype(str), names[:1500].astype(str))
+    units = Units(np.full(1500, "a"), names[1500:], np.zeros(1500, int))
+    target, predicted = Target("y", truth[1500:], ("a", "b")), probe.predict(features[1500:])
+    found = scores_at_thresholds(target, probe.decide(features[1500:]), {0: probe.threshold}, units)
+    assert found["sensitivity"]["value"] == pytest.approx((predicted[truth[1500:] == 1, 1] >= probe.threshold).mean())
+    assert [found[x]["value"] for x in ("sensitivity", "specificity")] == pytest.approx([0.84, 0.84], abs=0.1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_threshold_survives_sites_that_differ_in_prevalence(seed):
+    random = np.random.default_rng(seed)
+    truth = (random.random(750) < np.repeat([0.2, 0.35, 0.5, 0.6, 0.7, 0.5], [50] * 5 + [500])) * 1.0
+    features, sites = random.normal(size=(750, 100)) + 0.17 * truth[:, None], np.repeat(list("abcde"), 50)
+    probe = fit_probe(features[:250], truth[:250], 2, sites, np.arange(250).astype(str))
+    right = (probe.predict(features[250:])[:, 1] >= probe.threshold) == truth[250:]
+    assert min(right[truth[250:] == label].mean() for label in (0, 1)) > 0.45
+
+
+def test_outputs_and_log_odds_undo_each_other():
+    decided = log_odds.from_outputs(np.random.default_rng(0).normal(0, 30, (20, 3)))
+    np.testing.assert_allclose(log_odds.from_outputs(log_odds.to_outputs(decided)), decided, atol=1e-8)

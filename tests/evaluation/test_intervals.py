@@ -11,21 +11,15 @@ from sklearn.metrics import balanced_accuracy_score, mean_absolute_error, r2_sco
 from support import BIOBD_LABELS, BIOBD_SITES
 
 from medkdu.evaluation import intervals
-from medkdu.evaluation.details import at_thresholds
-from medkdu.evaluation.folds import deal_subjects
+from medkdu.evaluation.groups import deal_subjects
 from medkdu.evaluation.jackknife import Units, score_sites
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import RAW, ModelId
-from medkdu.evaluation.scores import Scored, score_mean, score_models
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.scores import Scored, score_mean, score_models, scores_at_thresholds
 from medkdu.reports.findings import sentences, verdict
 
 KDU = ModelId("kdu")
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-
-
-@pytest.fixture
-def random():
-    return np.random.default_rng(0)
 
 
 def left_out(sites, subjects=None):
@@ -221,7 +215,9 @@ def test_balanced_accuracy_is_scikit_learns(random, classes):
 
 def test_knowing_only_the_site_earns_nothing_at_a_threshold():
     sites, labels = np.repeat([0, 0, 1, 1, 2], [90, 10, 5, 45, 30]), np.repeat([0, 1, 0, 1, 0], [90, 10, 5, 45, 30])
-    found = at_thresholds(binary(labels), odds((sites == 1) - 0.5), dict.fromkeys(range(3), 0.5), left_out(sites))
+    found = scores_at_thresholds(
+        binary(labels), odds((sites == 1) - 0.5), dict.fromkeys(range(3), 0.5), left_out(sites)
+    )
     assert [found[key]["value"] for key in ("sensitivity", "specificity")] == pytest.approx([1 / 3, 2 / 3])
     assert [found[key]["value"] for key in ("ppv", "npv", "prevalence")] == pytest.approx([0.9, 120 / 130, 55 / 180])
 
@@ -279,12 +275,13 @@ def test_r_over_folds_of_three_scans_lies_inside_its_interval(random):
 def test_draws_of_labels_are_averaged_and_widen_the_interval(random):
     labels = np.arange(4000) % 2
     noise = random.normal(size=4000)
-    steady, varied = (
-        score_models(binary(labels), {KDU: [odds(signal * labels + noise) for signal in signals]}, one_split(4000))[0][
-            0
-        ]
-        for signals in ([1.0] * 5, [0.2, 0.6, 1.0, 1.4, 1.8])
-    )
+
+    def scored(signals):
+        draws = [odds(signal * labels + noise) for signal in signals]
+        (score,), _ = score_models(binary(labels), {KDU: draws}, one_split(4000))
+        return score
+
+    steady, varied = scored([1.0] * 5), scored([0.2, 0.6, 1.0, 1.4, 1.8])
     assert varied["by_draw"] == pytest.approx(norm.cdf(np.array([0.2, 0.6, 1.0, 1.4, 1.8]) / 2**0.5), abs=0.02)
     assert varied["value"] == pytest.approx(np.mean(varied["by_draw"]))
     assert np.ptp(varied["ci95"]) > 5 * np.ptp(steady["ci95"])

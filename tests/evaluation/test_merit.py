@@ -7,10 +7,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from medkdu.evaluation.failures import nearly_constant
-from medkdu.evaluation.merit import Merit
+from medkdu.evaluation.metrics import Merit, Target
 from medkdu.evaluation.probes import fit_probe
 from medkdu.evaluation.stacking import fit_stack
-from medkdu.evaluation.targets import Target
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from medkdu.evaluation.jackknife import Units
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.permutation import permutation_test
 from medkdu.evaluation.scores import Scored
-from medkdu.evaluation.targets import Target
 
 
 def one_split(sites, subjects):

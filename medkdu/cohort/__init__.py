@@ -1,0 +1,1 @@
+"""A study's cohort: who is who, and which sites are one hospital."""

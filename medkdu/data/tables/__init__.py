@@ -1,0 +1,1 @@
+"""Tables as people save them: their files, headers, spellings, numbers and values, and joins of several."""

@@ -1,0 +1,38 @@
+"""The stack's weights."""
+
+import numpy as np
+import pytest
+
+from medkdu.evaluation.stacking import fit_stack
+
+
+@pytest.mark.parametrize(("offset", "weights"), [(0, [0.8, 0.2, 0]), (30, [0, 1, 0])])
+def test_the_stack_weighs_by_the_whole_error_with_a_sites_offset(offset, weights):
+    random = np.random.default_rng(0)
+    truth = random.normal(50, 20, 6000)
+    sites = np.repeat(["a", "b"], 3000)
+    members = [truth + random.normal(0, 1, 6000) + offset * (sites == "a"), truth + random.normal(0, 2, 6000)]
+    stack = fit_stack([*members, random.normal(50, 20, 6000)], truth, np.arange(6000) % 3, sites, "r")
+    np.testing.assert_allclose(stack.weights, weights, atol=0.08)
+
+
+def test_the_stack_does_not_magnify_what_its_members_agree_on():
+    truth = np.random.default_rng(0).normal(50, 20, 300)
+    shrunken = [25 + truth / 2, 30 + 0.4 * truth]
+    stack = fit_stack(shrunken, truth, np.arange(300) % 3, np.full(300, "a"), "r")
+    assert stack.decide([np.array([90.0]), np.array([90.0])]) == pytest.approx(90)
+
+
+def test_independent_evidence_adds_up_to_the_true_log_odds():
+    random = np.random.default_rng(0)
+    truth = random.integers(0, 2, 8000)
+    evidence = [random.normal(truth - 0.5, 1) for _ in range(2)]
+    members = [np.outer(each, [-1, 1]) for each in evidence]
+    stack = fit_stack(members, truth.astype(float), np.arange(8000) % 3, np.full(8000, "a"), "auc")
+    np.testing.assert_allclose(stack.decide(members)[:, 1], sum(evidence), atol=0.35)
+
+
+def test_with_no_inner_prediction_the_members_count_equally():
+    members = [np.full((6, 2), np.nan)] * 2
+    stack = fit_stack(members, np.arange(6.0) % 2, np.full(6, -1), np.full(6, "a"), "auc")
+    assert stack.weights.tolist() == [0.5, 0.5]
