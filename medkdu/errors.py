@@ -61,9 +61,9 @@ class TrainingError(RuntimeError):
 
     Example:
         >>> try:
-        ...     medkdu.pretrain("recipe.yaml", "runs/usual", fold=0)
+        ...     folder = medkdu.pretrain("recipe.yaml", "runs/usual", fold=0)
         ... except medkdu.TrainingError:
-        ...     medkdu.pretrain("recipe.yaml", "runs/gentler", {"train.lr": 1e-5}, fold=0)
+        ...     folder = medkdu.pretrain("recipe.yaml", "runs/gentler", {"train.lr": 1e-5}, fold=0)
     """
 
 

@@ -18,11 +18,10 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class Transform(Section):
-    """An augmentation of whole batches.
+    """An augmentation of whole batches, whose fields are a recipe's arguments.
 
-    Its fields are a recipe's arguments. It is given its random numbers, so it holds no state.
-
-    They stay on the host, so choosing which images to change never waits for the device.
+    It is given its random numbers, so it holds no state. They stay on the host, so choosing which images to change
+    never waits for the device.
     """
 
     p: Probability = 1.0

@@ -24,7 +24,6 @@ ANATOMY_VERSION = 1
 # A shape, and the affine that goes with it.
 Grid = tuple[tuple[int, ...], np.ndarray]
 
-
 # The column that a cohort gains, for a recipe that names it.
 TIV = "tiv_ml"
 
@@ -42,10 +41,10 @@ _TRAITS = ("has_skull", "in_template", "is_our_map")
 # The values of each trait among a model's training scans.
 Appearance = Mapping[str, list[bool]]
 
-
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+# How many files `read_each` reads at once, and how far ahead of its caller.
 _MOST_THREADS = 16
 _AHEAD_PER_THREAD = 4
 

@@ -128,9 +128,8 @@ class Merit:
     It follows the scores that a report shows. An AUC is taken within sites. A value is judged by its whole error, since
     most of a value such as age may lie between sites, and a constant would win within each.
 
-    It holds the training scans' `truth` and `sites`.
-
-    Its methods take the mask of one inner fold's rows, and for those values (n,) or log odds (n, classes).
+    It holds the training scans' `truth` and `sites`. Its methods take the mask of one inner fold's rows, and the
+    predictions for those rows.
     """
 
     truth: np.ndarray

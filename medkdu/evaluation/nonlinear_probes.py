@@ -28,9 +28,9 @@ _TEMPERATURE = 0.07
 
 @dataclass(frozen=True)
 class SupportVectors:
-    """An SVM's feature map.
+    """An SVM's feature map: exp(-|x - v|²) for each vector v.
 
-    exp(-|x - v|²) for each vector v. With a total variance of 1, that is scikit-learn's gamma="scale".
+    With a total variance of 1, that is scikit-learn's gamma="scale".
     """
 
     vectors: np.ndarray

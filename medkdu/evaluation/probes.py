@@ -40,8 +40,7 @@ _ENOUGH_ROWS_TESTED = 1500
 # The bias of a class that the training rows lack, which gives it a probability of 0.
 NEVER = -1e9
 
-
-# In standard deviations of the logits. Above 0, so that calibration never changes the order of two scans.
+# Platt scaling's least slope, in standard deviations of the logits. Above 0, it never changes the order of two scans.
 _LEAST_SLOPE = 0.01
 _OFFSET_PRIOR_SD = 2.0
 # As multiples of the usual spread of the logits within a site.

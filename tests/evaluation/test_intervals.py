@@ -316,6 +316,7 @@ def test_verdicts_know_which_way_is_better(metric, interval, words):
 @pytest.fixture
 def measure_cell(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setattr("simulated_studies._POPULATION", 100_000)  # whose error is still far below an interval's width
     return runpy.run_path(str(BENCHMARKS / "coverage.py"))["measure_cell"]
 
 

@@ -222,7 +222,7 @@ def _separator(texts: list[str]) -> str:
 class Encoding:
     """Turns a table's columns into a matrix, for covariates, a table's features and the `columns` prior.
 
-    Numbers as they are, and categories one-hot. A missing value, or an unknown category, becomes the mean.
+    Numbers stay as they are, and categories are one-hot. A missing value, or an unknown category, becomes the mean.
 
     Attributes:
         levels: For each column its categories in small letters, or None if it holds numbers.
