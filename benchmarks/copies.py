@@ -23,9 +23,9 @@ from PIL import Image
 
 from medkdu.commands.bench import peak_memory
 from medkdu.data.cache import prepare
-from medkdu.data.near_copies import Search, groups_of, read_nuisance, read_sketches, search
+from medkdu.data.near_copies import Search, linked_groups, read_nuisance, search
 from medkdu.data.scans import Scans
-from medkdu.data.sketches import sketch
+from medkdu.data.sketches import read_sketches, sketch
 from medkdu.images.modalities import modality_named
 from medkdu.images.xray.simulate import radiograph
 from medkdu.recipe.loading import load_recipe
@@ -200,7 +200,7 @@ def measure_case(name: str, home: Path) -> None:
     if len(flagged):
         draw_pairs(scans, flagged, home / f"{name}-flagged.png")
 
-    groups = groups_of(find(vectors).pairs, len(vectors))
+    groups = linked_groups(find(vectors).pairs, len(vectors))
     table = copies.cohort.cells
     sources = table["original"].to_numpy(int)
     found = pd.Series(groups[len(scans) :] == groups[sources])
@@ -215,7 +215,7 @@ def measure_search(title: str, vectors: np.ndarray, planted: int, shape: tuple) 
     started = time.process_time()
     result = search(vectors, shape)
     seconds = time.process_time() - started
-    groups = groups_of(result.pairs, len(vectors))
+    groups = linked_groups(result.pairs, len(vectors))
     found = (groups[:planted] == groups[planted : 2 * planted]).sum()
     others = len(vectors) - len(np.unique(groups)) - found
     share = result.compared / (len(vectors) * (len(vectors) - 1) / 2)

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from simulated_studies import make_units
 
-from medkdu.evaluation.estimates import Estimate
+from medkdu.evaluation.intervals import Estimate
 from medkdu.evaluation.jackknife import Units
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.probes import Probe, fit_probe
 from medkdu.evaluation.scores import Scored
-from medkdu.evaluation.targets import Target
 
 _FEATURES = 30
 _POPULATION_FACTOR = 50

@@ -20,7 +20,7 @@ from nibabel.affines import from_matvec
 from nibabel.processing import resample_to_output
 from scipy.spatial.transform import Rotation
 
-from medkdu.data.modality import Prepared
+from medkdu.data.preprocessing import Prepared
 from medkdu.images.mri.modality import MODALITY
 from medkdu.recipe.loading import load_recipe
 

@@ -16,9 +16,9 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from medkdu.commands.bench import peak_memory
-from medkdu.data.features import Features
-from medkdu.evaluation.targets import Target
-from medkdu.evaluation.voxels import coordinates
+from medkdu.data.feature_matrix import Features
+from medkdu.evaluation.linear_models import coordinates
+from medkdu.evaluation.metrics import Target
 from medkdu.study.probing import fit_on
 from medkdu.study.splits import Split
 

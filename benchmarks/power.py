@@ -14,10 +14,9 @@ from scipy.special import ndtri
 
 from medkdu.evaluation.intervals import difference_interval, interval
 from medkdu.evaluation.jackknife import Units
-from medkdu.evaluation.metrics import CHANCE
+from medkdu.evaluation.metrics import CHANCE, Target
 from medkdu.evaluation.permutation import permutation_test
 from medkdu.evaluation.scores import Scored
-from medkdu.evaluation.targets import Target
 
 SIZES = (100, 300, 1000)
 # A metric, the true score, and that of the model which it is held against. None holds it against chance.

@@ -19,10 +19,10 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from medkdu.data.attributes import encode
+from medkdu.data.tables.values import encode_columns
 from medkdu.evaluation import log_odds
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.scores import Scored
-from medkdu.evaluation.targets import Target
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.planning import make_plan
 from medkdu.study.probing import fit_on
@@ -86,7 +86,7 @@ def compare(name: str, recipe: str, keys: dict[str, object]) -> None:
         shape = (len(target.values), len(target.classes)) if target.classes else len(target.values)
         ours, theirs = np.zeros(shape), np.zeros(shape)
         for split in map(plan.split, np.unique(plan.units.folds)):
-            features = raw.features(split) if raw else encode(table[split.train], table)
+            features = raw.features(split) if raw else encode_columns(table[split.train], table)
             ours[split.held_out] = fit_on(split, target, features, not raw).decide(features[split.held_out])
             theirs[split.held_out] = by_scikit_learn(features, target, split.train, split.held_out, not raw)
         for metric in target.metrics:

@@ -48,7 +48,7 @@ def evaluate(home: Path) -> str:
     import torch
 
     from medkdu.commands.bench import peak_memory
-    from medkdu.data.features import Features
+    from medkdu.data.feature_matrix import Features
     from medkdu.recipe.loading import load_recipe
     from medkdu.study import qc
     from medkdu.study import run as study

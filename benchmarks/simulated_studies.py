@@ -11,10 +11,9 @@ import numpy as np
 from scipy.special import ndtri
 
 from medkdu.evaluation import log_odds
-from medkdu.evaluation.folds import deal_subjects
+from medkdu.evaluation.groups import deal_subjects
 from medkdu.evaluation.jackknife import Units
-from medkdu.evaluation.metrics import measure
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target, measure
 
 # The first two models are equally good, and so is the second seed of the second.
 MODEL_NOISE = {"method": 1.0, "equal": 1.0, "equal, seed 2": 1.0, "worse": 1.6}

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
         run,
         validate,
     )
-    from medkdu.data.tables import read_table
+    from medkdu.data.tables.reader import read_table
     from medkdu.images.modalities import read_image
     from medkdu.inference.estimators import Embedder, LeaveSiteOut
     from medkdu.losses.uniformity import DecoupledUniformity, KernelDecoupledUniformity
@@ -79,7 +79,7 @@ _HOMES = {
     "Embedder": "medkdu.inference.estimators",
     "LeaveSiteOut": "medkdu.inference.estimators",
     "read_image": "medkdu.images.modalities",
-    "read_table": "medkdu.data.tables",
+    "read_table": "medkdu.data.tables.reader",
     "Method": "medkdu.methods.base",
     "Objective": "medkdu.training.objectives",
 }

@@ -12,7 +12,7 @@ from support import TINY, same_tensors, table_of, write_cohort
 import medkdu
 from medkdu import InputError
 from medkdu.cli import app
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 
 COMMANDS = list(typer.main.get_command(app).commands)
 # In an order in which each finds the folders that it reads. The demo and the doctor have tests of their own.
@@ -33,7 +33,7 @@ def test_the_examples_run(tmp_path, monkeypatch):
     (tmp_path / "recipe.yaml").write_text(f"extends: {TINY}\ndata: {{root: scans}}\nprior: {{kind: pca}}")
     monkeypatch.chdir(tmp_path)
     names = {"medkdu": medkdu, "pd": pd}
-    for name in EXAMPLES.split():
+    for name in [*EXAMPLES.split(), "read_table", "InputError", "TrainingError"]:
         for example in doctest.DocTestParser().get_examples(getattr(medkdu, name).__doc__):
             exec(example.source, names)
     assert (names["recipe"].is_file(), names["rate"] > 0, names["results"]["protocol"]) == (True, True, "external")

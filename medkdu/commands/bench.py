@@ -17,8 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from medkdu.data.cache import prepare
 from medkdu.data.cohort import Cohort
-from medkdu.data.facts import NO_FACTS
-from medkdu.data.modality import Modality
+from medkdu.data.preprocessing import NO_FACTS, Modality
 from medkdu.data.scans import Scans
 from medkdu.images.modalities import modality_named
 from medkdu.methods import method_of

@@ -10,7 +10,7 @@ from medkdu.commands.stored_runs import Run, read_predictions
 from medkdu.errors import InputError, listing
 from medkdu.evaluation.model_ids import ModelId
 from medkdu.evaluation.scores import Predictions
-from medkdu.files import atomic_folder, inert, require_new
+from medkdu.files import atomic_folder, escape_formula, require_new
 from medkdu.recipe.documents import read_yaml
 from medkdu.reports.content import HeldOut
 from medkdu.reports.writing import write_all
@@ -68,7 +68,7 @@ def _held_out(run: Run) -> HeldOut:
         }
 
     sites = {site for score in run.results["scores"] for site in (*score["by_site"], *score["unscored_sites"])}
-    as_typed = {inert(site): site for site in sites}
+    as_typed = {escape_formula(site): site for site in sites}
     site_names = np.array([as_typed.get(site, site) for site in scans["site"]])
     folds = scans["fold"].to_numpy(str).astype(int)
     return HeldOut(scans.index.to_numpy(str), site_names, scans["subject"].to_numpy(str), folds, targets, predictions)

@@ -13,9 +13,9 @@ import pandas as pd
 from medkdu.errors import DamagedFileError, InputError, shareable
 from medkdu.evaluation import log_odds
 from medkdu.evaluation.failures import saturated
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import ModelId
-from medkdu.evaluation.targets import Target
-from medkdu.files import inert, read_json, read_tensors
+from medkdu.files import escape_formula, read_json, read_tensors
 from medkdu.recipe.documents import read_yaml
 from medkdu.recipe.identity import identity
 from medkdu.reports.findings import SCORE_AGAIN, as_one_warning, baseline_alerts, data_warnings, is_weighted
@@ -67,7 +67,7 @@ class Run:
         classes = tuple(self.results["targets"][name]["classes"])
         truth = self.scored_scans(name)["truth"]
         if len(classes) > 2:
-            truth = truth.map({inert(label): index for index, label in enumerate(classes)})
+            truth = truth.map({escape_formula(label): index for index, label in enumerate(classes)})
         by_accuracy = self._scores(name)[0]["metric"] == "accuracy"
         return Target(name, truth.to_numpy(object).astype(float), classes, by_accuracy=by_accuracy)
 
@@ -85,7 +85,7 @@ class Run:
                 raise _damaged(self.path / "probabilities.csv", "rows are missing")
             predicted = log_odds.from_probabilities(probabilities)
         else:  # only the predicted class is stored
-            classes = np.array([inert(label) for label in target.classes], object)
+            classes = np.array([escape_formula(label) for label in target.classes], object)
             one_hot = cells[:, None] == classes
             return log_odds.from_probabilities(one_hot.astype(float))
         exact = np.full(predicted.shape, np.nan)
@@ -135,7 +135,7 @@ class Run:
         if not path.exists():
             return {}, pd.Index([])
         tensors, header = read_tensors(path)
-        return tensors, pd.Index([inert(name) for name in header["ids"]])
+        return tensors, pd.Index([escape_formula(name) for name in header["ids"]])
 
     @cached_property
     def _probabilities(self) -> pd.DataFrame:
@@ -149,7 +149,7 @@ class Run:
 
     def _tie_warnings(self) -> list[str]:
         """Warn of probabilities that were rounded to 1, in a run that stored no log odds."""
-        auc_targets = {inert(score["target"]) for score in self.results["scores"] if score["metric"] == "auc"}
+        auc_targets = {escape_formula(score["target"]) for score in self.results["scores"] if score["metric"] == "auc"}
         tables = [self.table.rename(columns={"prediction": "probability"})]
         if (self.path / "probabilities.csv").exists():
             tables.append(self._probabilities)
@@ -191,7 +191,7 @@ def read_predictions(folder: Path, results: Mapping[str, Any]) -> pd.DataFrame:
         models = dict.fromkeys(score["model"] for score in results["scores"] if score["target"] == target)
         scans = None
         for model in models:
-            rows = by_model.get((inert(target), model), table[:0])
+            rows = by_model.get((escape_formula(target), model), table[:0])
             if not len(rows) == rows["id"].nunique() == about["scans"]:
                 raise _damaged(path, f'{model} has {len(rows)} of {about["scans"]} rows for "{target}"')
             own = rows.set_index("id")[SCAN_COLUMNS].sort_index()
@@ -204,7 +204,7 @@ def read_predictions(folder: Path, results: Mapping[str, Any]) -> pd.DataFrame:
 def _are_possible(rows: pd.DataFrame, classes: Sequence[str]) -> bool:
     cells = rows[["truth", "prediction"]]
     if len(classes) > 2:
-        fit = cells.isin([inert(label) for label in classes]).all(axis=None)
+        fit = cells.isin([escape_formula(label) for label in classes]).all(axis=None)
     else:
         numbers = cells.apply(pd.to_numeric, errors="coerce").to_numpy(float)
         fit = ((numbers >= 0) & (numbers <= 1)).all() if classes else np.isfinite(numbers).all()
@@ -244,11 +244,11 @@ def _damaged(path: Path, cause: str) -> DamagedFileError:
 
 
 def _select(table: pd.DataFrame, target: str, model: str) -> pd.DataFrame:
-    return table[(table["target"] == inert(target)) & (table["model"] == model)]
+    return table[(table["target"] == escape_formula(target)) & (table["model"] == model)]
 
 
 def _by_class(table: pd.DataFrame, target: Target, model: str, ids: pd.Index) -> np.ndarray:
     """Turn a table with a row for each scan and class into (scans, classes), with NaN where it has no row."""
     wide = _select(table, target.name, model).pivot(index="id", columns="class", values=table.columns[-1])
-    classes = [inert(label) for label in target.classes]
+    classes = [escape_formula(label) for label in target.classes]
     return wide.reindex(index=ids, columns=classes).to_numpy(object).astype(float)

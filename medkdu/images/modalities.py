@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from medkdu.data.modality import Modality
+from medkdu.data.preprocessing import Modality
 from medkdu.errors import InputError
 from medkdu.files import require_fetched
 from medkdu.images import itk_files

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from medkdu.data.spelling import header_key
+from medkdu.data.tables.headers import header_key
 from medkdu.errors import listing
 from medkdu.recipe.schema import Config
 from medkdu.reports import findings

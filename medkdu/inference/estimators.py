@@ -11,9 +11,9 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.model_selection import LeaveOneGroupOut
 
 from medkdu.data.seen import SEEN
-from medkdu.data.spelling import is_missing, site_key
+from medkdu.data.tables.spelling import is_missing, site_key
 from medkdu.errors import InputError
-from medkdu.evaluation.folds import assign_folds
+from medkdu.evaluation.groups import assign_folds
 from medkdu.inference.features import feature_names, load_encoder
 from medkdu.inference.samples import prepare_samples, samples_of
 from medkdu.inference.sources import encode_all, flag_summary, require_all

@@ -12,8 +12,7 @@ import torch
 
 from medkdu.console import progress
 from medkdu.data.channels import each_file
-from medkdu.data.modality import Prepared
-from medkdu.data.reading import read_each
+from medkdu.data.preprocessing import Prepared, read_each
 from medkdu.errors import InputError, listing
 from medkdu.files import atomic_folder, require_new, safe_name, write_csv, write_json
 from medkdu.inference import card

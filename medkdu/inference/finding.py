@@ -8,9 +8,12 @@ from pathlib import Path
 import pandas as pd
 
 from medkdu.console import say
-from medkdu.data import channels, tables
-from medkdu.data.assemble import identify, read_whole_table
-from medkdu.data.listed_files import FileFinder, is_there, listed_path
+from medkdu.data import channels
+from medkdu.data.cohort_builders import identify_rows, read_whole_table
+from medkdu.data.file_search import FileFinder, is_there, listed_path
+from medkdu.data.tables.file_formats import is_table
+from medkdu.data.tables.headers import find_column, need_column
+from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError, listing
 from medkdu.inference.kept_columns import kept_cells, present_columns, subjects_and_sites
 from medkdu.inference.sources import Source
@@ -36,7 +39,7 @@ def find_sources(
     if not files:
         raise InputError("No scans were given. Give files, folders of a DICOM series, or tables of scans.")
     sources = []
-    for are_tables, group in groupby(map(str, files), key=lambda name: tables.is_table(Path(name))):
+    for are_tables, group in groupby(map(str, files), key=lambda name: is_table(Path(name))):
         names = list(group)
         if are_tables:
             for name in names:
@@ -66,7 +69,7 @@ def _sources_of_files(config: Config, names: Sequence[str]) -> list[Source]:
         if isinstance(group, InputError):
             sources.append(Source("", Path(), fault=str(group)))
         else:
-            sources.append(Source(channels.shown(group), group))
+            sources.append(Source(channels.files_as_text(group), group))
     return sources
 
 
@@ -74,12 +77,12 @@ def _sources_of_table(
     encoder: Encoder | TableModel, table: Path, keep: Sequence[str], columns: Sequence[str]
 ) -> list[Source]:
     """Each source's `kept` has its subject and site, the cells of `keep`, and then those of `columns`."""
-    cells = tables.read_cells(table)
+    cells = read_cells(table)
     is_by_id = not isinstance(encoder, TableModel) and not _path_columns(encoder.config, table, cells)
     if is_by_id:
         cells = read_whole_table("data", _data_of(encoder.config, table, cells), table).cells
     kept = kept_cells(table, cells, keep, encoder.config)
-    taken = cells[[tables.need_column(cells, name, table, "an input of the model") for name in columns]]
+    taken = cells[[need_column(cells, name, table, "an input of the model") for name in columns]]
     kept = pd.concat(
         [subjects_and_sites(table, cells, encoder.config), kept, taken.set_axis(range(len(columns)), axis=1)], axis=1
     )
@@ -99,7 +102,7 @@ def _path_columns(config: Config, table: Path, cells: pd.DataFrame) -> list[str]
         channel_columns = channels.path_columns(cells, config.image.channels, table)
         if channel_columns:
             return channel_columns
-    column = tables.find_column(cells, present_columns(cells, config.data.columns).path or "path")
+    column = find_column(cells, present_columns(cells, config.data.columns).path or "path")
     if column is None:
         return []
     if channels.in_separate_files(config.data, config.image):
@@ -146,7 +149,7 @@ def _data_of(config: Config, table: Path, cells: pd.DataFrame) -> Data:
 
 def _found_by_id(encoder: Encoder, table: Path, cells: pd.DataFrame, kept: pd.DataFrame) -> list[Source]:
     """Find the scans as in training. They come in the table's order, and then the rows that have none."""
-    data = _data_of(encoder.config, table, tables.read_cells(table))
+    data = _data_of(encoder.config, table, read_cells(table))
     cohort = encoder.modality.load_cohort("data", encoder.config.model_copy(update={"data": data}))
     image_kind = encoder.about["image_kind"]
     if image_kind and image_kind != cohort.image_kind:
@@ -162,10 +165,10 @@ def _found_by_id(encoder: Encoder, table: Path, cells: pd.DataFrame, kept: pd.Da
         kept_of_scans = kept_of_scans.assign(id=cohort.ids.tolist())
     sources = []
     for (path, item), row in zip(cohort.sources(), kept_of_scans.to_numpy(), strict=True):
-        name = f"{path}[{item}]" if item >= 0 else channels.shown(path)
+        name = f"{path}[{item}]" if item >= 0 else channels.files_as_text(path)
         sources.append(Source(name, path, item, kept=tuple(row)))
 
-    places = identify(table.absolute(), cells, data.columns, "data")["where"]
+    places = identify_rows(table.absolute(), cells, data.columns, "data")["where"]
     kept_by_place = dict(zip(places, kept.to_numpy(), strict=True))
     fault_by_place = {place: fault.text for fault in cohort.faults for place in fault.rows}
     for place, cause in fault_by_place.items():

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from medkdu.data.assemble import identify, role_column
-from medkdu.data.spelling import header_key
-from medkdu.data.tables import ROLES, find_column, need_column
+from medkdu.data.cohort_builders import identify_rows, role_column
+from medkdu.data.tables.headers import ROLES, find_column, header_key, need_column
 from medkdu.errors import InputError, listing
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.data import Columns
@@ -83,7 +82,7 @@ def _identifiers(table: Path, cells: pd.DataFrame, columns: Columns, role: str) 
     else:
         subject_column = _need_role(table, cells, columns, "subject", asked=role)
     # With the subject's column named, `identify` does not ask whether another one names the people.
-    samples = identify(table, cells, columns.model_copy(update={"subject": subject_column}), "data")
+    samples = identify_rows(table, cells, columns.model_copy(update={"subject": subject_column}), "data")
     return samples[role].tolist()
 
 

@@ -9,7 +9,7 @@ import nibabel as nib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from medkdu.data.modality import Prepared
+from medkdu.data.preprocessing import Prepared
 from medkdu.images.mri.steps import to_native_space
 from medkdu.recipe.schema import Config
 

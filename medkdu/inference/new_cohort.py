@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from medkdu.data import tables
 from medkdu.data.cache import cache_folder, prepare
 from medkdu.data.cohort import Cohort
-from medkdu.data.measurements import masked
 from medkdu.data.scans import Scans
 from medkdu.data.seen import NO_SITE
-from medkdu.data.spelling import header_key
+from medkdu.data.tables.headers import find_column, header_key, need_column
+from medkdu.data.tables.implausible import masked
+from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError, listing, refuse_rows, with_private
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import REGIONS
 from medkdu.evaluation.scores import without_a_model
-from medkdu.evaluation.targets import Target
 from medkdu.inference.table_inputs import failed_in, feature_columns, given_columns, measured_columns, table_inputs
 from medkdu.priors.atlas import measure_regions
 from medkdu.recipe.loading import flatten, load_recipe
@@ -79,11 +79,11 @@ def _recipe(model: Model, table: Path, overrides: Mapping[str, Any]) -> Config:
     for key, _ in flatten(overrides):
         if key != "cache" and not key.startswith("data.") and key not in _KEYS_OF_LABELS:
             raise InputError(f"{key} cannot be set here. The keys are cache, data.*, {listing(_KEYS_OF_LABELS)}.")
-    cells = tables.read_cells(table)
+    cells = read_cells(table)
     # Another site's files need not lie as the training cohort's did.
     data = model.config.data.model_dump(mode="json", exclude={"orientation"}, exclude_defaults=True)
     # The new table may use the usual headers where the model's did not.
-    columns = {role: name for role, name in data.get("columns", {}).items() if tables.find_column(cells, name)}
+    columns = {role: name for role, name in data.get("columns", {}).items() if find_column(cells, name)}
     columns |= {role: name for role, name in data.get("columns", {}).items() if name == "none" and role != "site"}
     recipe = {
         "modality": model.config.modality,
@@ -173,7 +173,7 @@ def _inputs(model: Model, config: Config, scans: Scans, warnings: list[str]) -> 
     inputs = {}
     if model.predictor.encodings:
         names = given_columns(model)
-        found = [tables.need_column(cohort.cells, name, cohort.source, "an input of the model") for name in names]
+        found = [need_column(cohort.cells, name, cohort.source, "an input of the model") for name in names]
         cells = cohort.cells[found].set_axis(names, axis=1)
         for name in measured_columns(model):
             cells[name] = [str(facts.tiv_ml) for facts in scans.facts]

@@ -9,8 +9,8 @@ import pandas as pd
 from scipy.special import expit
 
 from medkdu.errors import InputError
+from medkdu.evaluation.confounds import FEWEST_SCANS, Harmoniser
 from medkdu.evaluation.failures import saturated
-from medkdu.evaluation.harmonise import FEWEST_SCANS, Harmoniser
 from medkdu.evaluation.log_odds import of_mean_probability
 from medkdu.files import require_new
 from medkdu.inference import card

@@ -12,9 +12,8 @@ import pandas as pd
 from nibabel.spatialimages import SpatialImage
 
 from medkdu.data import channels
-from medkdu.data.modality import Prepared
-from medkdu.data.reading import read_each
-from medkdu.data.tables import find_column
+from medkdu.data.preprocessing import Prepared, read_each
+from medkdu.data.tables.headers import find_column
 from medkdu.errors import InputError, listing
 from medkdu.inference.in_memory import as_file
 from medkdu.recipe.schema import Config

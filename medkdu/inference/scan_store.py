@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from medkdu.data.modality import Prepared
-from medkdu.data.preprocessing import Warp
+from medkdu.data.preprocessing import Prepared, Warp
 from medkdu.errors import InputError
 from medkdu.inference.map_files import OverlayWriter, VolumeWriter, Writer, backdrop
 from medkdu.inference.sources import Source

@@ -10,9 +10,7 @@ import torch
 
 from medkdu.console import progress
 from medkdu.data.channels import Files
-from medkdu.data.facts import unfamiliar
-from medkdu.data.modality import Prepared
-from medkdu.data.reading import read_each
+from medkdu.data.preprocessing import Prepared, read_each, unfamiliar
 from medkdu.data.seen import SEEN, SEEN_ID, SeenHashes
 from medkdu.errors import InputError, Problem, ProblemsError, listing
 from medkdu.evaluation.model_ids import REGIONS

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from medkdu.data.ages import as_years, is_age
-from medkdu.data.attributes import Encoding
-from medkdu.data.facts import TIV
-from medkdu.data.measurements import failed_cells, masked, unmeasured_rows
+from medkdu.data.preprocessing import TIV
 from medkdu.data.seen import row_digests, short_digests
-from medkdu.data.spelling import as_number, header_key, meaning_key, value_key
-from medkdu.data.tables import without_missing
-from medkdu.data.values import codes_in_columns, plain_matrix
+from medkdu.data.tables.headers import header_key, is_age
+from medkdu.data.tables.implausible import codes_in_columns, failed_cells, masked, unmeasured_rows
+from medkdu.data.tables.numbers import as_number, as_years
+from medkdu.data.tables.spelling import meaning_key, value_key, without_missing
+from medkdu.data.tables.values import Encoding, plain_matrix
 from medkdu.errors import listing
 from medkdu.study.predictor import COLUMNS
 from medkdu.study.saved import Model, TableModel

@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 
 from medkdu.console import progress
-from medkdu.data.cache import READERS_VERSION, cache_folder, digest, remembered, settings_key, source_keys
+from medkdu.data.cache import READERS_VERSION, cache_folder, cached_arrays, digest, settings_key, source_keys
 from medkdu.data.cohort import Cohort
-from medkdu.data.modality import Modality
-from medkdu.data.reading import read_each
+from medkdu.data.preprocessing import Modality, read_each
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError, refuse_rows
 from medkdu.images.mri.regional_volumes import Atlas, regional_features
@@ -29,7 +28,7 @@ def measure_regions(config: Config, cohort: Cohort, path: Path | None) -> np.nda
     atlas = Atlas(path)
     key = digest(atlas.labels, atlas.affine, READERS_VERSION, source_keys(cohort), settings_key(config, cohort))
     name = f"region-measures/{key[:32]}"
-    return remembered(cache_folder(config), name, lambda: {"values": _measure(atlas, cohort, config)})["values"]
+    return cached_arrays(cache_folder(config), name, lambda: {"values": _measure(atlas, cohort, config)})["values"]
 
 
 def _measure(atlas: Atlas, cohort: Cohort, config: Config) -> np.ndarray:

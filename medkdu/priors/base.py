@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from medkdu.data.cohort import Cohort
-from medkdu.data.features import Seen
-from medkdu.data.modality import Modality
+from medkdu.data.preprocessing import Modality
 from medkdu.data.scans import Scans
+from medkdu.data.seen import Seen
 from medkdu.errors import InputError
 from medkdu.files import safe_name
 from medkdu.recipe.schema import Config

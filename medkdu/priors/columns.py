@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from medkdu.data.attributes import encode
 from medkdu.data.cohort import Cohort
-from medkdu.data.modality import Modality
+from medkdu.data.preprocessing import Modality
 from medkdu.data.scans import Scans
+from medkdu.data.tables.values import encode_columns
 from medkdu.errors import InputError
 from medkdu.priors.base import Prior, Transform
 from medkdu.recipe.schema import Config
@@ -43,7 +43,7 @@ class ColumnsPrior(Prior):
         return self._tables[cohort.section].loc[cohort.samples["id"].tolist()]
 
     def fit(self, train: Scans, folder: Path, modality: Modality) -> Transform:
-        return lambda scans: encode(self.given(train.cohort), self.given(scans.cohort))
+        return lambda scans: encode_columns(self.given(train.cohort), self.given(scans.cohort))
 
 
 class AttributesPrior(ColumnsPrior):

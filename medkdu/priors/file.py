@@ -10,13 +10,12 @@ import pandas as pd
 
 from medkdu import limits
 from medkdu.data.cohort import Cohort
-from medkdu.data.features import Features, Seen
-from medkdu.data.joining import join_rows, keys_and_cells
-from medkdu.data.modality import Modality
+from medkdu.data.feature_matrix import Features, join_rows, keys_and_cells
+from medkdu.data.preprocessing import Modality
 from medkdu.data.scans import Scans
-from medkdu.data.seen import FEATURE_COLUMN, SeenHashes, flags_of
-from medkdu.data.tables import need_column
-from medkdu.data.values import typed_columns
+from medkdu.data.seen import FEATURE_COLUMN, Seen, SeenHashes, flags_of
+from medkdu.data.tables.headers import need_column
+from medkdu.data.tables.values import parse_columns
 from medkdu.errors import InputError, listing
 from medkdu.priors.base import Prior, Transform
 from medkdu.priors.ordered import ids_by_order
@@ -140,7 +139,7 @@ def _read_table(
     own = list(filter(FEATURE_COLUMN.fullmatch, cells)) if "flag" in cells else []
     names = names or own or [name for name in cells if name != "flag"]
     places = {row: f"{path}, row {row}" for row in cells.index}
-    values = typed_columns(cells[list(dict.fromkeys(names))], places, "Correct it.", {}, cohort.data.unchecked)
+    values = parse_columns(cells[list(dict.fromkeys(names))], places, "Correct it.", {}, cohort.data.unchecked)
     if not names or (text := [name for name in names if values[name].dtype != float]):
         cause = f"the column(s) {listing(text)} hold text" if names else "there are no feature columns"
         raise InputError(f"{path}: {cause}. Name the numeric ones with prior.columns.")

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from medkdu.data.cohort import Cohort
-from medkdu.data.findings import has_finding
+from medkdu.data.tables.values import has_finding
 from medkdu.errors import InputError, listing
 from medkdu.recipe.schema import Config
 

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 from medkdu import plugins
 from medkdu.data.cohort import Cohort
-from medkdu.data.modality import Modality
+from medkdu.data.preprocessing import Modality
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError
 from medkdu.priors.base import Prior, Transform

@@ -11,9 +11,8 @@ from medkdu.console import progress
 from medkdu.data.cache import READERS_VERSION, cache_folder, cache_key, if_writable, source_keys
 from medkdu.data.channels import Files
 from medkdu.data.cohort import Cohort
-from medkdu.data.features import Features
-from medkdu.data.modality import Modality
-from medkdu.data.reading import read_each
+from medkdu.data.feature_matrix import Features
+from medkdu.data.preprocessing import Modality, read_each
 from medkdu.errors import InputError
 from medkdu.files import is_whole
 from medkdu.priors.base import Prior, Transform, require_pictures

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from medkdu.data.attributes import encode
 from medkdu.data.cohort import Cohort
 from medkdu.data.scans import Scans
+from medkdu.data.tables.values import encode_columns
 from medkdu.errors import InputError
 from medkdu.recipe.schema import Config
 
@@ -34,14 +34,16 @@ def fit_refinement(config: Config, train: Scans, values: np.ndarray, standardise
     """Fitted on `train` alone. A site that it lacks is left as it is."""
     settings, known = config.prior, nuisance(train, config.prior.remove)
     if len(known.columns):
-        design = encode(known, known)
+        design = encode_columns(known, known)
         centre = design.mean(0)
         slopes = np.linalg.pinv(design - centre, 1e-10) @ values
 
     def residual(scans: Scans, values: np.ndarray) -> np.ndarray:
         if not len(known.columns):
             return values
-        return (values - (encode(known, nuisance(scans, settings.remove)) - centre) @ slopes).astype(values.dtype)
+        return (values - (encode_columns(known, nuisance(scans, settings.remove)) - centre) @ slopes).astype(
+            values.dtype
+        )
 
     if not (settings.whiten or standardise):
         return residual
@@ -63,10 +65,10 @@ def fit_combination(
 ) -> Refine:
     """The prior beside standardised columns that hold `share` of the variance. Their RBF kernels then multiply."""
     known = given(train.cohort)
-    spread = encode(known, known).std(0)
+    spread = encode_columns(known, known).std(0)
 
     def parts(scans: Scans, x: np.ndarray) -> list[np.ndarray]:
-        return [refine(scans, x), encode(known, given(scans.cohort))[:, spread > 0] / spread[spread > 0]]
+        return [refine(scans, x), encode_columns(known, given(scans.cohort))[:, spread > 0] / spread[spread > 0]]
 
     scales = [
         np.sqrt(own / (x.var(0).sum() or 1)) for own, x in zip((1 - share, share), parts(train, values), strict=True)

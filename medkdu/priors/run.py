@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from medkdu.data.cohort import Cohort
-from medkdu.data.features import Features, Seen
-from medkdu.data.modality import Modality
+from medkdu.data.feature_matrix import Features
+from medkdu.data.preprocessing import Modality
 from medkdu.data.scans import Scans
+from medkdu.data.seen import Seen
 from medkdu.errors import InputError, listing
 from medkdu.evaluation.model_ids import INITIAL, RANDOM
 from medkdu.priors.base import Prior, Transform

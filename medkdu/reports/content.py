@@ -6,12 +6,15 @@ import numpy as np
 from markupsafe import Markup
 
 from medkdu.data.seen import NO_SITE
-from medkdu.evaluation import details
 from medkdu.evaluation.jackknife import Units
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import ModelId
 from medkdu.evaluation.records import Comparison, Results, Score
-from medkdu.evaluation.scores import MEAN, Predictions
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.scores import (
+    MEAN,
+    Predictions,
+    scores_at_thresholds,
+)
 from medkdu.recipe.schema import Config
 from medkdu.reports.findings import Record, headline_model
 
@@ -149,4 +152,4 @@ class Content:
         thresholds = {int(fold): value for fold, value in stored["thresholds"].items()}
         predicted = held_out.predictions[target.name][ModelId.parse(self.headline)][0]
         units = Units(held_out.sites, held_out.subjects, held_out.folds)
-        return details.at_thresholds(target, predicted, thresholds, units) | stored
+        return scores_at_thresholds(target, predicted, thresholds, units) | stored

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 from medkdu.reports.content import CohortFacts, Content
 from medkdu.reports.figures.flow import Box
 from medkdu.reports.findings import counted

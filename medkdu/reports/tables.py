@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from medkdu.data.spelling import header_key
+from medkdu.data.tables.headers import header_key
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.records import Confound
-from medkdu.evaluation.targets import Target
 from medkdu.reports.findings import METRIC_NAMES, Record, aligned, number
 
 

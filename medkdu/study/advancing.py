@@ -6,8 +6,7 @@ from typing import Literal
 
 from torch import nn
 
-from medkdu.data.features import Seen
-from medkdu.data.seen import UNNAMED, SeenCohort, SeenHashes
+from medkdu.data.seen import UNNAMED, Seen, SeenCohort, SeenHashes
 from medkdu.evaluation.model_ids import INITIAL, PRIOR, RANDOM
 from medkdu.study import stages
 from medkdu.study.folder import RunFolder

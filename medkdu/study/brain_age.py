@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from medkdu.data.spelling import header_key
+from medkdu.data.tables.headers import header_key
 from medkdu.evaluation.brain_age import expected_gap, group_difference
 from medkdu.evaluation.model_ids import ModelId
 from medkdu.evaluation.records import BrainAge, GroupGap

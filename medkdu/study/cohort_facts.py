@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from medkdu.data.archives import archive_of
-from medkdu.data.assemble import site_settings
 from medkdu.data.cohort import Cohort
+from medkdu.data.cohort_builders import site_settings
 from medkdu.data.seen import NO_SITE, SeenHashes
 from medkdu.data.sites import is_shipped
+from medkdu.data.tables.headers import archive_of
 from medkdu.errors import ProblemsError
 from medkdu.evaluation.records import Results
 from medkdu.files import read_json, write_json

@@ -8,15 +8,15 @@ import pandas as pd
 
 from medkdu.data.cache import digest
 from medkdu.data.cohort import Cohort
-from medkdu.data.facts import NO_FACTS
-from medkdu.data.joining import join_rows, keys_and_cells
-from medkdu.data.measurements import Limits
+from medkdu.data.feature_matrix import join_rows, keys_and_cells
+from medkdu.data.preprocessing import NO_FACTS
 from medkdu.data.scans import Scans
 from medkdu.data.seen import row_digests
-from medkdu.data.spelling import header_key, meaning_key
-from medkdu.data.tables import each, without_missing
+from medkdu.data.tables.headers import header_key
+from medkdu.data.tables.implausible import MeasurementLimits
+from medkdu.data.tables.spelling import map_cells, meaning_key, without_missing
 from medkdu.errors import InputError, listing, refuse_rows
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 from medkdu.recipe.schema import Config
 from medkdu.study.checks.leaks import targets_in_prior
 from medkdu.study.covariates import named_covariates
@@ -44,7 +44,7 @@ class StudyColumns:
     groups: pd.Series | None
     controls: np.ndarray
     ages: np.ndarray | None = None
-    limits: Limits = field(default_factory=dict)
+    limits: MeasurementLimits = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
 
     def fingerprint_parts(self) -> list[object]:
@@ -139,7 +139,7 @@ def _unit_columns(matrix: np.ndarray) -> np.ndarray:
 
 
 def control_mask(groups: pd.Series, values: Sequence[str]) -> np.ndarray:
-    return each(groups, meaning_key).isin(list(map(meaning_key, values))).to_numpy()
+    return map_cells(groups, meaning_key).isin(list(map(meaning_key, values))).to_numpy()
 
 
 def _controls(config: Config, cohort: Cohort) -> tuple[pd.Series | None, np.ndarray]:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import STACK, ModelId, Variant
 from medkdu.evaluation.stacking import fit_stack
-from medkdu.evaluation.targets import Target
 from medkdu.study.fitting import inner_parts
 from medkdu.study.labels import Draw
 from medkdu.study.lineup import Lineup

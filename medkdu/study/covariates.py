@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import pandas as pd
 
 from medkdu.data.cohort import Cohort
-from medkdu.data.values import improbable_values, is_checked, refuse_free_text, typed
+from medkdu.data.tables.implausible import improbable_values, is_checked
+from medkdu.data.tables.values import parse_column, refuse_free_text
 from medkdu.errors import ProblemsError, listing
 from medkdu.recipe.schema import Config
 
@@ -53,7 +54,7 @@ def _readable_values(cohort: Cohort, text: pd.Series) -> pd.Series:
     places = cohort.samples["where"]
     while True:
         try:
-            values = typed(text, places, cohort.missing_remedy, unchecked=cohort.data.unchecked)
+            values = parse_column(text, places, cohort.missing_remedy, unchecked=cohort.data.unchecked)
             if values.dtype != float:
                 refuse_free_text(values)
             return _without_improbable(values, cohort)

@@ -13,13 +13,11 @@ from torch import Tensor, nn
 
 from medkdu import plugins
 from medkdu.data.channels import Files, each_file
-from medkdu.data.facts import Appearance, Facts, unfamiliar
-from medkdu.data.modality import Modality, Prepared
-from medkdu.data.preprocessing import ANATOMY_VERSION, Scan
+from medkdu.data.preprocessing import ANATOMY_VERSION, Appearance, Facts, Modality, Prepared, Scan, unfamiliar
 from medkdu.data.scans import as_float, model_input, pooled
 from medkdu.data.seen import SeenCohort, SeenHashes
 from medkdu.errors import InputError, listing
-from medkdu.evaluation.outliers import unlikeness
+from medkdu.evaluation.failures import unlikeness
 from medkdu.files import read_json, read_tensors
 from medkdu.images.modalities import modality_named
 from medkdu.networks.foreign import is_foreign

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from medkdu.console import say
+from medkdu.evaluation.linear_models import take_rows
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, SELECTED, STACK, ModelId, Variant, budget_suffix
-from medkdu.evaluation.neighbours import nearest_neighbours
-from medkdu.evaluation.rows import take
+from medkdu.evaluation.nonlinear_probes import knn_log_odds
 from medkdu.evaluation.scores import SCORING, Predictions
-from medkdu.evaluation.targets import Target
 from medkdu.study import stages
 from medkdu.study.best import best_model
 from medkdu.study.brain_age import fold_gaps
@@ -76,7 +76,7 @@ def cross_validate(plan: Plan, run: RunFolder, raw: Pixels | Voxels | None) -> E
         if plan.config.eval.brain_age:
             evaluation.gaps.append(fold_gaps(plan, split, lineup.headline, outcomes))
         first_draws = [each for each in outcomes if each.draw == 0]
-        linear = {f"{x.target}/{x.model}": x.probe for x in first_draws if x.probe and not x.probe.lift}
+        linear = {f"{x.target}/{x.model}": x.probe for x in first_draws if x.probe and not x.probe.feature_map}
         save_probes(run.probes(fold), linear)
     if lineup.contenders:
         _settle_best(evaluation, _winner_on_all_scans(plan, run, sources, evaluation))
@@ -183,8 +183,8 @@ def _vote(target: Target, features: np.ndarray, split: Split) -> np.ndarray:
     rows = split.train
     to_calibrate_by = split.inner()[0].held_out[rows]
     classes = len(target.classes)
-    voters = take(features, rows)
-    return nearest_neighbours(voters, target.values[rows], classes, features[split.held_out], to_calibrate_by)
+    voters = take_rows(features, rows)
+    return knn_log_odds(voters, target.values[rows], classes, features[split.held_out], to_calibrate_by)
 
 
 def fine_tuning_name(split: Split, draw: Draw) -> str:

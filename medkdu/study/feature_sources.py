@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from medkdu.data.attributes import encode
-from medkdu.data.spelling import header_key
+from medkdu.data.tables.headers import header_key
+from medkdu.data.tables.values import encode_columns
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import DEMOGRAPHICS, FEATURES, INITIAL, PRIOR, RANDOM, RAW, REGIONS, ModelId
 from medkdu.evaluation.probes import Learner
-from medkdu.evaluation.targets import Target
 from medkdu.study.folder import RunFolder
 from medkdu.study.plan import Plan
 from medkdu.study.probing import learner_of
@@ -119,4 +119,4 @@ def _stored_prior(plan: Plan, run: RunFolder, split: Split) -> np.ndarray:
 
 
 def _encoded(table: pd.DataFrame, split: Split) -> np.ndarray:
-    return encode(table[split.train], table)
+    return encode_columns(table[split.train], table)

@@ -6,7 +6,8 @@ import numpy as np
 from torch import nn
 
 from medkdu import plugins
-from medkdu.data.attributes import Encoding
+from medkdu.data.tables.values import Encoding
+from medkdu.evaluation.confounds import CovariateEffect
 from medkdu.evaluation.model_ids import (
     DEMOGRAPHICS,
     FEATURES,
@@ -19,7 +20,6 @@ from medkdu.evaluation.model_ids import (
     Variant,
 )
 from medkdu.evaluation.probes import Probe
-from medkdu.evaluation.residuals import CovariateEffect
 from medkdu.study import selection, stages
 from medkdu.study.combining import combinations
 from medkdu.study.feature_sources import FeatureSource, all_sources, covariates_for, encoder_sources

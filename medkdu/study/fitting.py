@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from medkdu.data.attributes import encode
-from medkdu.evaluation.harmonise import harmonised
+from medkdu.data.tables.values import encode_columns
+from medkdu.evaluation.confounds import CovariateEffect, harmonised
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import Variant
 from medkdu.evaluation.probes import Probe
-from medkdu.evaluation.residuals import CovariateEffect
-from medkdu.evaluation.targets import Target
 from medkdu.study.feature_sources import FeatureSource
 from medkdu.study.labels import Draw
 from medkdu.study.outcomes import Outcome
@@ -47,7 +46,7 @@ def probed_features(plan: Plan, source: FeatureSource, split: Split, plain: np.n
     if source.residualise and len(plan.columns.removed.columns):
         rows = split.train & plan.columns.controls
         rows = rows if rows.any() else split.train  # an inner split may hold out every control
-        covariates = encode(plan.columns.removed[split.train], plan.columns.removed)
+        covariates = encode_columns(plan.columns.removed[split.train], plan.columns.removed)
         removed = CovariateEffect.fit(covariates[rows], values[rows], split.sites[rows])
         effect = removed(covariates)
         values = values - effect
@@ -61,7 +60,7 @@ def _harmonised(kind: str, features: np.ndarray, kept: pd.DataFrame, split: Spli
     """As in ComBat, the effect of the kept covariates is taken out before, and put back after."""
     if kept.columns.empty:
         return harmonised(kind, features, split.sites, split.train)
-    covariates = encode(kept[split.train], kept)
+    covariates = encode_columns(kept[split.train], kept)
     effect = CovariateEffect.fit(covariates[split.train], features[split.train], split.sites[split.train])(covariates)
     return harmonised(kind, features - effect, split.sites, split.train) + effect
 

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from medkdu.data.cache import prepare
 from medkdu.data.cohort import Cohort
-from medkdu.data.facts import TIV
-from medkdu.data.modality import Modality
-from medkdu.data.spelling import header_key
+from medkdu.data.preprocessing import TIV, Modality
+from medkdu.data.tables.headers import header_key
 from medkdu.recipe.schema import Config
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 from medkdu.data.seen import NO_IDS, SeenCohort, SeenHashes
 from medkdu.errors import InputError
 from medkdu.files import read_json, read_tensors, write_tensors

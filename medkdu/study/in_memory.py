@@ -17,9 +17,9 @@ import pandas as pd
 import torch
 
 from medkdu import plugins
-from medkdu.data import tables
-from medkdu.data.assemble import read_whole_table
-from medkdu.data.spelling import header_key
+from medkdu.data.cohort_builders import read_whole_table
+from medkdu.data.tables.headers import find_column, header_key
+from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError
 from medkdu.files import write_bytes
 from medkdu.images.modalities import modality_named
@@ -162,8 +162,8 @@ def _require_a_root(section: str, data: Data, out: Path) -> None:
     assert data.table is not None
     if data.root:
         return
-    cells = tables.read_cells(data.table)
-    column = tables.find_column(cells, data.columns.path or "path")
+    cells = read_cells(data.table)
+    column = find_column(cells, data.columns.path or "path")
     if column is None or not all(Path(path).is_absolute() for path in cells[column] if path):
         raise InputError(
             f"{section}.table is a DataFrame. Set {section}.root to its scans' folder, or give full paths."

@@ -15,7 +15,7 @@ from scipy.ndimage import binary_erosion, gaussian_filter
 from torch.nn.functional import interpolate
 
 from medkdu.data.scans import Scans
-from medkdu.evaluation.outliers import unlikeness
+from medkdu.evaluation.failures import unlikeness
 from medkdu.recipe.schema import Config
 
 _SCANS_MEASURED = 300

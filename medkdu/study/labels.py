@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from medkdu.data.draws import id_keys, uniforms
 from medkdu.errors import InputError
 from medkdu.evaluation.model_ids import budget_name
 from medkdu.recipe.sections.evaluation import Eval
+from medkdu.seeds import id_keys, uniforms
 from medkdu.study.plan import Plan
 
 _FEWEST_DRAWS = 5

@@ -1,9 +1,8 @@
 """Makes a binary target of each finding in a column that lists several, as `Edema|Mass` does."""
 
 from medkdu.data.cohort import Cohort
-from medkdu.data.findings import is_no_finding, listed_findings
-from medkdu.data.spelling import value_key
-from medkdu.data.values import plain_matrix
+from medkdu.data.tables.spelling import value_key
+from medkdu.data.tables.values import is_no_finding, listed_findings, plain_matrix
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.evaluation import Target
 

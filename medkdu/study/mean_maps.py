@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from medkdu.console import progress
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 from medkdu.networks.maps import occlusion, occlusion_passes
 from medkdu.reports.content import MeanMap
 from medkdu.study.plan import Plan

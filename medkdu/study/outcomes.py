@@ -58,7 +58,7 @@ def _save(path: Path, outcomes: list[Outcome]) -> None:
         if outcome.inner is not None:
             tensors[f"{number}/inner"] = outcome.inner
         tensors[f"{number}/merits"] = outcome.merits
-        if outcome.probe and not outcome.probe.lift:
+        if outcome.probe and not outcome.probe.feature_map:
             tensors |= probe_tensors(str(number), outcome.probe)
     write_tensors(path, tensors, {"outcomes": records})
 

@@ -9,15 +9,16 @@ import numpy as np
 import pandas as pd
 
 from medkdu import plugins
+from medkdu.cohort.hospitals import hospital_of_each_scan
 from medkdu.data.augmentation import Augmentation
 from medkdu.data.cache import digest
 from medkdu.data.cohort import Cohort
-from medkdu.data.modality import Modality
+from medkdu.data.preprocessing import Modality
 from medkdu.data.scans import Scans
 from medkdu.errors import Problem
 from medkdu.evaluation.jackknife import Units
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import FEATURES, ModelId
-from medkdu.evaluation.targets import Target
 from medkdu.images.mri.regional_volumes import Atlas
 from medkdu.methods import Method
 from medkdu.priors import Prior
@@ -107,6 +108,10 @@ class LabelledScans:
         return self.design.folds
 
     @cached_property
+    def hospitals(self) -> np.ndarray:
+        return hospital_of_each_scan(self.cohort)
+
+    @cached_property
     def tested(self) -> Cohort:
         return self.cohort.take(self.design.tested)
 
@@ -131,7 +136,7 @@ class LabelledScans:
 
     def _holding_out(self, fold: int, rows: np.ndarray) -> Split:
         cohort = self.cohort
-        return Split(fold, ~rows, rows, cohort.sites, cohort.subjects, hospitals=cohort.hospitals)
+        return Split(fold, ~rows, rows, cohort.sites, cohort.subjects, hospitals=self.hospitals)
 
 
 @dataclass(frozen=True)

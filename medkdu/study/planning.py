@@ -8,11 +8,11 @@ import pandas as pd
 from medkdu.console import say
 from medkdu.data.cache import cache_folder, prepare
 from medkdu.data.cohort import Cohort
-from medkdu.data.modality import Modality
+from medkdu.data.preprocessing import Modality
 from medkdu.data.scans import Scans
 from medkdu.data.seen import SeenHashes
 from medkdu.errors import InputError, listing, with_private
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 from medkdu.images.modalities import modality_named
 from medkdu.methods import Method, method_of
 from medkdu.priors import prior_class

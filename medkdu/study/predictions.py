@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import expit
 
 from medkdu.evaluation.failures import saturated
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.scores import Predictions
-from medkdu.evaluation.targets import Target
 from medkdu.files import write_csv, write_json, write_tensors
 from medkdu.study.plan import LabelledScans
 

@@ -9,11 +9,11 @@ import numpy as np
 from scipy.special import softmax
 
 from medkdu import plugins
-from medkdu.data.attributes import Encoding
+from medkdu.data.tables.values import Encoding
 from medkdu.errors import InputError
 from medkdu.evaluation import log_odds
+from medkdu.evaluation.confounds import CovariateEffect
 from medkdu.evaluation.probes import Probe
-from medkdu.evaluation.residuals import CovariateEffect
 from medkdu.files import read_tensors, write_tensors
 from medkdu.study.encoder import require_trust
 from medkdu.study.probing import estimator_named, probe_from, probe_tensors
@@ -56,7 +56,7 @@ class Predictor:
 
     @property
     def has_a_lift(self) -> bool:
-        return any(probe.lift for probes in self.probes.values() for probe in probes.values())
+        return any(probe.feature_map for probes in self.probes.values() for probe in probes.values())
 
     @property
     def columns(self) -> list[str]:
@@ -81,7 +81,7 @@ class Predictor:
 
     def decide(self, target: str, inputs: Inputs) -> np.ndarray:
         """Return values (n,), or each class's log odds (n, classes)."""
-        return log_odds.decided(self.outputs(target, inputs))
+        return log_odds.from_outputs(self.outputs(target, inputs))
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the tensors, and return what model.json must hold beside them."""

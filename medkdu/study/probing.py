@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, clone
-from threadpoolctl import threadpool_limits
 
 from medkdu import plugins
 from medkdu.errors import InputError
-from medkdu.evaluation.bases import LARGE
-from medkdu.evaluation.nonlinear import SVM, EstimatorScores, SupportVectors, estimator_learner
+from medkdu.evaluation.linear_models import take_rows
+from medkdu.evaluation.metrics import Target
+from medkdu.evaluation.nonlinear_probes import SVM, EstimatorScores, SupportVectors, estimator_learner
 from medkdu.evaluation.probes import Learner, Probe, fit_probe
-from medkdu.evaluation.rows import take
-from medkdu.evaluation.targets import Target
 from medkdu.files import write_tensors
 from medkdu.networks.heads import Head, NumpyLift, RbfLift
 from medkdu.recipe.sections.evaluation import Eval
@@ -33,23 +31,21 @@ def fit_on(
 ) -> Probe:
     """Fit on the split's training rows that have a label, and on their `views` (scans, views, features) if given."""
     rows = np.flatnonzero(split.train & target.known)
-    fitted_on = take(features, rows)
+    fitted_on = take_rows(features, rows)
     if views is not None:
         fitted_on = np.concatenate([features[rows, None], views[rows]], axis=1).reshape(-1, features.shape[1])
         rows = rows.repeat(1 + views.shape[1])  # a scan's views are its subject's, and so share its inner fold
-    # The solver's many small products are slower on several threads than on one.
-    with threadpool_limits(1 if len(rows) <= LARGE else None):
-        return fit_probe(
-            fitted_on,
-            target.values[rows],
-            len(target.classes),
-            split.sites[rows],
-            split.subjects[rows],
-            standardise,
-            target.metrics[0],
-            learner,
-            split.whole_sites[rows],
-        )
+    return fit_probe(
+        fitted_on,
+        target.values[rows],
+        len(target.classes),
+        split.sites[rows],
+        split.subjects[rows],
+        standardise,
+        target.metrics[0],
+        learner,
+        split.whole_sites[rows],
+    )
 
 
 def learner_of(settings: Eval) -> Learner | None:
@@ -73,19 +69,23 @@ def estimator_named(name: str, options: Mapping[str, Any]) -> Any:
 
 def head_of(probe: Probe) -> Head:
     head = Head(probe.mean, probe.scale, probe.weight, probe.bias)
-    if isinstance(probe.lift, SupportVectors):
-        head.lift = RbfLift(probe.lift.vectors)
-    elif probe.lift:
-        head.lift = NumpyLift(probe.lift)
+    if isinstance(probe.feature_map, SupportVectors):
+        head.lift = RbfLift(probe.feature_map.vectors)
+    elif probe.feature_map:
+        head.lift = NumpyLift(probe.feature_map)
     return head
 
 
 def probe_tensors(name: str, probe: Probe) -> dict[str, np.ndarray]:
     parts = {part: np.asarray(getattr(probe, part)) for part in _PARTS}
-    if isinstance(probe.lift, SupportVectors):
-        parts["support_vectors"] = probe.lift.vectors
-    elif isinstance(probe.lift, EstimatorScores):
-        parts |= {"rows": probe.lift.rows, "truth": probe.lift.truth, "scores": probe.lift(probe.lift.rows[:8])}
+    if isinstance(probe.feature_map, SupportVectors):
+        parts["support_vectors"] = probe.feature_map.vectors
+    elif isinstance(probe.feature_map, EstimatorScores):
+        parts |= {
+            "rows": probe.feature_map.rows,
+            "truth": probe.feature_map.truth,
+            "scores": probe.feature_map(probe.feature_map.rows[:8]),
+        }
     return {f"{name}/{part}": values for part, values in parts.items()}
 
 
@@ -109,7 +109,7 @@ def probe_from(tensors: Mapping[str, np.ndarray], name: str, estimator: Any = No
         bias=tensors[f"{name}/bias"],
         penalty=tensors[f"{name}/penalty"].item(),
         threshold=tensors[f"{name}/threshold"].item(),
-        lift=lift,
+        feature_map=lift,
     )
 
 

@@ -11,17 +11,16 @@ import numpy as np
 import pandas as pd
 
 from medkdu.console import say
-from medkdu.data.attributes import encode
 from medkdu.data.cache import cache_folder, if_writable
 from medkdu.data.scans import Scans
 from medkdu.data.seen import NO_SITE
-from medkdu.data.spelling import header_key
+from medkdu.data.tables.headers import header_key
+from medkdu.data.tables.values import encode_columns
 from medkdu.errors import by_kind, listing
-from medkdu.evaluation.metrics import measure
-from medkdu.evaluation.outliers import unlikeness, usual_limit
+from medkdu.evaluation.failures import unlikeness, usual_limit
+from medkdu.evaluation.metrics import Target, measure
 from medkdu.evaluation.records import Confound
 from medkdu.evaluation.scores import Scored
-from medkdu.evaluation.targets import Target
 from medkdu.files import require_new, write_text
 from medkdu.recipe.loading import Sweep
 from medkdu.recipe.schema import Config
@@ -152,7 +151,7 @@ def _by_site_alone(target: Target, sites: np.ndarray) -> float:
 def _by_column_alone(labelled: LabelledScans, target: Target, scored: Target, column: pd.DataFrame) -> float:
     predicted = np.zeros((len(column), len(target.classes)) if target.classes else len(column))
     for split in map(labelled.split, np.unique(labelled.units.folds)):
-        features = encode(column[split.train], column)
+        features = encode_columns(column[split.train], column)
         predicted[split.held_out] = fit_on(split, target, features).decide(features[split.held_out])
     return Scored.of(scored.metrics[0], scored, [predicted[labelled.design.tested]], labelled.units).mean.value
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from medkdu.data.scans import Scans, block_means
+from medkdu.evaluation.linear_models import as_sums_of_scans, coordinates, equalising_factors
 from medkdu.evaluation.model_ids import RAW
-from medkdu.evaluation.voxels import as_sums_of_scans, coordinates, equalising_factors
 from medkdu.recipe.schema import Config
 from medkdu.study.gram import gram_matrix
 from medkdu.study.splits import Split

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from markupsafe import Markup
 
-from medkdu.data.features import Features
-from medkdu.data.spelling import header_key
+from medkdu.data.feature_matrix import Features
+from medkdu.data.tables.headers import header_key
 from medkdu.evaluation.records import Results
 from medkdu.evaluation.scores import Predictions
-from medkdu.files import inert, read_json, read_tensors, write_tensors
+from medkdu.files import escape_formula, read_json, read_tensors, write_tensors
 from medkdu.priors import PRIORS
 from medkdu.reports.content import Content, Embedding, HeldOut, MeanMap
 from medkdu.reports.diagnosis import section
@@ -120,6 +120,6 @@ def _embedding(run: RunFolder, results: Results, held_out: HeldOut) -> Embedding
         return None
     features = Features.load(path)
     rows = np.arange(0, len(held_out.ids), math.ceil(len(held_out.ids) / _MOST_SCANS_MAPPED))
-    positions = pd.Series(range(len(features.ids)), list(map(inert, features.ids)))
-    chosen = positions[list(map(inert, held_out.ids[rows].tolist()))].to_numpy()
+    positions = pd.Series(range(len(features.ids)), list(map(escape_formula, features.ids)))
+    chosen = positions[list(map(escape_formula, held_out.ids[rows].tolist()))].to_numpy()
     return Embedding(rows, np.asarray(features.values[chosen], np.float32))

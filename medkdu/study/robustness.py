@@ -6,15 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from medkdu.data.ages import is_age
-from medkdu.data.spelling import header_key, is_sex
-from medkdu.evaluation import details
-from medkdu.evaluation.harmonise import Harmoniser
+from medkdu.data.tables.headers import header_key, is_age, is_sex
+from medkdu.evaluation.confounds import Harmoniser, openbhb_score, site_accuracy
 from medkdu.evaluation.model_ids import ModelId, Variant
 from medkdu.evaluation.permutation import permutation_test
 from medkdu.evaluation.records import Score
-from medkdu.evaluation.scores import Predictions
-from medkdu.evaluation.site_probes import openbhb_score, site_accuracy
+from medkdu.evaluation.scores import AGE_BANDS, Predictions, calibration_curve, scores_at_thresholds, scores_by_group
 from medkdu.recipe.sections.evaluation import Eval
 from medkdu.study.feature_sources import encoder_sources
 from medkdu.study.folder import RunFolder
@@ -94,12 +91,12 @@ def target_details(
         predicted = predictions[target.name][model][0]
         operating = None
         if target.kind == "binary":
-            operating = details.at_thresholds(target, predicted, thresholds[target.name], units)
+            operating = scores_at_thresholds(target, predicted, thresholds[target.name], units)
         by_target[target.name] = {
-            "calibration": details.calibration(target, predicted),
+            "calibration": calibration_curve(target, predicted),
             "operating": operating,
             "permutation": permutation_test(target, predicted, units),
-            "groups": list(details.by_group(target, predicted, groups, units)),
+            "groups": list(scores_by_group(target, predicted, groups, units)),
         }
     return by_target
 
@@ -111,5 +108,5 @@ def _groups(covariates: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
                 label = f"{value:g}" if column.dtype == float else value
                 yield f"{name} {label}", (column == value).to_numpy()
         elif is_age(name) and column.dtype == float:
-            for band, (low, high) in details.AGE_BANDS.items():
+            for band, (low, high) in AGE_BANDS.items():
                 yield f"age {band}", column.between(low, high, inclusive="left").to_numpy()

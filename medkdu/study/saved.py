@@ -11,8 +11,7 @@ import numpy as np
 from torch import nn
 
 from medkdu.data.channels import Files
-from medkdu.data.modality import Modality, Prepared
-from medkdu.data.preprocessing import Scan
+from medkdu.data.preprocessing import Modality, Prepared, Scan
 from medkdu.data.seen import SeenHashes
 from medkdu.errors import InputError, did_you_mean, listing
 from medkdu.evaluation.model_ids import RAW, REGIONS

@@ -8,16 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from medkdu.data.assemble import site_settings
-from medkdu.data.facts import TIV, appearance
-from medkdu.data.preprocessing import ANATOMY_VERSION
+from medkdu.data.cohort_builders import site_settings
+from medkdu.data.preprocessing import ANATOMY_VERSION, TIV, appearance
 from medkdu.data.scans import Scans, pooled
 from medkdu.data.seen import SeenCohort, SeenHashes, row_digests, short_digests
-from medkdu.data.spelling import header_key
-from medkdu.evaluation.failures import possible_range
-from medkdu.evaluation.harmonise import Harmoniser
+from medkdu.data.tables.headers import header_key
+from medkdu.evaluation.confounds import Harmoniser
+from medkdu.evaluation.failures import possible_range, unlikeness, usual_limit
 from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, INITIAL, RANDOM, RAW, REGIONS, SELECTED, ModelId, Variant
-from medkdu.evaluation.outliers import unlikeness, usual_limit
 from medkdu.evaluation.records import Results, Score
 from medkdu.files import write_bytes, write_json, write_tensors
 from medkdu.images.mri.regional_volumes import Atlas, are_tissue_maps

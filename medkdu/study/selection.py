@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from medkdu.console import say
-from medkdu.evaluation.merit import Merit
+from medkdu.evaluation.metrics import Merit
 from medkdu.evaluation.model_ids import SELECTED
 from medkdu.files import read_json, write_json
 from medkdu.study import reuse

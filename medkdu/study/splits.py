@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from medkdu.cohort.families import with_families_as_one
+from medkdu.cohort.hospitals import hospital_of_each_scan
 from medkdu.data.cohort import Cohort
-from medkdu.data.families import with_families_as_one
 from medkdu.data.seen import NO_SITE
-from medkdu.data.spelling import TESTING_SPLITS, TRAINING_SPLITS, value_key
+from medkdu.data.tables.spelling import TESTING_SPLITS, TRAINING_SPLITS, value_key
 from medkdu.errors import InputError, listing, refuse_rows
-from medkdu.evaluation.folds import assign_folds, deal_subjects
+from medkdu.evaluation.groups import assign_folds, deal_subjects
 from medkdu.evaluation.jackknife import Units
 from medkdu.evaluation.probes import INNER_FOLDS, inner_folds
 from medkdu.recipe.schema import Config
@@ -193,9 +194,10 @@ def _site_folds(config: Config, cohort: Cohort) -> tuple[Cohort, dict[str, int]]
             f'{cohort.source}: every scan is from the single site "{sites[0]}", and leaving a site out needs at '
             "least two. Add another, name a scanner column with data.columns.site, or set eval.protocol=subjects."
         )
-    hospitals = dict(zip(cohort.sites.tolist(), cohort.hospitals.tolist(), strict=True))
+    of_scans = hospital_of_each_scan(cohort)
+    hospitals = dict(zip(cohort.sites.tolist(), of_scans.tolist(), strict=True))
     cohort = _with_note_on_hospitals(cohort, hospitals)
-    _refuse_crossing(replace(cohort, samples=cohort.samples.assign(site=cohort.hospitals)), "site")
+    _refuse_crossing(replace(cohort, samples=cohort.samples.assign(site=of_scans)), "site")
     if fixed and wanted != "site":
         count = len({fixed[site] for site in sites})
         if count < 2 or wanted not in (None, count):
@@ -204,7 +206,7 @@ def _site_folds(config: Config, cohort: Cohort) -> tuple[Cohort, dict[str, int]]
                 "Set eval.folds=null to use its folds, which must be two or more, or eval.folds=site."
             )
         return cohort, {site: fixed[site] for site in sites}
-    folds = assign_folds(cohort.hospitals, wanted if isinstance(wanted, int) else None)
+    folds = assign_folds(of_scans, wanted if isinstance(wanted, int) else None)
     if isinstance(wanted, int) and wanted > len(folds):
         cohort = cohort.warn(f"eval.folds is {wanted}, and there are only {len(folds)} sites, so each is one fold.")
     return cohort, {site: folds[hospitals[site]] for site in sites}

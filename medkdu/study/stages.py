@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from medkdu.data.features import Features, Seen
+from medkdu.data.feature_matrix import Features
 from medkdu.data.scans import Scans
-from medkdu.data.seen import SeenHashes
+from medkdu.data.seen import Seen, SeenHashes
 from medkdu.errors import TrainingError
 from medkdu.files import write_json
 from medkdu.losses.bandwidth import kept_share, solve_sigma

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from medkdu import plugins
-from medkdu.data.facts import Appearance
+from medkdu.data.preprocessing import Appearance
 from medkdu.data.seen import SeenHashes
 from medkdu.errors import InputError
 from medkdu.files import read_json

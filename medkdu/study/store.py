@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 from medkdu.files import read_json
 from medkdu.training import distributed
 from medkdu.training.checkpoints import load_weights

@@ -9,14 +9,20 @@ from itertools import compress
 import numpy as np
 import pandas as pd
 
-from medkdu.data.assemble import site_settings
 from medkdu.data.cohort import Cohort
-from medkdu.data.measurements import Limits, failed_cells, masked, measurement_limits, unmeasured_rows
-from medkdu.data.number_formats import has_two_readings
-from medkdu.data.people import NAMES_FAMILIES, looks_like_an_id
-from medkdu.data.spelling import as_number, header_key, words_of
-from medkdu.data.tables import ROLES
-from medkdu.data.values import codes_in_columns, is_checked, is_date, is_day_and_month, plain_matrix
+from medkdu.data.cohort_builders import site_settings
+from medkdu.data.tables.headers import NAMES_FAMILIES, ROLES, header_key, looks_like_an_id, words_of
+from medkdu.data.tables.implausible import (
+    MeasurementLimits,
+    codes_in_columns,
+    failed_cells,
+    is_checked,
+    masked,
+    measurement_limits,
+    unmeasured_rows,
+)
+from medkdu.data.tables.numbers import as_number, has_two_readings
+from medkdu.data.tables.values import is_date, is_day_and_month, plain_matrix
 from medkdu.errors import InputError, listing, refuse, refuse_rows, with_private
 
 # Headers of whole numbers that say who or which row, and last words of headers that say who or when.
@@ -44,7 +50,7 @@ class TableFeatures:
     """
 
     values: pd.DataFrame
-    limits: Limits
+    limits: MeasurementLimits
     warnings: list[str]
 
 

@@ -7,16 +7,16 @@ from difflib import get_close_matches
 import numpy as np
 import pandas as pd
 
-from medkdu.data.ages import is_age
 from medkdu.data.cohort import Cohort
-from medkdu.data.findings import has_finding
 from medkdu.data.sites import canonical_names
-from medkdu.data.spelling import as_number, header_key, is_sex, meaning_key, value_key
-from medkdu.data.tables import each
-from medkdu.data.values import age_readings, improbable_values, is_checked, means_missing, one_word_a_meaning, typed
+from medkdu.data.tables.headers import header_key, is_age, is_sex
+from medkdu.data.tables.implausible import improbable_values, is_checked, means_missing
+from medkdu.data.tables.numbers import as_number
+from medkdu.data.tables.spelling import map_cells, meaning_key, unify_synonyms, value_key
+from medkdu.data.tables.values import age_readings, has_finding, parse_column
 from medkdu.errors import InputError, did_you_mean, listing, refuse_rows
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.scores import MEAN
-from medkdu.evaluation.targets import Target
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections import evaluation
 
@@ -38,7 +38,7 @@ def read_target(spec: evaluation.Target, config: Config, cohort: Cohort, warning
     text, guessed = _labels(spec, config, cohort)
     if not spec.classes:
         are_classes = spec.kind in ("binary", "multiclass")
-        text = one_word_a_meaning(text) if by_accuracy else _as_meant(text, warnings, are_classes=are_classes)
+        text = unify_synonyms(text) if by_accuracy else _as_meant(text, warnings, are_classes=are_classes)
     target = _read(spec, text, cohort)
     if spec.kind == "auto" and not spec.classes and not by_accuracy:
         _refuse_two_spellings(target, text, cohort)
@@ -63,7 +63,7 @@ def _as_meant(
         unrecorded = []
     meant = text.mask(text.isin(unrecorded))
     if not classes:
-        meant = one_word_a_meaning(meant)
+        meant = unify_synonyms(meant)
     changed = meant.notna() & (meant != text)
     readings = sorted({f'"{old}" as "{new}"' for old, new in zip(text[changed], meant[changed], strict=True)})
     readings += [f'"{value}" as missing' for value in sorted(unrecorded)]
@@ -136,7 +136,7 @@ def read_fitted_target(
             raise InputError(f'The model\'s classes of "{spec.column}" are {listing(classes, 30)}. Use those names.')
         values = _class_numbers(text, {name: aliases.get(value_key(name), ()) for name in classes}, cohort)
     else:
-        numbers = typed(text, cohort.samples["where"], cohort.missing_remedy, unchecked=cohort.data.unchecked)
+        numbers = parse_column(text, cohort.samples["where"], cohort.missing_remedy, unchecked=cohort.data.unchecked)
         if numbers.dtype != float:
             raise InputError(f'{cohort.source}: the model predicts "{spec.column}" as a number. Give numbers.')
         _refuse_improbable(numbers, text, cohort)
@@ -147,7 +147,7 @@ def read_fitted_target(
 def _labels(spec: evaluation.Target, config: Config, cohort: Cohort) -> tuple[pd.Series, np.ndarray | None]:
     """Return the column without its ignored rows, and for a finding a mask of the uncertain labels."""
     text = cohort.text(spec.listed_in or spec.column, "eval.targets")
-    keys = each(text, value_key)
+    keys = map_cells(text, value_key)
     ignored = keys.isin([value_key(value) for value in spec.ignore]) | cohort.unlabelled
     if spec.listed_in:
         text = keys = has_finding(text, spec.column)
@@ -193,7 +193,7 @@ def _read(spec: evaluation.Target, text: pd.Series, cohort: Cohort) -> Target:
     if text.nunique() < 2:
         raise InputError(f"{where} has fewer than two values, so there is nothing to predict. Choose another.")
     if spec.kind in ("auto", "continuous") and not spec.classes:
-        numbers = typed(text, cohort.samples["where"], cohort.missing_remedy, unchecked=cohort.data.unchecked)
+        numbers = parse_column(text, cohort.samples["where"], cohort.missing_remedy, unchecked=cohort.data.unchecked)
         if numbers.dtype == float:
             few = numbers.nunique() <= 10 and numbers.count() >= 3 * numbers.nunique()
             if spec.kind == "auto" and numbers.nunique() > 2 and few and not is_age(spec.column):
@@ -248,7 +248,9 @@ def _class_numbers(text: pd.Series, groups: dict[str, tuple[str, ...]], cohort: 
         raise InputError(f"eval.targets: {error}") from error
     by_spelling = {key: [*groups].index(name) for key, name in names.items()}
     by_meaning = {meaning_key(key): number for key, number in by_spelling.items()}
-    numbers = each(text, lambda cell: by_spelling.get(value_key(cell), by_meaning.get(meaning_key(cell)))).astype(float)
+    numbers = map_cells(text, lambda cell: by_spelling.get(value_key(cell), by_meaning.get(meaning_key(cell)))).astype(
+        float
+    )
     refuse_rows(
         "Bad values",
         (

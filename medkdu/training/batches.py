@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from medkdu.data.augmentation import Augmentation
-from medkdu.data.draws import uniforms
 from medkdu.data.scans import Scans, as_float
 from medkdu.devices import to_device
-from medkdu.seeds import generator, seeded
+from medkdu.seeds import generator, seeded, uniforms
 from medkdu.training import distributed
 from medkdu.training.hardware import Hardware
 from medkdu.training.signals import ignore_stop_signals

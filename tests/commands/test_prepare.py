@@ -14,7 +14,7 @@ from support import TINY, command, snapshot, table_of
 import medkdu
 from medkdu import InputError
 from medkdu.commands.prepare import api, scans
-from medkdu.data.facts import Facts
+from medkdu.data.preprocessing import Facts
 from medkdu.images.mri import registration
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.planning import make_plan

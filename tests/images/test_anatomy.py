@@ -13,7 +13,7 @@ from nilearn import datasets
 from scipy import ndimage
 
 from medkdu import InputError
-from medkdu.data.modality import through
+from medkdu.data.preprocessing import apply_steps
 from medkdu.images.mri import registration, segmentation
 from medkdu.images.mri.modality import MODALITY as MRI
 from medkdu.images.mri.regional_volumes import Atlas
@@ -125,7 +125,9 @@ def test_n4_takes_shading_out(tmp_path):
     image = Image(n4=True)
     scan = MRI.load(tmp_path / "a.nii", -1, Data(), image)
     white = truth["wm"][::-1] > 0.9
-    before, after = (each.channels[0].values[white] for each in (scan, through(native_space_steps(image), scan, image)))
+    before, after = (
+        each.channels[0].values[white] for each in (scan, apply_steps(native_space_steps(image), scan, image))
+    )
     assert after.std() / after.mean() < before.std() / before.mean() / 2
 
 
@@ -263,7 +265,7 @@ def test_a_real_heads_mask_agrees_with_the_given_one(real_data, name):
     image = Image(brain_mask=True)
     scan = MRI.load(real_data / f"heads/images/{name}_T1w.nii.gz", -1, Data(), image)
     given = MRI.load(real_data / f"heads/masks/{name}_mask.nii.gz", -1, Data(), image).channels[0].values > 0
-    assert heads.dice(through(native_space_steps(image), scan, image).mask.values, given) > 0.95
+    assert heads.dice(apply_steps(native_space_steps(image), scan, image).mask.values, given) > 0.95
 
 
 def test_a_real_head_that_is_tilted_forward_keeps_its_mask(real_data, tmp_path):

@@ -15,7 +15,7 @@ from medkdu import InputError
 from medkdu.data import sketches
 from medkdu.data.cache import prepare, source_keys
 from medkdu.data.channels import group_files
-from medkdu.data.near_copies import near_copies
+from medkdu.data.near_copies import find_near_copies
 from medkdu.images.modalities import modality_named
 from medkdu.images.mri.regional_volumes import Atlas, regional_features
 from medkdu.recipe.sections.data import Data
@@ -247,7 +247,7 @@ def test_contrast_and_shading_keep_each_channels_own_level(clean_root):
 def test_a_copy_of_one_channel_is_found(root, tmp_path):
     save(root / bids("p030", "FLAIR"), 0.5 * nib.load(root / bids("p000", "FLAIR")).get_fdata(dtype=np.float32))
     scans = scans_of(root)
-    assert set(near_copies([scans], tmp_path).index) == set(scans.digests[[0, 30]].tolist())
+    assert set(find_near_copies([scans], tmp_path).index) == set(scans.digests[[0, 30]].tolist())
     with pytest.raises(InputError, match="near-copies"):
         plan_tiny(root, **BOTH)
 

@@ -9,7 +9,6 @@ from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional
 
 from medkdu import InputError
-from medkdu.data.draws import id_keys, uniforms
 from medkdu.images.picture_transforms import (
     ColorJitter,
     RandomGrayscale,
@@ -18,7 +17,7 @@ from medkdu.images.picture_transforms import (
     RandomRotation,
     augmentation,
 )
-from medkdu.seeds import generator, seeded
+from medkdu.seeds import generator, id_keys, seeded, uniforms
 
 IMAGES = torch.rand(24, 3, 20, 28, generator=generator(0))
 

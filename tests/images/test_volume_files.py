@@ -14,7 +14,7 @@ from scipy.io import netcdf_file
 from support import editing, plan_tiny, save
 
 from medkdu import InputError, limits, read_image
-from medkdu.data.cache import stamp
+from medkdu.data.cache import file_stamp
 from medkdu.images.mri.volume_files import HeaderDefaults
 from medkdu.images.mri.volumes import read_volume
 
@@ -81,9 +81,9 @@ def test_a_flat_itk_file_is_a_picture(tmp_path):
 
 def test_an_itk_file_is_refused_by_its_cause(tmp_path, monkeypatch, capfd):
     sitk.WriteImage(sitk.GetImageFromArray(VOXELS), path := tmp_path / "scan.mhd")
-    before = stamp(path)
+    before = file_stamp(path)
     (tmp_path / "scan.raw").write_bytes(b"short")
-    assert stamp(path) != before
+    assert file_stamp(path) != before
     with pytest.raises(InputError, match=r"not a whole \.mhd image"):
         read_image(path)
     assert capfd.readouterr().err == ""

@@ -9,7 +9,7 @@ import pytest
 from support import editing, plan_tiny, run_tiny, small, snapshot, table_of
 
 from medkdu import InputError
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 from medkdu.files import read_json, write_json
 from medkdu.images.mri import volumes
 from medkdu.inference.features import features

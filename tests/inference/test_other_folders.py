@@ -9,7 +9,7 @@ from sklearn.base import clone
 from support import TINY, command, plan_tiny, run_tiny, write_cohort
 
 from medkdu import Embedder, InputError
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 from medkdu.files import read_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Flagged")

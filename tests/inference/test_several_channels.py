@@ -9,7 +9,7 @@ import pytest
 from support import editing, run_tiny, save, table_of, write_cohort
 
 from medkdu import Embedder, InputError
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 from medkdu.files import read_json
 from medkdu.inference.explain import explain
 from medkdu.inference.features import features

@@ -11,7 +11,7 @@ from torch.nn.functional import interpolate
 from torchvision.transforms import v2
 
 from medkdu import InputError
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 from medkdu.images.pictures import read_picture
 from medkdu.priors.gloria import paper_preprocess
 

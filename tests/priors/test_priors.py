@@ -7,7 +7,8 @@ from sklearn.decomposition import PCA
 from support import editing, plan_tiny, run_tiny, score, stored_fit, table_of, write_cohort
 
 from medkdu import InputError
-from medkdu.data.features import Features, Seen
+from medkdu.data.feature_matrix import Features
+from medkdu.data.seen import Seen
 
 IDS = [f"p{row:03d}" for row in range(36)]
 VALUES = np.random.default_rng(0).normal(size=(36, 3)).round(4)

@@ -11,7 +11,7 @@ from support import TINY, command, run_tiny, save, score, small, table_of, write
 
 from medkdu.evaluation.failures import find_failures, possible_range
 from medkdu.evaluation.jackknife import Units
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 from medkdu.files import read_json
 from medkdu.reports.findings import SWEEP_CAUTION, number
 

@@ -6,7 +6,7 @@ import pytest
 from support import plan_tiny, run_tiny, score, write_cohort
 
 import medkdu
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 from medkdu.evaluation.metrics import auc
 from medkdu.evaluation.model_ids import RANDOM, RAW
 from medkdu.files import read_json

@@ -9,7 +9,7 @@ from support import command, editing, plan_tiny, run_tiny, same_tensors, save, s
 
 import medkdu
 from medkdu import InputError
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 from medkdu.recipe.loading import candidates_of, load_recipe
 
 QUICK = {"prior__kind": "pca", "train__epochs": 1}

@@ -22,7 +22,7 @@ from support import (
 
 import medkdu
 from medkdu import InputError
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 from medkdu.methods import METHODS
 from medkdu.recipe.documents import shipped
 from medkdu.recipe.loading import load_recipe

@@ -14,7 +14,7 @@ from support import TINY, command, editing, run_tiny, same_tensors, save, score,
 
 import medkdu
 from medkdu import InputError
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 from medkdu.files import read_json
 from medkdu.study.loading import load_study
 from medkdu.study.planning import make_plan

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from support import editing, run_tiny, same_tensors, save, table_of, write_cohort
 
 from medkdu import InputError
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 
 PRIORS = {
     "vae": {},

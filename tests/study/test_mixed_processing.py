@@ -8,7 +8,7 @@ import pytest
 from support import plan_tiny, save, table_of
 
 from medkdu import InputError
-from medkdu.data.facts import Facts
+from medkdu.data.preprocessing import Facts
 from medkdu.errors import ProblemsError
 from medkdu.study.checks.appearance import check_processed_alike
 

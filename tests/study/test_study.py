@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 from support import TINY, command, editing, run_tiny, same_tensors, score, snapshot, table_of, write_cohort
 
 import medkdu
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 from medkdu.files import read_json
 from medkdu.images.mri.modality import MODALITY as MRI
 from medkdu.networks.encoders import build_encoder

@@ -15,7 +15,7 @@ from launching import free_port, torchrun
 from support import TINY, command, plan_tiny, same_tensors, tiny
 from two_processes import CASES, gradient
 
-from medkdu.data.features import Features
+from medkdu.data.feature_matrix import Features
 from medkdu.study.networks import random_network
 from medkdu.training import embedding
 from medkdu.training.checkpoints import load_weights, read_log

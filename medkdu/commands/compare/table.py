@@ -8,9 +8,9 @@ import numpy as np
 
 from medkdu.commands.stored_runs import Run
 from medkdu.evaluation import intervals, log_odds
-from medkdu.evaluation.estimates import over_seeds
+from medkdu.evaluation.intervals import over_seeds
 from medkdu.evaluation.jackknife import Units
-from medkdu.evaluation.metrics import POOLED
+from medkdu.evaluation.metrics import POOLED, Target
 from medkdu.evaluation.model_ids import (
     BASELINES,
     BEST,
@@ -23,7 +23,6 @@ from medkdu.evaluation.model_ids import (
     budget_suffix,
 )
 from medkdu.evaluation.scores import Scored, pooled_score
-from medkdu.evaluation.targets import Target
 from medkdu.reports.findings import headline_model
 
 Arms = Mapping[str, Sequence[Run]]

@@ -12,9 +12,9 @@ from medkdu.commands.diagnose.encoder import judge_encoder, sweep_strength, trai
 from medkdu.commands.diagnose.kernel import judge_kernel
 from medkdu.commands.diagnose.sample import training_sample
 from medkdu.console import say
-from medkdu.data.spelling import header_key
+from medkdu.data.tables.headers import header_key
 from medkdu.errors import InputError, listing
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 from medkdu.files import read_json, write_json, write_text
 from medkdu.recipe.loading import load_recipe, parse_overrides
 from medkdu.recipe.schema import Config

@@ -13,8 +13,8 @@ from medkdu.commands.diagnose import strengths
 from medkdu.commands.diagnose.sample import Sample
 from medkdu.data.augmentation import Augmentation
 from medkdu.data.scans import pooled
-from medkdu.evaluation import augmentation_bound, geometry
-from medkdu.evaluation.kernel_graph import connecting
+from medkdu.evaluation import theory
+from medkdu.evaluation.theory import connecting_epsilon
 from medkdu.files import read_tensors
 from medkdu.losses.kernels import default_ridge
 from medkdu.methods.contrastive import Contrastive
@@ -79,20 +79,20 @@ def judge_encoder(
     plain = _in_features(plan, sample, Augmentation(), 1, f)
     labels = sample.labels
     n = len(labels)
-    losses = geometry.alignment_and_uniformity(views)
-    bounds = geometry.theorem_7(views, labels)
+    losses = theory.alignment_and_uniformity(views)
+    bounds = theory.theorem_7(views, labels)
     negatives = min(_MOST_NEGATIVES, max(1, len(set(labels)) - 1))
     found = losses | {
-        "effective_rank": geometry.effective_rank(features),
+        "effective_rank": theory.effective_rank(features),
         "width": features.shape[1],
         "theorem_7": bounds,
         "theorem_2": {"gap": bounds["supervised"] - bounds["lower"], "slack_per_diameter": 8 * losses["widest"]},
         "theorem_4": None,
-        "augmentation_bound": augmentation_bound.bound(views, plain[:, 0], labels, negatives, plan.config.seed),
+        "augmentation_bound": theory.augmentation_bound(views, plain[:, 0], labels, negatives, plan.config.seed),
     }
     if kernel is not None:
         ridge = plan.config.loss.ridge or default_ridge(n)
-        found["theorem_4"] = geometry.theorem_4(views, kernel[:n, :n], ridge, connecting(kernel[:n, :n], labels))
+        found["theorem_4"] = theory.theorem_4(views, kernel[:n, :n], ridge, connecting_epsilon(kernel[:n, :n], labels))
     return found
 
 
@@ -101,12 +101,10 @@ def sweep_strength(plan: Plan, sample: Sample, kind: str, f: nn.Module | None, c
     rows: list[dict[str, Any]] = []
     for strength, entry in strengths.entries(kind, plan.config).items():
         augmentation = strengths.changed(plan.config, plan.training.augmentation, entry)
-        in_pixels = augmentation_bound.distances(_in_pixels(plan, sample, augmentation, count), sample.labels)
+        in_pixels = theory.view_distances(_in_pixels(plan, sample, augmentation, count), sample.labels)
         in_features = None
         if f is not None:
-            in_features = augmentation_bound.distances(
-                _in_features(plan, sample, augmentation, count, f), sample.labels
-            )
+            in_features = theory.view_distances(_in_features(plan, sample, augmentation, count, f), sample.labels)
         rows.append({"strength": strength, "entry": entry, "pixels": in_pixels, "features": in_features})
     space = "pixels" if f is None else "features"
     least = min(rows, key=lambda row: row[space]["sum"])

@@ -8,7 +8,7 @@ import torch
 
 from medkdu.commands.diagnose.sample import Sample
 from medkdu.errors import InputError
-from medkdu.evaluation import kernel_graph
+from medkdu.evaluation import theory
 from medkdu.losses.bandwidth import is_collapsed, is_off, kept_share
 from medkdu.losses.kernels import kernel_matrix
 from medkdu.study import stages
@@ -42,14 +42,14 @@ def judge_kernel(plan: Plan, run: RunFolder, fit: Fit, sample: Sample, edges: in
     sites = sample.scans.cohort.sites
     site_purity = purity_across_sites = None
     if len(set(sites)) > 1:
-        site_purity = kernel_graph.purity(kernel, sites)
-        purity_across_sites = kernel_graph.purity(kernel, sample.labels, sites != sites[:, None])
+        site_purity = theory.purity(kernel, sites)
+        purity_across_sites = theory.purity(kernel, sample.labels, sites != sites[:, None])
     figures = solved | {
-        "label_purity": kernel_graph.purity(kernel, sample.labels),
+        "label_purity": theory.purity(kernel, sample.labels),
         "site_purity": site_purity,
         "label_purity_across_sites": purity_across_sites,
-        "graph": kernel_graph.epsilon_graph(kernel, sample.labels, edges),
-        "connecting": kernel_graph.connecting(kernel, sample.labels),
+        "graph": theory.epsilon_graph(kernel, sample.labels, edges),
+        "connecting": theory.connecting_epsilon(kernel, sample.labels),
         "spectrum": (spectrum / spectrum.sum())[:200].tolist(),
         "shares": shares,
     }

@@ -6,7 +6,7 @@ import numpy as np
 
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 from medkdu.study.plan import Plan
 
 _BANDS = 4

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from medkdu.data.listed_files import FileFinder
-from medkdu.data.people import NAMES_PEOPLE, looks_like_an_id
-from medkdu.data.spelling import as_number, header_key, is_missing, person_key
-from medkdu.data.tables import ROLES, find_column, unify
+from medkdu.data.file_search import FileFinder
+from medkdu.data.tables.headers import NAMES_PEOPLE, ROLES, find_column, header_key, looks_like_an_id
+from medkdu.data.tables.numbers import as_number
+from medkdu.data.tables.spelling import is_missing, person_key, unify_case
 from medkdu.images.mri.layouts import scans_under
 from medkdu.images.mri.matching import words_in
 
@@ -24,7 +24,7 @@ _MOST_SCANS_A_SUBJECT = 20
 
 def present_values(column: pd.Series) -> pd.Series:
     """Return the cells that are not missing, in one spelling a value."""
-    return unify(column[~column.map(is_missing)])
+    return unify_case(column[~column.map(is_missing)])
 
 
 def guess_columns(root: Path, cells: pd.DataFrame, known: dict[str, str]) -> dict[str, list[str]]:

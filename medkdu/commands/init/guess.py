@@ -11,12 +11,20 @@ from medkdu.commands.init.columns import guess_columns, present_values
 from medkdu.commands.init.grid import STAND_IN
 from medkdu.commands.init.outcomes import TargetGuess, guess_covariates, guess_targets, unmentioned_policy
 from medkdu.commands.prepare.recipe import RECIPE, RECORD
-from medkdu.data import tables
-from medkdu.data.archives import Archive, archive_of
-from medkdu.data.assemble import read_whole_table
 from medkdu.data.channels import without_extension
-from medkdu.data.finding import find_table, lists_participants, require_folder, tables_in, visible
-from medkdu.data.listed_files import FileFinder, require_all_fetched
+from medkdu.data.cohort_builders import read_whole_table
+from medkdu.data.file_search import (
+    FileFinder,
+    find_table,
+    list_folder,
+    lists_participants,
+    require_all_fetched,
+    require_folder,
+    tables_in,
+)
+from medkdu.data.tables.file_formats import SUFFIXES
+from medkdu.data.tables.headers import ROLES, Archive, archive_of, find_column
+from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError, listing
 from medkdu.files import open_array
 from medkdu.images.modalities import modality_of_file
@@ -79,7 +87,7 @@ class Guess:
         """Return the column that is taken for a role, such as `site`."""
         if role in self.columns:
             return self.columns[role][0]
-        return tables.find_column(self.cells, *tables.ROLES[role])
+        return find_column(self.cells, *ROLES[role])
 
 
 def guess_folder(root: Path, table: Path | None) -> Guess:
@@ -116,7 +124,7 @@ def _find_tables(data: Data) -> list[Path]:
     if not candidates:
         return []
     participants = list(filter(lists_participants, candidates))
-    stacks = visible(data.folder, (".npy",))
+    stacks = list_folder(data.folder, (".npy",))
     if len(participants) > 1 and len(stacks) > 1:
         return participants
     try:
@@ -125,14 +133,14 @@ def _find_tables(data: Data) -> list[Path]:
         # Of an archive's two versions of one table, the later sorts last.
         for path in reversed(candidates[:_MOST_TABLES_TRIED]):
             with suppress(InputError):
-                if archive_of(tables.read_cells(path)):
+                if archive_of(read_cells(path)):
                     return [path]
         raise InputError(str(error).replace("data.table=", "--table ")) from error
 
 
 def _with_cells(root: Path, paths: list[Path]) -> Guess:
     guess = Guess(root, table=paths[0] if len(paths) == 1 else None)
-    headers = list(tables.read_cells(paths[0]))
+    headers = list(read_cells(paths[0]))
     guess.archive = archive_of(headers)
     if guess.archive:
         guess.keys = _keys_of(guess.archive, paths[0], headers)
@@ -146,12 +154,12 @@ def _with_cells(root: Path, paths: list[Path]) -> Guess:
 def _keys_of(archive: Archive, table: Path, headers: list[str]) -> dict[str, Any]:
     """Leave out what does not fit, as where the user has added a site column or chosen other files."""
     keys = dict(archive.data)
-    beside = visible(table.parent, tables.SUFFIXES)
+    beside = list_folder(table.parent, SUFFIXES)
     stems = {without_extension(path.name): str(path) for path in beside}
     joins = [path for ending in archive.joins for stem, path in stems.items() if stem.endswith(ending)]
     if joins:
         keys["join"] = joins
-    if tables.find_column(headers, *tables.ROLES["site"]):
+    if find_column(headers, *ROLES["site"]):
         keys.pop("extract", None)
     return keys
 
@@ -160,7 +168,7 @@ def _require_natural_images(root: Path) -> None:
     """Only class folders and packed data sets need no table."""
     if scans_under(root):
         raise InputError(f"{root}: it holds scans, and no table that says whose they are. Name one with --table.")
-    if not any(path.is_dir() or path.suffix in (".npz", ".bin", "") for path in visible(root)):
+    if not any(path.is_dir() or path.suffix in (".npz", ".bin", "") for path in list_folder(root)):
         raise InputError(f"{root}: no table, class folders or data set found. Check the path, or add --table.")
 
 
@@ -200,7 +208,7 @@ def _guess_about_volumes(guess: Guess, paths: list[Path]) -> None:
         guess.sites = sorted(set(sites) - {""})
         guess.site_tags = tags if guess.sites else ()
     subject, path = guess.column("subject"), guess.column("path")
-    has_visits = guess.column("session") or guess.column("study") or tables.find_column(guess.cells, "run")
+    has_visits = guess.column("session") or guess.column("study") or find_column(guess.cells, "run")
     if subject and path and not (guess.column("id") or has_visits or guess.cells[subject].is_unique):
         guess.columns["id"] = [path]
 
@@ -224,7 +232,7 @@ def _look_at_volumes(guess: Guess) -> None:
 
 
 def _guess_outcomes(guess: Guess) -> None:
-    role_columns = {guess.column(role) for role in tables.ROLES}
+    role_columns = {guess.column(role) for role in ROLES}
     cells = guess.cells.drop(columns=[name for name in guess.cells if name in role_columns])
     guess.covariates = guess_covariates(cells, guess.doubts)
     if guess.archive and guess.archive.target:

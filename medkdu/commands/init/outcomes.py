@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from medkdu.commands.init.columns import matching_headers, present_values
-from medkdu.data.ages import is_age
-from medkdu.data.findings import is_no_finding, listed_findings
-from medkdu.data.spelling import as_number, header_key, is_sex
-from medkdu.data.tables import find_column
-from medkdu.data.values import means_missing, one_word_a_meaning, typed
+from medkdu.data.tables.headers import find_column, header_key, is_age, is_sex
+from medkdu.data.tables.implausible import means_missing
+from medkdu.data.tables.numbers import as_number
+from medkdu.data.tables.spelling import unify_synonyms
+from medkdu.data.tables.values import is_no_finding, listed_findings, parse_column
 from medkdu.errors import ProblemsError, listing
 
 # Best first.
@@ -61,7 +61,7 @@ def _readable(cells: pd.DataFrame, doubts: list[str]) -> Iterator[str]:
     for name, column in cells.items():
         values = present_values(column)
         try:
-            typed(values, {row: str(row) for row in values.index}, "")
+            parse_column(values, {row: str(row) for row in values.index}, "")
             yield name
         except ProblemsError as error:
             faulty = {values[int(problem.rows[0])] for problem in error.problems}
@@ -90,7 +90,7 @@ def _listed_in(column: pd.Series) -> list[TargetGuess]:
 
 def _described(column: pd.Series) -> TargetGuess:
     target = TargetGuess(str(column.name))
-    counts = one_word_a_meaning(present_values(column)).value_counts().sort_index().to_dict()
+    counts = unify_synonyms(present_values(column)).value_counts().sort_index().to_dict()
     is_numeric = sum(as_number(value) is not None for value in counts) > len(counts) / 2
     if is_numeric and (len(counts) > _MOST_NUMERIC_CLASSES or is_age(column.name)):
         return target

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
+from medkdu.cohort.hospitals import hospitals_of
 from medkdu.commands.init.grid import small_grid
 from medkdu.commands.init.guess import guess_folder
 from medkdu.commands.init.trial import try_on_the_table
 from medkdu.completion import schema_file
-from medkdu.data.alike_sites import hospitals_of
 from medkdu.data.sites import SiteFile
-from medkdu.data.spelling import site_key, usual_spellings
+from medkdu.data.tables.spelling import site_key, usual_spellings
 from medkdu.errors import InputError, listing
 from medkdu.files import require_new, write_text
 

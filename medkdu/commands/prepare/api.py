@@ -13,7 +13,7 @@ from medkdu.commands.prepare.table import participants
 from medkdu.console import progress, say
 from medkdu.data.cache import cache_key, settings_key, source_keys
 from medkdu.data.cohort import Cohort
-from medkdu.data.reading import read_each
+from medkdu.data.preprocessing import read_each
 from medkdu.errors import InputError, Problem, ProblemsError, by_kind, listing
 from medkdu.files import read_json, require_writable, write_csv, write_json, write_text
 from medkdu.images.mri.layouts import load_cohort

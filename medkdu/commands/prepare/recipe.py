@@ -8,8 +8,8 @@ import numpy as np
 import yaml
 from nibabel.affines import apply_affine
 
-from medkdu.data.assemble import site_settings
 from medkdu.data.cohort import Cohort
+from medkdu.data.cohort_builders import site_settings
 from medkdu.recipe.schema import Config
 
 RECIPE = "recipe.yaml"

@@ -11,8 +11,7 @@ import numpy as np
 
 from medkdu.data.cache import cache_folder
 from medkdu.data.channels import Files
-from medkdu.data.facts import NO_FACTS, Facts
-from medkdu.data.modality import run_steps, through
+from medkdu.data.preprocessing import NO_FACTS, Facts, apply_steps, run_steps
 from medkdu.errors import InputError
 from medkdu.files import read_json, safe_name, write_bytes, write_json
 from medkdu.images.mri.resampling import resampled
@@ -94,8 +93,8 @@ def _write(job: Job, config: Config, out: Path) -> Outcome:
     scan = replace(load(job.path, job.item, config.data, image), cache=cache_folder(config))
     head = scan.channels[0]
     try:
-        found = through(native_space_steps(image), scan, image)
-        placed = through(grid_steps(image), found, image)
+        found = apply_steps(native_space_steps(image), scan, image)
+        placed = apply_steps(grid_steps(image), found, image)
         prepared = run_steps(intensity_steps(image), placed, image)
     except InputError:
         write_bytes(out / job.picture, jpeg(head.values[None]))

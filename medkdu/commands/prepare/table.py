@@ -6,11 +6,11 @@ from pathlib import Path
 import pandas as pd
 
 from medkdu.commands.prepare.scans import Job, Outcome
-from medkdu.data.assemble import read_whole_table
 from medkdu.data.channels import path_columns
 from medkdu.data.cohort import Cohort
-from medkdu.data.facts import TIV
-from medkdu.data.spelling import header_key
+from medkdu.data.cohort_builders import read_whole_table
+from medkdu.data.preprocessing import TIV
+from medkdu.data.tables.headers import header_key
 
 _MISSING = "n/a"
 _CAUSE = " cause"  # no header starts with a space

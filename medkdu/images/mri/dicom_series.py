@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from medkdu import limits
-from medkdu.data.reading import read_each
+from medkdu.data.preprocessing import read_each
 from medkdu.errors import InputError, listing
 from medkdu.files import require_fetched
 from medkdu.images.dicom import decoding, is_dicom, may_be_an_image, open_dicom, stored_values

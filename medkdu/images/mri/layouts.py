@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from medkdu.data.assemble import assemble, name_sites, read_whole_table, site_settings
 from medkdu.data.channels import (
     Files,
     each_file,
@@ -22,17 +21,25 @@ from medkdu.data.channels import (
     path_columns,
 )
 from medkdu.data.cohort import Cohort
-from medkdu.data.finding import (
+from medkdu.data.cohort_builders import (
+    build_cohort,
+    cohort_of_files,
+    goes_without_table,
+    name_sites,
+    read_whole_table,
+    site_settings,
+)
+from medkdu.data.file_search import (
     at_channel_paths,
     at_listed_paths,
     find_table,
+    list_folder,
     lists_participants,
+    require_all_fetched,
     require_folder,
     tables_in,
-    visible,
+    walk,
 )
-from medkdu.data.listed_files import require_all_fetched, walk
-from medkdu.data.untabled import cohort_of_files, goes_without_table
 from medkdu.errors import InputError, listing, refuse_rows, with_private
 from medkdu.files import open_array
 from medkdu.images.dicom import is_dicom, may_be_an_image
@@ -91,7 +98,7 @@ def load_cohort(section: str, config: Config) -> Cohort:
 
 def _with_tables(section: str, data: Data, stacks: list[Path], channels: Sequence[str]) -> Cohort:
     tables = [read_whole_table(section, data, path) for path in _find_tables(section, data, stacks)]
-    cohort = assemble(section, data, tables)
+    cohort = build_cohort(section, data, tables)
     columns = [] if data.stack else path_columns(cohort.cells, channels, cohort.source)
     if columns:
         return cohort.sifted(lambda rest: at_channel_paths(rest, dict(zip(channels, columns, strict=True))))
@@ -204,7 +211,7 @@ def _find_stacks(data: Data) -> list[Path]:
     if data.pattern:
         return []
     axes_of_a_sample = 4 if data.volumes else 3
-    shapes = {path: open_array(path).shape for path in visible(data.folder, (".npy",))}
+    shapes = {path: open_array(path).shape for path in list_folder(data.folder, (".npy",))}
     return [path for path, shape in shapes.items() if len(shape) > axes_of_a_sample and shape[0] > 1]
 
 

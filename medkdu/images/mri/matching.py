@@ -14,7 +14,7 @@ import numpy as np
 
 from medkdu.data.channels import CAT12_PREFIX, as_files, each_file, without_extension
 from medkdu.data.cohort import Cohort
-from medkdu.data.spelling import person_key
+from medkdu.data.tables.spelling import person_key
 from medkdu.errors import did_you_mean, listing, refuse_rows, with_private
 from medkdu.images.mri.volume_files import prefer_usual_formats
 

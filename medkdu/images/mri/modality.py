@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from medkdu.data.modality import Modality
+from medkdu.data.preprocessing import Modality
 from medkdu.images.mri.layouts import load_cohort
 from medkdu.images.mri.steps import steps
 from medkdu.images.mri.transforms import augmentation

@@ -12,9 +12,8 @@ from nibabel.affines import apply_affine, from_matvec
 from nibabel.processing import resample_from_to
 from scipy.spatial import KDTree
 
-from medkdu.data.channels import Files, shown
-from medkdu.data.modality import through
-from medkdu.data.preprocessing import Channel
+from medkdu.data.channels import Files, files_as_text
+from medkdu.data.preprocessing import Channel, apply_steps
 from medkdu.errors import InputError
 from medkdu.images.mri.intensity import has_negative_values
 from medkdu.images.mri.resampling import resampled, volume_ml
@@ -61,12 +60,12 @@ class Atlas:
 
         A scan of one channel gives that row alone.
         """
-        scan = through(native_space_steps(image), replace(load(path, item, data, image), cache=cache), image)
+        scan = apply_steps(native_space_steps(image), replace(load(path, item, data, image), cache=cache), image)
         if image.is_registered:
-            scan = through(grid_steps(image), scan, image)
+            scan = apply_steps(grid_steps(image), scan, image)
         elif self.is_in_template and not scan.facts.in_template:
             raise InputError(
-                f"{shown(path)}: it is not in MNI space, as the atlas is. For a T1-weighted scan, set "
+                f"{files_as_text(path)}: it is not in MNI space, as the atlas is. For a T1-weighted scan, set "
                 "image.registration=affine, and for an .npy file image.centre. Or do without the atlas."
             )
         # An .npy file has no place of its own, so its middle goes to image.centre.
@@ -90,7 +89,7 @@ class Atlas:
             rows.append(np.r_[millilitres, inside / (labels > 0).sum(), voxels.max()])
         # One channel is enough: most of a map of white matter rightly lies outside an atlas of grey matter.
         if not max(shares_inside) > 0.25:
-            raise _outside_the_atlas(shown(path))
+            raise _outside_the_atlas(files_as_text(path))
         return np.array(rows).squeeze()
 
 

@@ -12,9 +12,8 @@ from nibabel.affines import apply_affine, from_matvec, voxel_sizes
 from nibabel.processing import resample_from_to
 from scipy.ndimage import gaussian_filter
 
-from medkdu.data.cache import digest, remembered
-from medkdu.data.modality import Prepared
-from medkdu.data.preprocessing import ANATOMY_VERSION, Channel, Scan, Step, Warp
+from medkdu.data.cache import cached_arrays, digest
+from medkdu.data.preprocessing import ANATOMY_VERSION, Channel, Prepared, Scan, Step, Warp
 from medkdu.errors import InputError
 from medkdu.images.mri import brain_checks, intensity, registration
 from medkdu.images.mri.resampling import SIGMAS_IN_A_FWHM, resampled, resampled_antialiased, volume_ml
@@ -166,7 +165,7 @@ def _cached(scan: Scan, name: str, inputs: list[np.ndarray], compute: Callable[[
     if scan.cache is None:
         return compute()
     key = digest(ANATOMY_VERSION, [array.shape for array in inputs], *inputs)
-    return remembered(scan.cache, f"anatomy/{name}/{key[:32]}", lambda: {name: compute()})[name]
+    return cached_arrays(scan.cache, f"anatomy/{name}/{key[:32]}", lambda: {name: compute()})[name]
 
 
 def resample(scan: Scan, image: Image) -> Scan:

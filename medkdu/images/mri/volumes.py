@@ -11,9 +11,8 @@ from nibabel import orientations
 from nibabel.affines import voxel_sizes
 from nibabel.openers import ImageOpener
 
-from medkdu.data.channels import Files, each_file, shown
-from medkdu.data.facts import Facts
-from medkdu.data.preprocessing import Channel, Scan
+from medkdu.data.channels import Files, each_file, files_as_text
+from medkdu.data.preprocessing import Channel, Facts, Scan
 from medkdu.errors import InputError, listing
 from medkdu.images.mri.dicom_series import is_series, read_series
 from medkdu.images.mri.volume_files import HeaderDefaults, is_a_grid, read_array, read_file, source_name
@@ -74,7 +73,7 @@ def load(path: Files, item: int, data: Data, image: Image) -> Scan:
     for first, second in combinations(channels, 2):
         if np.array_equal(first.values, second.values):
             raise InputError(
-                f"{shown(files)}: the channels {first.name} and {second.name} are the same image. Give each its own."
+                f"{files_as_text(files)}: the channels {first.name} and {second.name} are the same image. Give each its own."
             )
     return scan
 
@@ -143,13 +142,17 @@ def _is_array(path: Path) -> bool:
 
 def _check_files(files: tuple[Path, ...], data: Data, image: Image) -> None:
     if data.volumes and len(files) > 1:
-        raise InputError(f"{shown(files)}: the recipe takes one 4D file, of {listing(data.volumes)}. Give that file.")
+        raise InputError(
+            f"{files_as_text(files)}: the recipe takes one 4D file, of {listing(data.volumes)}. Give that file."
+        )
     if not data.volumes and len(files) != max(1, len(image.channels)):
         wanted = f"a file for each of the channels {listing(image.channels)}" if image.channels else "one file"
-        raise InputError(f"{shown(files)}: the recipe takes {wanted}, and this is {len(files)}. Check the files.")
+        raise InputError(
+            f"{files_as_text(files)}: the recipe takes {wanted}, and this is {len(files)}. Check the files."
+        )
     if len(set(map(_is_array, files))) > 1:
         raise InputError(
-            f"{shown(files)}: an .npy file has no position, so it cannot be laid over the others. Use one format."
+            f"{files_as_text(files)}: an .npy file has no position, so it cannot be laid over the others. Use one format."
         )
 
 

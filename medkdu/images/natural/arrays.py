@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from medkdu import limits
-from medkdu.data.cache import stamp
+from medkdu.data.cache import file_stamp
 from medkdu.errors import InputError
 from medkdu.pickles import Call, mapping, read_inert
 
@@ -20,7 +20,7 @@ _LOCK = threading.Lock()
 def image_at(path: Path, item: int) -> np.ndarray:
     """Return image `item` of a file as (C, H, W) in 0..1. In an .npz, `item` counts through its splits in turn."""
     with _LOCK:
-        parts = _parts(path, stamp(path))
+        parts = _parts(path, file_stamp(path))
     for part in parts:
         if item < len(part):
             break

@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 
 from medkdu.console import say
-from medkdu.data.draws import id_keys, uniforms
-from medkdu.data.tables import need_column, read_cells
+from medkdu.data.tables.headers import need_column
+from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError, listing
 from medkdu.files import atomic_folder, read_text
 from medkdu.images.natural import arrays
 from medkdu.recipe.sections.data import Data
+from medkdu.seeds import id_keys, uniforms
 
 
 @dataclass(frozen=True)

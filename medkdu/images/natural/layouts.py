@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from medkdu.data import tables
 from medkdu.data.cache import cache_folder
 from medkdu.data.cohort import Cohort
-from medkdu.data.finding import find_table, require_folder, table_of_pictures, tables_in, visible
+from medkdu.data.cohort_builders import SPLIT_FOLDERS, cohort_of_listing, cohort_of_pictures
+from medkdu.data.file_search import find_table, list_folder, require_folder, tables_in
 from medkdu.data.people import with_participants_from_paths
-from medkdu.data.tables import need_column, read_cells
-from medkdu.data.untabled import SPLIT_FOLDERS, cohort_of_listing
+from medkdu.data.tables.file_formats import USUAL_SUFFIXES
+from medkdu.data.tables.headers import need_column
+from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError, listing, with_private
 from medkdu.images.natural.datasets import DATASETS, Listing, download, list_npz
 from medkdu.images.pictures import SUFFIXES
@@ -33,7 +34,7 @@ def load_cohort(section: str, config: Config) -> Cohort:
         raise InputError(f"{section}.classes chooses among class folders, and {root} holds {layout}. Unset it.")
 
     if layout == "table":
-        return table_of_pictures(section, data, find_table(section, data, tables_in(root)))
+        return cohort_of_pictures(section, data, find_table(section, data, tables_in(root)))
     if layout == "folders":
         found = _list_class_folders(root, data.classes, needs_labels=bool(config.eval.targets))
         dataset = "imagenet100" if data.classes == ("imagenet100",) else ""
@@ -56,7 +57,7 @@ def _layout(section: str, data: Data) -> str:
         return "npz" if data.table.suffix.lower() == ".npz" else "table"
     present = [name for name, published in DATASETS.items() if published.find(root)]
     if data.layout in DATASETS and data.layout not in present:
-        if visible(root, (".npz",)):
+        if list_folder(root, (".npz",)):
             return "npz"
         published = DATASETS[data.layout]
         download_hint = " Without a root it is downloaded." if data.download else ""
@@ -70,14 +71,14 @@ def _layout(section: str, data: Data) -> str:
         raise InputError(f"{root} holds {listing(present)}. Choose one with {section}.layout.")
     if present:
         return present[0]
-    if visible(root, (".npz",)):
+    if list_folder(root, (".npz",)):
         return "npz"
     is_imagenet = (root / "LOC_val_solution.csv").exists()
-    return "table" if visible(root, tables.USUAL_SUFFIXES) and not is_imagenet else "folders"
+    return "table" if list_folder(root, USUAL_SUFFIXES) and not is_imagenet else "folders"
 
 
 def _only_npz(section: str, data: Data) -> Path:
-    found = [data.table] if data.table else visible(data.folder, (".npz",))
+    found = [data.table] if data.table else list_folder(data.folder, (".npz",))
     if len(found) != 1:
         raise InputError(f"{data.folder} holds {len(found)} .npz files. Name one with {section}.table=FILE.")
     return found[0]
@@ -116,7 +117,7 @@ def _list_class_folders(root: Path, classes: Sequence[str], needs_labels: bool) 
         split = folder.name.lower() if splits else ""
         labelled = [path for path in _subfolders(folder) if not classes or path.name in classes]
         found = [(file, path.name) for path in labelled for file in _pictures(path)]
-        loose = visible(folder, SUFFIXES)
+        loose = list_folder(folder, SUFFIXES)
         if split.startswith("unlabel"):
             found = [(file, "") for file in _pictures(folder)]
         elif loose and split == "val" and (root / "LOC_val_solution.csv").exists():
@@ -142,7 +143,7 @@ def _list_class_folders(root: Path, classes: Sequence[str], needs_labels: bool) 
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in visible(folder) if path.is_dir()]
+    return [path for path in list_folder(folder) if path.is_dir()]
 
 
 def _refuse_two_levels(home: Path, outer: list[Path]) -> None:
@@ -158,7 +159,7 @@ def _refuse_two_levels(home: Path, outer: list[Path]) -> None:
 
 def _pictures(folder: Path) -> list[Path]:
     pictures = []
-    for path in visible(folder):
+    for path in list_folder(folder):
         if path.suffix.lower() in SUFFIXES:
             pictures.append(path)
         elif path.is_dir():

@@ -3,8 +3,7 @@
 import numpy as np
 
 from medkdu.data.channels import Files, each_file
-from medkdu.data.modality import Modality
-from medkdu.data.preprocessing import Scan, Step
+from medkdu.data.preprocessing import Modality, Scan, Step
 from medkdu.images import pictures
 from medkdu.images.natural.arrays import image_at
 from medkdu.images.natural.layouts import load_cohort

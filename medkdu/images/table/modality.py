@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import NoReturn
 
-from medkdu.data.assemble import assemble, read_whole_table
 from medkdu.data.augmentation import Augmentation
 from medkdu.data.cohort import Cohort
-from medkdu.data.finding import find_table, require_folder, tables_in
-from medkdu.data.modality import Modality
+from medkdu.data.cohort_builders import build_cohort, read_whole_table
+from medkdu.data.file_search import find_table, require_folder, tables_in
+from medkdu.data.preprocessing import Modality
 from medkdu.errors import InputError
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.data import Data
@@ -17,7 +17,7 @@ def load_cohort(section: str, config: Config) -> Cohort:
     data: Data = getattr(config, section)
     require_folder(section, data)
     path = find_table(section, data, tables_in(data.folder))
-    cohort = assemble(section, data, [read_whole_table(section, data, path)])
+    cohort = build_cohort(section, data, [read_whole_table(section, data, path)])
     return replace(cohort, samples=cohort.samples.assign(path=path))
 
 

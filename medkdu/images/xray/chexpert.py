@@ -9,13 +9,13 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from medkdu.data.assemble import assemble
 from medkdu.data.cohort import Cohort
-from medkdu.data.completing import completed
-from medkdu.data.finding import visible
-from medkdu.data.listed_files import walk
-from medkdu.data.table_files import FRAMES, WORKBOOKS, table_text
-from medkdu.data.tables import find_column, need_column, read_with_notes
+from medkdu.data.cohort_builders import build_cohort
+from medkdu.data.file_search import list_folder, walk
+from medkdu.data.tables.file_formats import FRAMES, WORKBOOKS, table_text
+from medkdu.data.tables.headers import find_column, need_column
+from medkdu.data.tables.joins import with_joins
+from medkdu.data.tables.reader import read_with_notes
 from medkdu.errors import InputError, listing, refuse, refuse_rows
 from medkdu.recipe.sections.data import Data
 
@@ -56,11 +56,11 @@ def find_tables(section: str, data: Data) -> dict[str, Path]:
 def _csv_files(data: Data) -> set[Path]:
     """Return the CSV files in the folders where a download may have put its tables."""
     folders = [data.folder]
-    for path in visible(data.folder):
+    for path in list_folder(data.folder):
         if path.is_dir() and not _PATIENT.match(path.name):
             folders.append(path)
             if "chexpert" in path.name.lower():
-                folders += filter(Path.is_dir, visible(path))
+                folders += filter(Path.is_dir, list_folder(path))
     if data.table and data.table.parent.is_dir():
         folders.append(data.table.parent)
     # Names first, since a folder may hold every patient's.
@@ -93,9 +93,9 @@ def read_cohort(section: str, data: Data, found: dict[str, Path]) -> Cohort:
         cells = cells.assign(id=ids, patient_id=patients)
         if not find_column(cells, "split"):
             cells["split"] = split
-        tables.append(completed(section, data, listed.changed(cells)))
+        tables.append(with_joins(section, data, listed.changed(cells)))
     columns = data.columns.model_copy(update={"id": "id", "subject": "patient_id", "study": "none"})
-    cohort = assemble(section, data.model_copy(update={"columns": columns}), tables)
+    cohort = build_cohort(section, data.model_copy(update={"columns": columns}), tables)
     if not data.table and found["train"].name.lower() != "train.csv":
         cohort = cohort.warn(f"The training labels are those of {found['train'].name}. {section}.table chooses others.")
     return replace(cohort, data=cohort.data.model_copy(update={"columns": data.columns}), dataset="chexpert")

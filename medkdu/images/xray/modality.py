@@ -6,13 +6,11 @@ import numpy as np
 
 from medkdu.data.channels import Files, each_file
 from medkdu.data.cohort import Cohort
-from medkdu.data.finding import find_table, require_folder, table_of_pictures, tables_in
-from medkdu.data.listed_files import walk
-from medkdu.data.modality import Modality
+from medkdu.data.cohort_builders import cohort_of_files, cohort_of_pictures, goes_without_table
+from medkdu.data.file_search import find_table, require_folder, tables_in, walk
 from medkdu.data.people import column_of_people, people_in_paths
-from medkdu.data.preprocessing import Scan, Step
-from medkdu.data.spelling import value_key
-from medkdu.data.untabled import cohort_of_files, goes_without_table
+from medkdu.data.preprocessing import Modality, Scan, Step
+from medkdu.data.tables.spelling import value_key
 from medkdu.errors import InputError, listing
 from medkdu.images import pictures
 from medkdu.images.dicom import is_dicom, may_be_an_image
@@ -37,7 +35,7 @@ def load_cohort(section: str, config: Config) -> Cohort:
         return _choose_views(chexpert.read_cohort(section, data, found)).sifted(chexpert.at_their_files)
     if goes_without_table(data, config):
         return _choose_views(cohort_of_files(section, data, [(path, -1) for path in _radiographs(data.folder)]))
-    cohort = table_of_pictures(section, data, find_table(section, data, tables_in(data.folder)))
+    cohort = cohort_of_pictures(section, data, find_table(section, data, tables_in(data.folder)))
     is_stated = data.columns.subject or cohort.site_file.columns.subject or column_of_people(cohort.cells.fillna(""))
     if not (is_stated or cohort.names_subjects or people_in_paths(cohort).notna().all()):
         raise InputError(

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import ModelId
 from medkdu.evaluation.records import Score
 from medkdu.evaluation.scores import MEAN
-from medkdu.evaluation.targets import Target
 from medkdu.files import safe_name
 from medkdu.reports import canvas, findings
 from medkdu.reports.content import Content

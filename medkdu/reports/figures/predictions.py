@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.metrics import precision_recall_curve, roc_curve
 
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 from medkdu.reports.canvas import COLUMN, in_a_column, short
 from medkdu.reports.figures.looks import BLUE, look_of
 from medkdu.reports.figures.scores import add_legend

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from medkdu.data.cohort import Cohort
-from medkdu.data.facts import Appearance, unfamiliar
+from medkdu.data.preprocessing import Appearance, unfamiliar
 from medkdu.data.scans import Scans
 from medkdu.errors import Problem, ProblemsError, listing, with_private
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 from medkdu.recipe.sections.image import Image
 
 # A cohort, and the `Facts` of each of its scans.

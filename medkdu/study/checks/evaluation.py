@@ -9,9 +9,9 @@ from sklearn.base import clone, is_classifier, is_regressor
 
 from medkdu import plugins
 from medkdu.errors import InputError
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import DEMOGRAPHICS, INITIAL
-from medkdu.evaluation.nonlinear import MOST_ROWS_FOR_AN_SVM
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.nonlinear_probes import MOST_ROWS_FOR_AN_SVM
 from medkdu.study.checks.leaks import targets_in_prior
 from medkdu.study.feature_sources import covariates_for
 from medkdu.study.labels import check_label_counts

@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from medkdu.data.alike_sites import hospitals_of
+from medkdu.cohort.families import related_to
+from medkdu.cohort.hospitals import hospitals_of
 from medkdu.data.cohort import Cohort
-from medkdu.data.families import related_to
-from medkdu.data.near_copies import near_copies
+from medkdu.data.near_copies import find_near_copies
 from medkdu.data.scans import Scans
-from medkdu.data.spelling import header_key, person_key, site_key, value_key
+from medkdu.data.tables.headers import header_key
+from medkdu.data.tables.spelling import person_key, site_key, value_key
 from medkdu.errors import InputError, Problem, ProblemsError, listing, with_private
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 from medkdu.recipe.schema import Config
 
 ALLOW_NEAR_COPIES = "data.allow_near_copies=true"
@@ -150,7 +151,7 @@ def _join_near_copies(table: pd.DataFrame, cohorts: Sequence[Scans], cache: Path
     """Give near-copies one group, in place. Return a remark on those that the recipe takes for different images."""
     if not table["is_scored"].any():
         return []
-    found = table.drop(columns=["group", "likeness"]).join(near_copies(cohorts, cache), on="digest", how="inner")
+    found = table.drop(columns=["group", "likeness"]).join(find_near_copies(cohorts, cache), on="digest", how="inner")
     allowed = []
     for _, rows in found.sort_index().groupby("group", sort=False):
         # Registration makes one person's repeated scans as alike as a rough copy.

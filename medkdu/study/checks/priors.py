@@ -3,9 +3,9 @@
 import numpy as np
 
 from medkdu.data.scans import Scans
-from medkdu.data.spelling import header_key
+from medkdu.data.tables.headers import header_key
 from medkdu.errors import InputError
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 from medkdu.priors import Prior
 from medkdu.priors.refine import nuisance
 from medkdu.recipe.schema import Config

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from medkdu.data.modality import Modality
+from medkdu.data.preprocessing import Modality
 from medkdu.errors import InputError, listing
 from medkdu.methods import Method
 from medkdu.networks.checks import check_network

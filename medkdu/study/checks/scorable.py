@@ -6,9 +6,9 @@ import numpy as np
 
 from medkdu.data.cohort import Cohort
 from medkdu.errors import InputError, listing, refuse
-from medkdu.evaluation.intervals import enough
+from medkdu.evaluation.intervals import has_enough_subjects
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.scores import Scored, without_a_model
-from medkdu.evaluation.targets import Target
 from medkdu.study.splits import Design
 
 
@@ -22,7 +22,7 @@ def check_targets(targets: Sequence[Target], cohort: Cohort, design: Design) -> 
         except InputError as error:
             problems.append(str(error))
             continue
-        if not enough(scored.mean):
+        if not has_enough_subjects(scored.mean):
             too_few.append(target)
         if unseen:
             lone_classes.append(f'{listing(unseen)} of "{target.name}"')

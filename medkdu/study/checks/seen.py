@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from medkdu.data.alike_sites import sister_names
+from medkdu.cohort.hospitals import sister_names
 from medkdu.data.cohort import Cohort
-from medkdu.data.joining import join_rows, keys_and_cells
+from medkdu.data.feature_matrix import join_rows, keys_and_cells
 from medkdu.data.scans import Scans
 from medkdu.data.seen import FEATURE_COLUMN, NO_SITE, SEEN, SEEN_ID, SEEN_LABELS, SEEN_SITE, SeenHashes, flags_of
-from medkdu.data.spelling import header_key
+from medkdu.data.tables.headers import header_key
 from medkdu.errors import InputError, listing, refuse_rows, with_private
-from medkdu.evaluation.targets import Target
+from medkdu.evaluation.metrics import Target
 from medkdu.recipe.schema import Config
 from medkdu.study.checks.leaks import ALLOW_NEAR_COPIES, tolerated_copies
 from medkdu.study.splits import Design

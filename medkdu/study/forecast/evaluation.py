@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import (
     BEST,
     DEMOGRAPHICS,
@@ -17,7 +18,6 @@ from medkdu.evaluation.model_ids import (
     ModelId,
     Variant,
 )
-from medkdu.evaluation.targets import Target
 from medkdu.networks.maps import occlusion_passes
 from medkdu.study.evaluate import fine_tuning_name
 from medkdu.study.folder import RunFolder

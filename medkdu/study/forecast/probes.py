@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from medkdu.evaluation.bases import LARGE
+from medkdu.evaluation.confounds import site_accuracy
+from medkdu.evaluation.linear_models import LARGE
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.probes import Learner
-from medkdu.evaluation.site_probes import site_accuracy
-from medkdu.evaluation.targets import Target
 from medkdu.reports import canvas
 from medkdu.reports.figures import training
 from medkdu.study.forecast.trials import Usage, grow, measure
