@@ -6,16 +6,16 @@ Does a kernel's purity rank the final accuracy? Does the least sum of distances 
 import sys
 from pathlib import Path
 
+from medkdu.study.advancing import advance_fit
 from scipy.stats import spearmanr
 
 from medkdu.commands.diagnose.api import Options, diagnose
 from medkdu.commands.diagnose.strengths import entries
+from medkdu.evaluation.sources import fit_on
 from medkdu.files import read_json
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.advancing import advance_fit
-from medkdu.study.folder import RunFolder
-from medkdu.study.planning import make_plan
-from medkdu.study.probing import fit_on
+from medkdu.runs.folder import RunFolder
+from medkdu.study.build import build_study
 
 PRIORS = {
     "2 components": {"prior.dim": 2},
@@ -30,7 +30,7 @@ SHORT = {"data.root": sys.argv[1], "train.epochs": 3, "train.batch_size": 128}
 
 def measure(recipe: str, keys: dict, out: Path) -> tuple[float, dict]:
     """The linear probe's test accuracy, and the diagnosis, which sees the training split alone."""
-    plan, run = make_plan(load_recipe(recipe, SHORT | keys)), RunFolder(out)
+    plan, run = build_study(load_recipe(recipe, SHORT | keys)), RunFolder(out)
     with run.claim(plan.config, plan.about, [], True):
         advance_fit(plan, run, plan.fits[0], "embed")
     features = run.store(plan.fits[0].name).embedding().rows(plan.cohort.ids)

@@ -20,9 +20,9 @@ from medkdu.console import quiet
 from medkdu.recipe.loading import load_recipe, parse_overrides
 from medkdu.recipe.schema import Config
 from medkdu.study import run, stages
-from medkdu.study.forecast import whole
-from medkdu.study.forecast.trials import bytes_in
-from medkdu.study.planning import make_plan
+from medkdu.study import run as whole
+from medkdu.study.build import build_study
+from medkdu.study.trials import bytes_in
 
 # The functions that make up each stage.
 STAGES = {
@@ -35,7 +35,7 @@ STAGES = {
 
 
 def forecast(config: Config) -> tuple[pd.DataFrame, float]:
-    plan = make_plan(config)
+    plan = build_study(config)
     started = time.perf_counter()
     return whole.forecast(plan), time.perf_counter() - started
 
@@ -58,7 +58,7 @@ def measure(config: Config, out: Path) -> tuple[dict[str, float], float]:
             setattr(module, name, timed(stage, getattr(module, name)))
     whole._WORTH_A_FORECAST = float("inf")
     with quiet(True):
-        run.advance(config, out, "evaluate")
+        run.run_study(config, out, "evaluate")
     return dict(seconds), peak_memory(torch.device("cpu")) * 2**30
 
 

@@ -19,8 +19,8 @@ from medkdu.commands.bench import peak_memory
 from medkdu.data.feature_matrix import Features
 from medkdu.evaluation.linear_models import coordinates
 from medkdu.evaluation.metrics import Target
-from medkdu.study.probing import fit_on
-from medkdu.study.splits import Split
+from medkdu.evaluation.sources import fit_on
+from medkdu.evaluation.splits import Split
 
 SCANS = 10_000
 SITES = 70

@@ -15,8 +15,8 @@ from medkdu.commands.bench import summarise
 from medkdu.data.augmentation import Cutout
 from medkdu.data.scans import as_float
 from medkdu.images.modalities import modality_named
+from medkdu.networks.from_recipe import random_network
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.networks import random_network
 from medkdu.training.allocator import reusing_memory
 from medkdu.training.hardware import choose_hardware
 

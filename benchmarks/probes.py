@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from medkdu.study.raw import raw_of
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.model_selection import GridSearchCV
@@ -23,10 +24,9 @@ from medkdu.data.tables.values import encode_columns
 from medkdu.evaluation import log_odds
 from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.scores import Scored
+from medkdu.evaluation.sources import fit_on
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.planning import make_plan
-from medkdu.study.probing import fit_on
-from medkdu.study.raw import raw_of
+from medkdu.study.build import build_study
 
 
 def with_ixi_labels(data: Path, path: Path) -> Path:
@@ -79,7 +79,7 @@ def by_scikit_learn(
 
 
 def compare(name: str, recipe: str, keys: dict[str, object]) -> None:
-    plan = make_plan(load_recipe(recipe, keys))
+    plan = build_study(load_recipe(recipe, keys))
     raw = raw_of(plan.scans, plan.config)
     table = plan.columns.features
     for target, tested in zip(plan.targets, plan.tested_targets, strict=True):

@@ -49,18 +49,17 @@ def evaluate(home: Path) -> str:
 
     from medkdu.commands.bench import peak_memory
     from medkdu.data.feature_matrix import Features
+    from medkdu.networks.from_recipe import random_network
     from medkdu.recipe.loading import load_recipe
-    from medkdu.study import qc
+    from medkdu.runs.folder import EMBEDDING, ENCODER, RunFolder
+    from medkdu.study import data_check
     from medkdu.study import run as study
-    from medkdu.study.folder import RunFolder
-    from medkdu.study.networks import random_network
-    from medkdu.study.planning import make_plan
-    from medkdu.study.store import EMBEDDING, ENCODER
+    from medkdu.study.build import build_study
     from medkdu.training.checkpoints import save_weights
 
     keys = SMALL | {"data.root": home / "data", "cache": home / "cache", "model.encoder": "resnet18", "eval.maps": 0}
     config = load_recipe("chexpert", keys)
-    plan = make_plan(config)
+    plan = build_study(config)
     run = RunFolder(home / "evaluated")
     with run.claim(plan.config, plan.about, ["train"], whole=True):
         save_weights(run.fit("train") / ENCODER, random_network(config))
@@ -69,7 +68,7 @@ def evaluate(home: Path) -> str:
             Features(plan.cohort.ids.tolist(), simulated_features(findings, strength)).save(run.fit(name) / EMBEDDING)
         started = time.perf_counter()
         study._train(plan, run, plan.fits, "evaluate", ())  # only the prior is left
-        study._evaluate(plan, run, qc.confounds(plan))
+        study._evaluate(plan, run, data_check.confounds(plan))
     seconds = time.perf_counter() - started
     peak = peak_memory(torch.device("cpu"))
     return f"{len(plan.cohort)} images: probes and report {seconds:.0f} s, peak {peak:.2f} GiB"
@@ -90,15 +89,15 @@ def simulated_features(findings: np.ndarray, strength: float) -> np.ndarray:
 def measure(home: Path, train: bool) -> str:
     started = time.perf_counter()
     import torch
+    from medkdu.study.advancing import advance_fit
 
     from medkdu.commands.bench import peak_memory
     from medkdu.recipe.loading import load_recipe
-    from medkdu.study.advancing import advance_fit
-    from medkdu.study.folder import RunFolder
-    from medkdu.study.planning import make_plan
+    from medkdu.runs.folder import RunFolder
+    from medkdu.study.build import build_study
     from medkdu.training.checkpoints import read_log
 
-    plan = make_plan(load_recipe("chexpert", {"data.root": home / "data", "cache": home / "cache", **SMALL}))
+    plan = build_study(load_recipe("chexpert", {"data.root": home / "data", "cache": home / "cache", **SMALL}))
     text = f"{len(plan.cohort)} images ({plan.fingerprint[:6]}): start-up {time.perf_counter() - started:.1f} s"
     if not train:
         return f"{text}, with an empty cache"

@@ -17,6 +17,7 @@ import pandas as pd
 from medkdu.commands import bench as _bench
 from medkdu.commands import demo as _demo
 from medkdu.commands import report as _report
+from medkdu.commands.check import check_all
 from medkdu.commands.compare import api as _compare
 from medkdu.commands.diagnose import api as _diagnose
 from medkdu.commands.doctor import api as _doctor
@@ -30,11 +31,11 @@ from medkdu.inference import features as _features
 from medkdu.inference import predict as _predict
 from medkdu.inference import validate as _validate
 from medkdu.recipe.loading import Recipe, one_run
-from medkdu.study import qc, sweeps
-from medkdu.study.advancing import Step
-from medkdu.study.folder import RunFolder
+from medkdu.runs import sweeps
+from medkdu.runs.folder import RunFolder
 from medkdu.study.in_memory import recipe_with_objects, table_as_file
-from medkdu.study.run import advance_any
+from medkdu.study.run import run_recipe
+from medkdu.study.stages import Step
 from medkdu.training import distributed
 
 Overrides = Mapping[str, Any] | None
@@ -63,7 +64,7 @@ def run(recipe: Recipe, out: str | Path, overrides: Overrides = None, *, reuse: 
         >>> data = {"data.root": "scans", "data.table": table, "prior": table[["volume"]].to_numpy()}
         >>> results = medkdu.run("recipe.yaml", "runs/first", data)
     """
-    folder = _advance(recipe, out, overrides, "evaluate", reuse)
+    folder = _run_until(recipe, out, overrides, "evaluate", reuse)
     return sweeps.read_summary(folder) or read_json(RunFolder(folder).results)
 
 
@@ -75,7 +76,7 @@ def prior(
     Example:
         >>> medkdu.prior("recipe.yaml", "runs/steps")
     """
-    return _advance(recipe, out, overrides, "prior", reuse, fold)
+    return _run_until(recipe, out, overrides, "prior", reuse, fold)
 
 
 def pretrain(
@@ -88,7 +89,7 @@ def pretrain(
     Example:
         >>> encoder = medkdu.pretrain("recipe.yaml", "encoders/first", {"eval.targets": None})
     """
-    return _advance(recipe, out, overrides, "pretrain", reuse, fold)
+    return _run_until(recipe, out, overrides, "pretrain", reuse, fold)
 
 
 def embed(
@@ -99,7 +100,7 @@ def embed(
     Example:
         >>> medkdu.embed("recipe.yaml", "runs/steps", fold=0)
     """
-    return _advance(recipe, out, overrides, "embed", reuse, fold)
+    return _run_until(recipe, out, overrides, "embed", reuse, fold)
 
 
 def evaluate(recipe: Recipe, out: str | Path, overrides: Overrides = None, *, reuse: Paths = ()) -> dict[str, Any]:
@@ -118,7 +119,7 @@ def check(recipe: Recipe, overrides: Overrides = None, *, out: str | Path | None
         >>> warnings = medkdu.check("recipe.yaml", {"eval.targets": "age"})
     """
     with tempfile.TemporaryDirectory() as scratch, recipe_with_objects(recipe, overrides, Path(scratch)) as loaded:
-        return qc.check_all(loaded, Path(out) if out else None)
+        return check_all(loaded, Path(out) if out else None)
 
 
 def prepare(recipe: Recipe, out: str | Path, overrides: Overrides = None, *, part: str | None = None) -> Path:
@@ -178,7 +179,7 @@ def compare(runs: Paths, out: str | Path | None = None) -> str:
     Example:
         >>> table = medkdu.compare(["runs/first", "runs/age"], out="comparison")
     """
-    return _compare.compare(_paths(runs), Path(out) if out else None, resamples=5000)
+    return _compare.compare(_paths(runs), Path(out) if out else None)
 
 
 def report(run: str | Path, out: str | Path) -> Path:
@@ -320,12 +321,12 @@ def doctor(out: str | Path = "medkdu-doctor.json") -> dict[str, Any]:
     return _doctor.doctor(Path(out).expanduser())
 
 
-def _advance(
-    recipe: Recipe, out: str | Path, overrides: Overrides, until: Step, reuse: Paths, fold: int | str | None = None
+def _run_until(
+    recipe: Recipe, out: str | Path, overrides: Overrides, stop_after: Step, reuse: Paths, fold: int | str | None = None
 ) -> Path:
     folder = Path(out).expanduser().resolve()
     with distributed.joined(), recipe_with_objects(recipe, overrides, folder) as loaded:
-        advance_any(loaded, folder, until, None if fold is None else str(fold), _paths(reuse))
+        run_recipe(loaded, folder, stop_after, None if fold is None else str(fold), _paths(reuse))
     return folder
 
 

@@ -18,8 +18,8 @@ from medkdu.errors import InputError, TrainingError
 if TYPE_CHECKING:
     from medkdu.recipe.loading import Sweep
     from medkdu.recipe.schema import Config
-    from medkdu.study.advancing import Step
-    from medkdu.study.folder import RunFolder
+    from medkdu.runs.folder import RunFolder
+    from medkdu.study.stages import Step
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -110,8 +110,8 @@ def check(
 ) -> None:
     """List every problem with the data and the design, without training."""
     loaded = _load(recipe, overrides)
+    from medkdu.commands.check import check_all
     from medkdu.recipe.loading import Sweep
-    from medkdu.study.qc import check_all
 
     warnings = check_all(loaded, out)
     config = loaded.points[0].config if isinstance(loaded, Sweep) else loaded
@@ -167,12 +167,11 @@ def compare(
         list[Path], typer.Argument(metavar="RUN...", help="Finished runs or sweeps. The first is the reference.")
     ],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder for HTML, CSV and LaTeX.")] = None,
-    resamples: Annotated[int, typer.Option(min=100, help="No effect: the intervals need no resampling.")] = 5000,
 ) -> None:
     """Compare methods and seeds on the same folds, with paired tests."""
     from medkdu.commands.compare.api import compare
 
-    print(compare(runs, out, resamples))
+    print(compare(runs, out))
 
 
 @app.command()
@@ -228,7 +227,7 @@ def validate(
     """Score a finished model on a new labelled cohort, with intervals, calibration and a report."""
     from medkdu.inference.validate import validate
     from medkdu.recipe.loading import parse_overrides
-    from medkdu.study.folder import RunFolder
+    from medkdu.runs.folder import RunFolder
 
     results = validate(model, table, out, parse_overrides(overrides or []), trust_code)
     alerts = [alert["text"] for alert in results["alerts"]]  # they follow the scores
@@ -300,17 +299,17 @@ def doctor(
     raise typer.Exit(0 if passed else 1)
 
 
-def _add_step(name: str, until: "Step", summary: str) -> None:
+def _add_step(name: str, stop_after: "Step", summary: str) -> None:
     @app.command(name, help=summary)
     def step(recipe: Recipe, out: Out, overrides: Overrides = None, fold: Fold = None, reuse: Reuse = None) -> None:
         loaded = _load(recipe, overrides)
-        from medkdu.study.run import advance_any
+        from medkdu.study.run import run_recipe
         from medkdu.training import distributed
 
         with distributed.joined():
-            advance_any(loaded, out, until, fold, reuse or ())
+            run_recipe(loaded, out, stop_after, fold, reuse or ())
             if distributed.leads():
-                print(_outcome(loaded, out, until, fold))
+                print(_outcome(loaded, out, stop_after, fold))
 
 
 _add_step("run", "evaluate", "Run a whole study. Run it again to resume.")
@@ -337,22 +336,22 @@ def _columns(names: str) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()]
 
 
-def _outcome(loaded: "Config | Sweep", out: Path, until: "Step", fold: str | None) -> str:
+def _outcome(loaded: "Config | Sweep", out: Path, stop_after: "Step", fold: str | None) -> str:
     from medkdu.recipe.loading import Sweep
     from medkdu.reports.findings import sweep_summary
-    from medkdu.study.folder import RunFolder
-    from medkdu.study.sweeps import read_summary
+    from medkdu.runs.folder import RunFolder
+    from medkdu.runs.sweeps import read_summary
 
     run = RunFolder(out.expanduser().resolve())
     if isinstance(loaded, Sweep):
         return f"{sweep_summary(read_summary(run.path))}\n\nEvery run and score: {out}"
     if fold is not None:
         return f"Fold {fold} is done. When all are, run this without --fold."
-    if until == "evaluate":
+    if stop_after == "evaluate":
         return _findings(run)
     if run.is_complete and not loaded.eval.targets:
         return f"The encoder is in {run.model}. Give it to a study as model.weights, or to medkdu features."
-    return f"Done as far as {until}: {run.path}"
+    return f"Done as far as {stop_after}: {run.path}"
 
 
 def _findings(folder: "RunFolder") -> str:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from support import run_tiny, write_cohort
 
 from medkdu.evaluation import probes
-from medkdu.study.forecast import trials
+from medkdu.study import trials
 
 SAVEFIG = Figure.savefig
 FEW_PENALTIES = probes.PENALTIES[::4]

@@ -10,12 +10,13 @@ import pytest
 
 import medkdu
 from medkdu import cli
+from medkdu.evaluation.model_ids import RANDOM
 from medkdu.files import read_tensors
 from medkdu.recipe.loading import load_recipe
-from medkdu.study import stages
-from medkdu.study.advancing import advance_fit, embed_baselines
-from medkdu.study.folder import RunFolder
-from medkdu.study.planning import make_plan
+from medkdu.runs.folder import RunFolder
+from medkdu.runs.store import Store
+from medkdu.study.build import build_study
+from medkdu.study.stages import fit_stages, run_stages
 
 TINY = Path(__file__).with_name("tiny.yaml")
 SITES = {"alpha": (6, 6), "beta": (7, 5), "gamma": (5, 7)}
@@ -78,23 +79,25 @@ def tiny(root=None, **overrides):
     return load_recipe(TINY, {"data.root": root, **dotted(overrides)})
 
 
-def plan_tiny(root, **overrides):
-    return make_plan(tiny(root, **overrides))
+def build_tiny(root, **overrides):
+    return build_study(tiny(root, **overrides))
 
 
-def stored_fit(plan, folder, fit=0, until="embed"):
-    """Takes one fit as far as a step, and returns its store."""
-    advance_fit(plan, RunFolder(folder), plan.fits[fit], until)
-    return RunFolder(folder).store(plan.fits[fit].name)
+def stored_fit(study, folder, fit=0, step="embed"):
+    """Takes one fit as far as a step, and returns its folder."""
+    run = RunFolder(folder)
+    run_stages([stage for stage in fit_stages(study, study.fits[fit], run) if step in stage.steps], Store())
+    return run.fit(study.fits[fit].name)
 
 
-def trained_network(plan, folder):
-    return stages.trained_network(stored_fit(plan, folder, until="pretrain"), plan.training)
+def trained_network(study, folder):
+    return study.pretraining.trained_network(stored_fit(study, folder, step="pretrain"))
 
 
-def untrained_embedding(plan, folder):
-    embed_baselines(plan, RunFolder(folder))
-    return RunFolder(folder).store("random").embedding()
+def untrained_embedding(study, folder):
+    fit = RunFolder(folder).fit("random")
+    study.pretraining.embed(RANDOM, fit)
+    return fit.embedding()
 
 
 def run_tiny(root, out, **overrides):

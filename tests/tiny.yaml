@@ -2,4 +2,4 @@ image: { shape: 8, spacing: 2 }
 model: { encoder: convnet, head_hidden: 16, head_out: 8 }
 prior: { kind: vae, dim: 4 }
 train: { epochs: 2, batch_size: 12, lr: 1e-3, device: cpu, precision: fp32 }
-eval: { targets: [diagnosis, age], resamples: 200, maps: 0, save: encoder }
+eval: { targets: [diagnosis, age], maps: 0, save: encoder }

@@ -22,12 +22,12 @@ from medkdu.data.scans import Scans
 from medkdu.images.modalities import modality_named
 from medkdu.methods import method_of
 from medkdu.networks.checks import check_network
+from medkdu.networks.from_recipe import random_network
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.data import Data
-from medkdu.study.checks.recipe import require_images
-from medkdu.study.folder import check_cache
-from medkdu.study.networks import random_network
-from medkdu.study.start import initial_network
+from medkdu.runs.folder import check_cache
+from medkdu.study.checks import require_images
+from medkdu.study.initial_weights import initial_network
 from medkdu.training import distributed
 from medkdu.training.allocator import reusing_memory
 from medkdu.training.checkpoints import State

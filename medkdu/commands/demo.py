@@ -9,8 +9,8 @@ from medkdu.images.modalities import demo_writer
 from medkdu.recipe.documents import shipped
 from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.traits import TRAITS
-from medkdu.study.folder import RunFolder
-from medkdu.study.run import advance
+from medkdu.runs.folder import RunFolder
+from medkdu.study.run import run_study
 
 
 def demo(modality: str, out: Path | None) -> RunFolder:
@@ -21,13 +21,10 @@ def demo(modality: str, out: Path | None) -> RunFolder:
     name = traits.demo_recipe
     folder = RunFolder((out or Path("runs", name)).expanduser().resolve())
     roots: dict[str, object] = {key: folder.simulated / place for key, place in traits.demo_roots.items()}
-    config = load_recipe(shipped("configs")[name], roots)
-    # A demo that an earlier release began goes on as it was.
-    if not folder.record.exists() or folder.stored_config().eval.stack:
-        config = load_recipe(shipped("configs")[name], roots | traits.demo_keys)
+    config = load_recipe(shipped("configs")[name], roots | traits.demo_keys)
     folder.check(config)
     say("The demo's images, people and hospitals are all simulated.", style="bold")
     if not folder.simulated.exists():
         with atomic_folder(folder.simulated) as scratch:
             demo_writer(modality)(scratch)
-    return advance(config, folder.path, "evaluate")
+    return run_study(config, folder.path)

@@ -6,17 +6,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from medkdu.commands.stored_runs import Run, read_predictions
 from medkdu.errors import InputError, listing
 from medkdu.evaluation.model_ids import ModelId
 from medkdu.evaluation.scores import Predictions
 from medkdu.files import atomic_folder, escape_formula, require_new
 from medkdu.recipe.documents import read_yaml
 from medkdu.reports.content import HeldOut
+from medkdu.reports.loading import content_of
 from medkdu.reports.writing import write_all
-from medkdu.study.folder import RunFolder
-from medkdu.study.reporting import content_of
-from medkdu.study.sweeps import listed_runs
+from medkdu.runs.folder import RunFolder
+from medkdu.runs.predictions import FinishedRun, read_predictions
+from medkdu.runs.sweeps import listed_runs
 
 
 def report(path: Path, out: Path) -> Path:
@@ -28,7 +28,7 @@ def report(path: Path, out: Path) -> Path:
     _require_outside_the_data(out, run)
 
     results = run.read_results()
-    stored = Run(run.path, {}, None, dict(results), read_predictions(run.path, results))
+    stored = FinishedRun(run.path, {}, None, results, read_predictions(run.path, results))
     content = content_of(run, results, _held_out(stored))
     with atomic_folder(out) as scratch:
         write_all(content, scratch)
@@ -51,7 +51,7 @@ def _require_outside_the_data(out: Path, run: RunFolder) -> None:
             raise InputError(f"{out}: the report would be written into the data folder {root}. Choose another --out.")
 
 
-def _held_out(run: Run) -> HeldOut:
+def _held_out(run: FinishedRun) -> HeldOut:
     """A target's predictions are stored only for the scans that have its label."""
     names = list(run.results["targets"])
     scans = pd.concat(map(run.scored_scans, names))

@@ -80,8 +80,6 @@ def appearance(facts: Iterable[Facts]) -> Appearance:
 
 def unfamiliar(facts: Facts, trained_on: Appearance) -> list[str]:
     """Return a flag for each trait in which a scan differs from all the training scans."""
-    # The first release recorded no appearance, and made no tissue maps.
-    trained_on = {"is_our_map": [False], **trained_on}
     flags = []
     for (trait, value), flag in _UNFAMILIAR.items():
         if getattr(facts, trait) == value and trained_on.get(trait) == [not value]:

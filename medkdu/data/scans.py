@@ -45,10 +45,6 @@ class Scans:
         return self.plain([row])[0]
 
     @property
-    def has_images(self) -> bool:
-        return bool(self.shape)
-
-    @property
     def image_bytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 

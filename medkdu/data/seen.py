@@ -101,28 +101,32 @@ class SeenCohort:
         )
 
     @classmethod
-    def of_scans(cls, role: Role, scans: Scans, labels: Iterable[str] = ()) -> Self:
-        """Record the people, sites and images of some scans."""
-        samples = scans.cohort.samples
-        centres = [np.empty((0, LENGTH), np.float32)]
-        signs = [np.empty((0, LENGTH // 8), np.uint8)]
-        for sketches in _sketches(scans, f"Recording {len(scans)} scans for later leak audits"):
-            detailed = sketches[sketches.any(axis=1)]  # a plain image has a sketch of zeros
-            centres.append(detailed.sum(axis=0) / np.float32(max(len(detailed), 1)))
-            signs.append(np.packbits(detailed > centres[-1], axis=1))
+    def of_rows(cls, role: Role, cohort: Cohort, digests: Iterable[str], labels: Iterable[str] = ()) -> Self:
+        """Record a cohort's people and sites, and the digests of what its rows hold."""
+        samples = cohort.samples
         sites = set(samples["site"])
         return cls(
             role,
             people=np.unique(_hashes(map(person_key, [*samples["participant"], *_stems(samples["participant"])]))),
             people_by_study=np.unique(_hashes(map(_in_study, samples["study"], samples["participant"]))),
             sites=np.unique(_hashes(map(site_key, sites - {"", NO_SITE}))),
-            images=np.unique(short_digests(scans.digests)),
-            signs=np.unique(np.concatenate(signs), axis=0),
-            centre=np.vstack(centres),
+            images=np.unique(short_digests(digests)),
             labels=tuple(sorted(labels)),
             lacks_sites=bool(sites & {"", NO_SITE}),
-            lacks_people=not scans.cohort.knows_people,
+            lacks_people=not cohort.knows_people,
         )
+
+    @classmethod
+    def of_scans(cls, role: Role, scans: Scans, labels: Iterable[str] = ()) -> Self:
+        """Record the same of some scans, with the signs by which their near-copies are known."""
+        centres = []
+        signs = []
+        for sketches in _sketches(scans, f"Recording {len(scans)} scans for later leak audits"):
+            detailed = sketches[sketches.any(axis=1)]  # a plain image has a sketch of zeros
+            centres.append(detailed.sum(axis=0) / np.float32(max(len(detailed), 1)))
+            signs.append(np.packbits(detailed > centres[-1], axis=1))
+        rows = cls.of_rows(role, scans.cohort, scans.digests, labels)
+        return replace(rows, signs=np.unique(np.concatenate(signs), axis=0), centre=np.vstack(centres))
 
 
 @dataclass(frozen=True)
@@ -182,8 +186,8 @@ class SeenHashes:
         whole, stems = (np.isin(_hashes(map(person_key, names)), self._all("people")) for names in (ids, _stems(ids)))
         return whole | stems
 
-    def same_images(self, scans: Scans) -> np.ndarray:
-        return np.isin(short_digests(scans.digests), self.images)
+    def same_images(self, digests: np.ndarray) -> np.ndarray:
+        return np.isin(short_digests(digests), self.images)
 
     def near_copies(self, scans: Scans) -> np.ndarray:
         """Return a mask of the scans that are a seen image, rescaled, recompressed or resampled."""
@@ -309,8 +313,6 @@ def _in_study(study: str, participant: str) -> str:
 
 def _sketches(scans: Scans, title: str) -> Iterator[np.ndarray]:
     """Yield the sketches of each channel of a volume, or those of whole pictures."""
-    if not scans.has_images:
-        return
     for channel in sketched_channels(scans.shape):
         yield read_sketches([scans], np.arange(len(scans)), channel, title).astype(np.float32)
 

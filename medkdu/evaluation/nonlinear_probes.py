@@ -4,18 +4,21 @@ The first two are each a `Probe` with a `feature_map`, which turns the features 
 in. So they are calibrated and combined as the linear ones are.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from scipy.special import logit
+from sklearn.base import BaseEstimator, clone
 
+from medkdu import plugins
 from medkdu.errors import InputError
 from medkdu.evaluation import log_odds
 from medkdu.evaluation.linear_models import Matrix, row_blocks, scaling, take_rows
 from medkdu.evaluation.probes import NEVER, Learner, Probe, fit_platt
+from medkdu.recipe.sections.evaluation import Eval
 
 # The kernel matrix of so many rows takes 3 GiB.
 MOST_ROWS_FOR_AN_SVM = 20_000
@@ -176,3 +179,22 @@ def _nearest(features: Matrix, tested: np.ndarray) -> tuple[np.ndarray, np.ndarr
         distances = np.take_along_axis(distances, nearest, 1)
         rows = np.take_along_axis(rows, nearest, 1)
     return distances, rows
+
+
+def learner_of(settings: Eval) -> Learner | None:
+    """Return the recipe's kind of probe, or None for the linear one."""
+    if plugins.is_own(settings.probe):
+        return estimator_learner(estimator_named(settings.probe, settings.probe_options))
+    return SVM if settings.probe == "svm" else None
+
+
+def estimator_named(name: str, options: Mapping[str, Any]) -> Any:
+    """Return the scikit-learn estimator of this name, which may also be a class or function that makes one."""
+    part = plugins.resolve(name, "eval.probe")
+    try:
+        estimator = clone(part).set_params(**options) if isinstance(part, BaseEstimator) else part(**options)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"eval.probe={name} cannot be made ({error}). Check it and eval.probe_options.") from error
+    if not isinstance(estimator, BaseEstimator):
+        raise InputError(f"eval.probe={name} is no scikit-learn estimator. Name one, as in sklearn.svm:LinearSVC.")
+    return estimator

@@ -1,4 +1,4 @@
-"""Writes maps of where a scan's scores come from, each with what its reader must know."""
+"""Writes maps of where a scan's scores come from, and what each region and column of a table adds to them."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,20 +13,27 @@ import torch
 from medkdu.console import progress
 from medkdu.data.channels import each_file
 from medkdu.data.preprocessing import Prepared, read_each
-from medkdu.errors import InputError, listing
+from medkdu.errors import InputError, did_you_mean, listing
+from medkdu.evaluation.model_ids import REGIONS
+from medkdu.evaluation.probes import Probe
 from medkdu.files import atomic_folder, require_new, safe_name, write_csv, write_json
 from medkdu.inference import card
-from medkdu.inference.contributions import HEADER, contributions, explained_class, listed_inputs
-from medkdu.inference.finding import find_sources
-from medkdu.inference.map_files import Writer
-from medkdu.inference.reading import for_probes, read_for
-from medkdu.inference.scan_store import ScanStore
-from medkdu.inference.sources import Reading, Source, encode_all, flag_summary, require_all
+from medkdu.inference.encoding import (
+    Reading,
+    encode_all,
+    flag_summary,
+    for_probes,
+    read_for,
+    require_all,
+    stacked_inputs,
+)
+from medkdu.inference.map_files import ScanStore, Writer
+from medkdu.inference.new_scans import Source, find_sources
 from medkdu.inference.table_inputs import given_columns
+from medkdu.model.saved import Model, SavedModel, load_model
 from medkdu.networks.heads import Scorer
 from medkdu.networks.maps import grad_cam, occlusion, occlusion_passes, supports_grad_cam
 from medkdu.recipe.sections.training import Train
-from medkdu.study.saved import Model, SavedModel, load_model
 from medkdu.training.hardware import choose_hardware
 
 METHODS = ("occlusion", "gradcam")
@@ -38,6 +45,9 @@ EMPTY = "empty map: no region was found to move the score"
 UNDEFINED = "empty map: the model's score is not a number"
 FAINT = f"faint map: all regions together move the log odds by less than {_FAINTEST_LOG_ODDS}"
 ALL_AGAINST = "all against: no region was found to raise the score"
+
+_CONTRIBUTIONS_HEADER = ["path", "target", "toward", "input", "column", "contribution"]
+_COLUMNS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -74,8 +84,8 @@ def explain(
     if not methods or not set(methods) <= set(METHODS):
         raise InputError(f"The methods are [{listing(methods)}]. Choose from: {listing(METHODS)}.")
     model = load_model(folder, trust_code=trust_code)
-    targets = model.choose_targets(target)
-    messages = list(card.estimates(model.about))
+    targets = _chosen_targets(model, target)
+    messages = list(card.estimates(model.info))
     sources = find_sources(model, files, columns=given_columns(model))
     scorer = model.scorer(targets) if isinstance(model, SavedModel) else None
     if scorer is None or not isinstance(model, SavedModel):
@@ -117,6 +127,17 @@ def explain(
     return "\n".join(messages)
 
 
+def _chosen_targets(model: Model, name: str | None) -> list[str]:
+    targets = model.info.targets
+    chosen = [target for target in targets if name is None or target.casefold() == name.casefold()]
+    if not chosen:
+        raise InputError(
+            f'{model.folder}: it has no target "{name}".{did_you_mean(str(name), targets)} '
+            f"Choose from: {listing(targets, 30)}."
+        )
+    return chosen
+
+
 def _flags(sources: Sequence[Source], readings: Sequence[Reading]) -> list[str]:
     flagged = [(source.name, reading.flags()) for source, reading in zip(sources, readings, strict=True)]
     return list(flag_summary(flagged).values())
@@ -128,7 +149,7 @@ def _write_contributions(
     if listed_inputs(model):
         scans = zip(sources, readings, strict=True)
         rows = (contributions(model, target, source.name, reading) for source, reading in scans for target in targets)
-        write_csv(folder / "contributions.csv", HEADER, chain.from_iterable(rows))
+        write_csv(folder / "contributions.csv", _CONTRIBUTIONS_HEADER, chain.from_iterable(rows))
 
 
 def _contributions_note(model: Model, out: Path) -> list[str]:
@@ -174,7 +195,7 @@ class Explainer:
                 maps = grad_cam(self.scorer, image, columns, self.template)
                 parts = 1
             for target, toward, score, values in zip(self.targets, towards, scores, maps, strict=True):
-                note = map_note(values, parts, score, log_odds=bool(self.model.classes(target)))
+                note = map_note(values, parts, score, log_odds=bool(self.model.info.classes(target)))
                 if note in (EMPTY, UNDEFINED):
                     values = np.zeros_like(values)  # scaled to its own peak, rounding error would look like a finding
                 yield Map(target, toward, method, values, note)
@@ -186,7 +207,7 @@ class Explainer:
         first_column = 0
         for target in self.targets:
             explained, toward = explained_class(self.model, target, reading)
-            count = len(self.model.classes(target))
+            count = len(self.model.info.classes(target))
             columns.append(first_column + (explained if count > 2 else 0))
             towards.append(toward)
             first_column += count if count > 2 else 1
@@ -242,7 +263,7 @@ def _write_lists(model: Model, records: list[dict[str, Any]], folder: Path) -> N
         cells = record | {"flag": "; ".join(record["flags"])}
         rows.append([cells[column] for column in header])
     write_csv(folder / "maps.csv", header, rows)
-    about = {"model": str(model.folder), "simulated": model.about["simulated"]}
+    about = {"model": str(model.folder), "simulated": model.info.simulated}
     write_json(folder / "maps.json", about | {"maps": records})
 
 
@@ -253,3 +274,47 @@ def _note_summary(records: list[dict[str, Any]]) -> list[str]:
         if record["note"]:
             noted.setdefault(record["note"], []).append(record["map"])
     return [f'Noted "{note}": {len(names)} map(s) ({listing(names, 3)}).' for note, names in noted.items()]
+
+
+def listed_inputs(model: Model) -> list[str]:
+    predictor = model.predictor
+    return [name for name in predictor.inputs if name == str(REGIONS) or name in predictor.encodings]
+
+
+def explained_class(model: Model, target: str, reading: Reading) -> tuple[int, str]:
+    """Return the class that is explained and its name: of many the predicted one, and of two the second."""
+    classes = model.info.classes(target)
+    if len(classes) > 2:
+        predicted = int(model.predictor.predict(target, stacked_inputs([reading]))[0].argmax())
+        return predicted, classes[predicted]
+    return (1, classes[1]) if classes else (0, "a higher value")
+
+
+def contributions(model: Model, target: str, name: str, reading: Reading) -> Iterator[list[object]]:
+    """Yield a row for each column: how far the score falls when it is replaced by its training mean."""
+    predictor = model.predictor
+    output, toward = explained_class(model, target, reading)
+    for input_name in listed_inputs(model):
+        if input_name not in predictor.probes[target]:
+            continue
+        values = predictor.probed(input_name, stacked_inputs([reading]))[0]
+        falls = _falls(predictor.probes[target][input_name], values, output)
+        encoding = predictor.encodings.get(input_name)
+        columns = encoding.names if encoding else [f"region {number + 1}" for number in range(len(values))]
+        for column, fall in zip(columns, falls, strict=False):  # with no covariate, there is a column of zeros
+            yield [name, target, toward, input_name.partition("_")[0], column, fall]
+
+
+def _falls(probe: Probe, values: np.ndarray, output: int) -> list[float]:
+    def score(rows: np.ndarray) -> np.ndarray:
+        """As in the maps: the value, the log odds of two classes, or one logit against the mean of all."""
+        outputs = probe.outputs(rows)
+        if outputs.shape[1] == 1:
+            return outputs[:, 0]
+        return outputs[:, output] - (outputs[:, 0] if outputs.shape[1] == 2 else outputs.mean(1))
+
+    falls = []
+    for start in range(0, len(values), _COLUMNS_AT_ONCE):
+        is_replaced = np.eye(min(_COLUMNS_AT_ONCE, len(values) - start), len(values), start, bool)
+        falls += (score(values[None]) - score(np.where(is_replaced, probe.mean, values))).tolist()
+    return falls

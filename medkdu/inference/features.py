@@ -10,12 +10,12 @@ import pandas as pd
 from medkdu.data.seen import SEEN_ID, SEEN_LABELS, SEEN_SITE
 from medkdu.errors import InputError, listing
 from medkdu.files import require_new
-from medkdu.inference.finding import find_sources
-from medkdu.inference.kept_columns import kept_names
-from medkdu.inference.output import Output, ScanTable, require_usable
-from medkdu.inference.sources import Reading, Source, read_all, usable, with_seen_ids
-from medkdu.study.encoder import Encoder
-from medkdu.study.sweeps import listed_runs
+from medkdu.inference.encoding import Reading, read_all, usable, with_seen_ids
+from medkdu.inference.new_scans import Source, find_sources, kept_names
+from medkdu.inference.output import ScanTable, TableWithNotes, require_usable
+from medkdu.model.encoder import Encoder
+from medkdu.model.info import ModelInfo
+from medkdu.runs.sweeps import listed_runs
 
 
 def features(
@@ -26,7 +26,7 @@ def features(
     skip_bad: bool = False,
     keep: Sequence[str] = (),
     trust_code: bool = False,
-) -> Output:
+) -> TableWithNotes:
     """Return a row for each scan: its path, the kept columns, the encoder's features, and its flags.
 
     Args:
@@ -57,7 +57,8 @@ def _with_history(
     """Flag what else the encoder has seen of each scan. A study that takes the table is audited by its flags."""
     seen = encoder.seen_by_outputs
     sites = {site for site in {source.site for source in sources} if seen.has_site([site])}
-    labels = sorted(seen.labels, key=lambda name: (name not in encoder.about.get("targets", ()), name))
+    targets = encoder.info.targets if isinstance(encoder.info, ModelInfo) else {}
+    labels = sorted(seen.labels, key=lambda name: (name not in targets, name))
     flagged = []
     for source, reading in zip(sources, with_seen_ids(seen, sources, readings), strict=True):
         if isinstance(reading, Reading):

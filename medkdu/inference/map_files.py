@@ -3,14 +3,18 @@
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib as mpl
 import nibabel as nib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from medkdu.data.preprocessing import Prepared
+from medkdu.data.preprocessing import Prepared, Warp
+from medkdu.errors import InputError
 from medkdu.images.mri.steps import to_native_space
+from medkdu.inference.new_scans import Source
+from medkdu.model.saved import SavedModel
 from medkdu.recipe.schema import Config
 
 _LONGEST_SIDE = 1024
@@ -110,3 +114,46 @@ def _wrapped(text: str, font: ImageFont.FreeTypeFont, width: int) -> list[str]:
         if all(font.getlength(line) <= width for line in lines):
             break
     return lines
+
+
+class ScanStore:
+    """Reads each scan once, and holds all that its maps need on disk, since the scans may be many."""
+
+    def __init__(self, model: SavedModel, sources: Sequence[Source], folder: Path) -> None:
+        self.model = model
+        self.sources = sources
+        self.folder = folder
+
+    def prepare(self, position: int) -> Prepared:
+        """Read, prepare and store one of the sources."""
+        source = self.sources[position]
+        if source.fault:
+            raise InputError(source.fault)
+        config = self.model.config
+        scan = self.model.read(source.path, source.item)
+        prepared = self.model.preprocess(scan, source.path, source.item)
+        path = self.folder / f"{position}.npz"
+        if config.traits.is_volume:
+            assert prepared.affine is not None
+            assert prepared.own_grid is not None
+            own_shape, own_affine = prepared.own_grid
+            arrays: dict[str, Any] = {"affine": prepared.affine, "own_shape": own_shape, "own_affine": own_affine}
+            if prepared.warp:
+                arrays["matrix"] = prepared.warp.matrix
+                if prepared.warp.shifts is not None:
+                    arrays["shifts"] = prepared.warp.shifts
+            np.savez(path, image=prepared.image, **arrays)
+        else:
+            np.savez(path, image=prepared.image, backdrop=backdrop(scan.stacked()))
+        return prepared
+
+    def load(self, position: int) -> tuple[Prepared, Writer]:
+        """Return a stored scan, and the writer of its maps."""
+        config = self.model.config
+        with np.load(self.folder / f"{position}.npz") as stored:
+            if not config.traits.is_volume:
+                return Prepared(stored["image"]), OverlayWriter(stored["backdrop"], config)
+            own_grid = (tuple(stored["own_shape"].tolist()), stored["own_affine"])
+            warp = Warp(stored["matrix"], stored.get("shifts")) if "matrix" in stored else None
+            scan = Prepared(stored["image"], affine=stored["affine"], own_grid=own_grid, warp=warp)
+            return scan, VolumeWriter(scan)

@@ -8,14 +8,16 @@ import pandas as pd
 
 from medkdu.errors import InputError
 from medkdu.files import write_csv
-from medkdu.inference.sources import Reading, Source, flag_summary, require_all, usable
+from medkdu.inference.encoding import Reading, flag_summary, require_all, usable
+from medkdu.inference.new_scans import Source
 
 NOT_SCORED = "not scored"
 
 
 @dataclass(frozen=True, eq=False)
-class Output:
-    """
+class TableWithNotes:
+    """What `predict` or `features` returns.
+
     Attributes:
         table: A row for each scan. An unusable scan's values are NaN.
         notes: What the table's reader should know, a line each.
@@ -38,7 +40,8 @@ def require_usable(readings: Sequence[Reading | InputError], skip_bad: bool) -> 
 
 @dataclass(frozen=True, eq=False)
 class ScanTable:
-    """
+    """The values of some scans, on their way into that table.
+
     Attributes:
         readings: One for each source.
         kept_names: The headers of each source's kept cells.
@@ -60,13 +63,13 @@ class ScanTable:
             flagged.append((source.name or "a row without one", flags))
         return list(flag_summary(flagged).values())
 
-    def output(self, notes: Sequence[str], out: Path | None) -> Output:
+    def output(self, notes: Sequence[str], out: Path | None) -> TableWithNotes:
         """Return the table with these notes. With `out`, write it there too, and say so in a last note."""
         table = self._frame()
         if out is None:
-            return Output(table, list(notes))
+            return TableWithNotes(table, list(notes))
         write_csv(out, list(table.columns), self._csv_rows())
-        return Output(table, [*notes, f"{len(table)} row(s): {out}"])
+        return TableWithNotes(table, [*notes, f"{len(table)} row(s): {out}"])
 
     def _frame(self) -> pd.DataFrame:
         text_rows = [[source.name, *source.kept] for source in self.sources]

@@ -14,16 +14,14 @@ from medkdu.evaluation.failures import saturated
 from medkdu.evaluation.log_odds import of_mean_probability
 from medkdu.files import require_new
 from medkdu.inference import card
-from medkdu.inference.finding import find_sources
-from medkdu.inference.kept_columns import kept_names
-from medkdu.inference.output import Output, ScanTable, require_usable
-from medkdu.inference.reading import Readings, read_for, stacked_inputs
-from medkdu.inference.sources import Reading, Source, usable, with_seen_ids
+from medkdu.inference.encoding import Reading, Readings, read_for, stacked_inputs, usable, with_seen_ids
+from medkdu.inference.new_scans import Source, find_sources, kept_names
+from medkdu.inference.output import ScanTable, TableWithNotes, require_usable
 from medkdu.inference.table_inputs import given_columns
+from medkdu.model.predictor import ENCODER
+from medkdu.model.saved import Model, SavedModel, load_model
 from medkdu.reports.findings import headline_alerts
-from medkdu.study.predictor import ENCODER
-from medkdu.study.saved import Model, SavedModel, load_model
-from medkdu.study.sweeps import listed_runs
+from medkdu.runs.sweeps import listed_runs
 
 # A new scanner can shift a value out of its possible range, but not by this many widths of that range.
 _MOST_RANGES = 2
@@ -38,7 +36,7 @@ def predict(
     adapt: bool = False,
     keep: Sequence[str] = (),
     trust_code: bool = False,
-) -> Output:
+) -> TableWithNotes:
     """Return a row for each scan: its path, the kept columns, a prediction of each target, and its flags.
 
     Where the run showed that a target's probabilities are off, its column is `TARGET_score`, and holds log odds.
@@ -56,14 +54,14 @@ def predict(
         require_new(out, folder=False)
     members = _load_members(folder, trust_code)
     model = members[0]  # its scores and flags are the ones that are shown
-    if adapt and not model.about["adapted_by"]:
+    if adapt and not model.info.adapted_by:
         raise InputError(
             f"{model.folder}: no score says what --adapt does to it. Train with eval.harmonise and eval.adapt. "
             "Only a model on an encoder's features alone can adapt, and with no covariate removed or kept."
         )
-    scores = {target for member in members for target in card.scores_only(member.about, adapt)}
-    headers = {target: card.score_name(target) if target in scores else target for target in model.targets}
-    kept = kept_names(keep, output_columns=["path", *model.targets, *headers.values(), "flag"])
+    scores = {target for member in members for target in card.scores_only(member.info, adapt)}
+    headers = {target: card.score_name(target) if target in scores else target for target in model.info.targets}
+    kept = kept_names(keep, output_columns=["path", *model.info.targets, *headers.values(), "flag"])
     sources = find_sources(model, files, kept, given_columns(model))
     readings_by_member = _usable_for_all(read_for(members, sources))
     if not usable(readings_by_member[0]):
@@ -73,7 +71,7 @@ def predict(
     readings, possible = _judged(model, sources, readings_by_member[0], predictions)
     require_usable(readings, skip_bad)
     columns = {
-        headers[target]: _column(model.classes(target), values[possible], is_score=target in scores)
+        headers[target]: _column(model.info.classes(target), values[possible], is_score=target in scores)
         for target, values in predictions.items()
     }
     table = ScanTable(sources, with_seen_ids(model.seen, sources, readings), kept, pd.DataFrame(columns), adapted=adapt)
@@ -112,7 +110,7 @@ def _mean_predictions(
     members: Sequence[Model], readings_by_member: Sequence[Readings], adapt: bool
 ) -> dict[str, np.ndarray]:
     """Return for the usable scans each target's mean value, or the log odds of each class's mean probability."""
-    by_target: dict[str, list[np.ndarray]] = {target: [] for target in members[0].targets}
+    by_target: dict[str, list[np.ndarray]] = {target: [] for target in members[0].info.targets}
     for member, readings in zip(members, readings_by_member, strict=True):
         inputs = stacked_inputs(usable(readings))
         if adapt and isinstance(member, SavedModel):
@@ -120,7 +118,7 @@ def _mean_predictions(
         for target, predictions in by_target.items():
             predictions.append(member.predictor.decide(target, inputs))
     return {
-        target: of_mean_probability(own) if members[0].classes(target) else np.mean(own, axis=0)
+        target: of_mean_probability(own) if members[0].info.classes(target) else np.mean(own, axis=0)
         for target, own in by_target.items()
     }
 
@@ -129,7 +127,7 @@ def _adapted(model: SavedModel, features: np.ndarray) -> np.ndarray:
     """Harmonise the features of one new site with those of the training sites."""
     if len(features) < FEWEST_SCANS:
         raise InputError(f"--adapt needs at least {FEWEST_SCANS} scans of the new site, and far more to do well.")
-    harmonise = Harmoniser(model.about["harmonise"], model.reference["mean"], model.reference["within_sites"])
+    harmonise = Harmoniser(model.info.harmonise, model.reference["mean"], model.reference["within_sites"])
     one_site = np.zeros(len(features))
     return harmonise(features, one_site)
 
@@ -145,8 +143,8 @@ def _column(classes: list[str], predicted: np.ndarray, is_score: bool) -> list[s
 
 def _estimates(model: Model, adapt: bool, scores: set[str]) -> Iterator[str]:
     """Say how well the model is expected to do, with or without adapting."""
-    estimated_by = model.about["adapted_by" if adapt else "estimated_by"]
-    return card.estimates(model.about | {"estimated_by": estimated_by, "uncalibrated": scores})
+    estimated_by = model.info.adapted_by if adapt else model.info.estimated_by
+    return card.estimates(replace(model.info, estimated_by=estimated_by, uncalibrated=list(scores)))
 
 
 def _ensemble_notes(members: Sequence[Model]) -> Iterator[str]:
@@ -154,9 +152,9 @@ def _ensemble_notes(members: Sequence[Model]) -> Iterator[str]:
     if len(members) == 1:
         return
     yield f"Those scores are the first of {len(members)} averaged models'. medkdu compare scores the ensemble."
-    shown = headline_alerts(members[0].about)
+    shown = headline_alerts(members[0].info.as_json())
     for member in members[1:]:
-        for text in headline_alerts(member.about):
+        for text in headline_alerts(member.info.as_json()):
             if text not in shown:
                 yield f"Warning: {member.folder}: {text}"
 
@@ -173,12 +171,11 @@ def _judged(
     flags: list[list[str]] = [[] for _ in rows]
     possible = np.ones(len(rows), bool)
     for target, values in predictions.items():
-        if model.classes(target):
+        if model.info.classes(target):
             absurd = np.isnan(values).any(1)
             implausible, flag = saturated(values), f"{target} is saturated"
         else:
-            # A model from the first release records no range.
-            low, high = model.about.get("ranges", {}).get(target, (-np.inf, np.inf))
+            low, high = model.info.ranges.get(target, (-np.inf, np.inf))
             beyond = np.maximum(low - values, values - high)
             absurd = ~(beyond <= _MOST_RANGES * (high - low))
             implausible, flag = beyond > 0, f"{target} is outside its possible range of {low:.3g} to {high:.3g}"

@@ -1,5 +1,6 @@
 """Reads the columns that a model takes beside the image: features and covariates."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +14,8 @@ from medkdu.data.tables.numbers import as_number, as_years
 from medkdu.data.tables.spelling import meaning_key, value_key, without_missing
 from medkdu.data.tables.values import Encoding, plain_matrix
 from medkdu.errors import listing
-from medkdu.study.predictor import COLUMNS
-from medkdu.study.saved import Model, TableModel
+from medkdu.model.predictor import COLUMNS
+from medkdu.model.saved import Model, TableModel
 
 OUT_OF_RANGE = "values outside the range of the training table"
 _MOST_OUT_OF_RANGE = 0.25
@@ -26,7 +27,7 @@ _ROWS_FOR_A_COLUMN = 5
 
 @dataclass(frozen=True)
 class TableInputs:
-    """Each has an entry for every row. A row with a fault, which is otherwise "", is not to be scored."""
+    """What a table gives a model, with an entry for every row. A row whose fault is not "" is not to be scored."""
 
     inputs: dict[str, np.ndarray]
     notes: list[list[str]]
@@ -46,7 +47,7 @@ def feature_columns(model: Model) -> list[str]:
 
 
 def measured_columns(model: Model) -> list[str]:
-    measures = model.about.get("measures_head_size", False)
+    measures = model.info.measures_head_size
     return [name for name in model.predictor.columns if measures and header_key(name) == TIV]
 
 
@@ -66,9 +67,10 @@ def failed_in(model: Model, table: pd.DataFrame) -> np.ndarray:
     return failed
 
 
-def table_inputs(model: Model, cells: pd.DataFrame) -> TableInputs:
-    """`cells` has the text of each of the model's columns."""
+def table_inputs(model: Model, cells: pd.DataFrame, head_sizes: Sequence[float | None]) -> TableInputs:
+    """Return the model's inputs from the text of its `given_columns`, and from what was measured in each row's scan."""
     encodings = model.predictor.encodings
+    cells = cells.assign(**{name: list(map(str, head_sizes)) for name in measured_columns(model)})
     cells = without_missing(cells[model.predictor.columns], model.config.data.missing)
     given, faults = _parsed(cells, {name: own for each in encodings.values() for name, own in each.levels.items()})
     failed = failed_in(model, given)

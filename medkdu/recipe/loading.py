@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from medkdu import limits
+from medkdu import limits, upgrade
 from medkdu.errors import InputError
 from medkdu.files import safe_name
 from medkdu.recipe.documents import Section, find_yaml, parse_yaml, read_yaml, shipped, validate
@@ -162,7 +162,8 @@ def dump_recipe(config: Config) -> str:
 def _read(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in seen:
         raise InputError(f"{path}: this recipe extends itself. Remove the loop.")
-    return _with_parent(_anchor(_nest(read_yaml(path)), path.parent), path.parent, (*seen, path.resolve()))
+    content = upgrade.recipe(_nest(read_yaml(path)))
+    return _with_parent(_anchor(content, path.parent), path.parent, (*seen, path.resolve()))
 
 
 def _with_parent(content: dict[str, Any], folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:

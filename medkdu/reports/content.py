@@ -10,11 +10,8 @@ from medkdu.evaluation.jackknife import Units
 from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import ModelId
 from medkdu.evaluation.records import Comparison, Results, Score
-from medkdu.evaluation.scores import (
-    MEAN,
-    Predictions,
-    scores_at_thresholds,
-)
+from medkdu.evaluation.scores import MEAN, Predictions, scores_at_thresholds
+from medkdu.model.info import EncoderInfo
 from medkdu.recipe.schema import Config
 from medkdu.reports.findings import Record, headline_model
 
@@ -90,7 +87,7 @@ class Content:
     start: CohortFacts | None = None
     config: Config | None = None
     recipe: str = ""
-    saved: Record | None = None
+    saved: EncoderInfo | None = None
     curves: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     maps: dict[str, MeanMap] = field(default_factory=dict)
     embedding: Embedding | None = None

@@ -6,8 +6,9 @@ from typing import Any
 from medkdu.evaluation.metrics import CHANCE, LOWER_IS_BETTER
 from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, RAW, SELECTED, STACK, ModelId, Variant
 from medkdu.evaluation.records import Comparison, Results, Score
-from medkdu.methods import METHODS
+from medkdu.model.info import EncoderInfo
 from medkdu.recipe.traits import TRAITS
+from medkdu.runs.folder import SCORE_AGAIN
 
 Record = dict[str, Any]
 # What results.json and model.json have in common: the method, the modality and the alerts.
@@ -44,7 +45,6 @@ SWEEP_CAUTION = (
     "Picking the best run by these scores overstates its score, since all runs are scored on the same held-out scans. "
     "Report them all, or score the chosen one on new data."
 )
-SCORE_AGAIN = "To score the run again, delete its results.json, and give medkdu run RUN/config.yaml --out RUN."
 _EARLIER_RULES = "These scores were made by an earlier medkdu, by earlier rules: every site counted equally"
 _TODAYS_RULES = f"medkdu compare RUN scores its stored predictions by today's rules. {SCORE_AGAIN}"
 # The version of a run's scoring -> what stands above its scores.
@@ -57,7 +57,7 @@ _EARLIER_SCORING = {
 def describe(name: str, results: Described) -> str:
     model = ModelId.parse(name)
     if name == results["method"]:
-        return method_label(results)
+        return results["method_label"]
     if model.variant == Variant.KNN:
         return "the nearest neighbours in the same features"
     if model.variant == Variant.FINETUNED:
@@ -70,7 +70,9 @@ def describe(name: str, results: Described) -> str:
         return "a linear model on pixels"
     if model == DEMOGRAPHICS and TRAITS[results["modality"]].benchmark:
         return "the commonest class"
-    return method_label(results) if model.base == ModelId.parse(results["method"]).base else BASELINE_LABELS[model.base]
+    return (
+        results["method_label"] if model.base == ModelId.parse(results["method"]).base else BASELINE_LABELS[model.base]
+    )
 
 
 def glossary(models: Iterable[str], results: Described) -> str:
@@ -82,16 +84,11 @@ def glossary(models: Iterable[str], results: Described) -> str:
     return "; ".join(entries) + "." if entries else ""
 
 
-def method_label(results: Described) -> str:
-    """Return what a sentence calls the encoder of a run or a saved model. The first release stored only its name."""
-    return results.get("method_label") or METHODS[results["method"]].label
-
-
-def saved_label(about: Described) -> str:
-    """Return what a sentence calls the model that a model.json describes."""
-    if ModelId.parse(about["model"]).variant == Variant.FINETUNED:
-        return f"{method_label(about)} after fine-tuning"
-    return describe(about["model"], about)
+def saved_label(info: EncoderInfo) -> str:
+    """Return what a sentence calls a saved model."""
+    if ModelId.parse(info.model).variant == Variant.FINETUNED:
+        return f"{info.method_label} after fine-tuning"
+    return describe(info.model, info.as_json())
 
 
 def headline_model(results: Described) -> str:
@@ -105,7 +102,7 @@ def within_sites(results: Results) -> bool:
 
 def is_weighted(results: Described) -> bool:
     """Say whether sites count by how much they can tell. Up to scoring 2 they counted equally."""
-    return results.get("scoring", 1) >= 3
+    return results["scoring"] >= 3
 
 
 def number(value: float, metric: str, signed: bool = False) -> str:
@@ -153,7 +150,7 @@ def headline_alerts(results: Described) -> list[str]:
 
 
 def earlier_scoring(results: Described) -> list[str]:
-    return [] if is_weighted(results) else [_EARLIER_SCORING[results.get("scoring", 1)]]
+    return [] if is_weighted(results) else [_EARLIER_SCORING[results["scoring"]]]
 
 
 def own_alerts(results: Described) -> list[str]:
@@ -162,7 +159,7 @@ def own_alerts(results: Described) -> list[str]:
     leading = {BEST, saved, saved.with_variant(Variant.FINETUNED), saved.with_variant(Variant.ADAPTED)}
     return [
         alert["text"]
-        for alert in results.get("alerts", ())
+        for alert in results["alerts"]
         if ModelId.parse(alert["model"]) in leading or {"training", "untested"}.intersection(alert["kinds"])
     ]
 
@@ -306,7 +303,7 @@ def summary(results: Results) -> str:
     rows += map(_cells, results["scores"])
     lines = [aligned(rows), "", *sentences(results)]
     others = baseline_alerts(results)
-    failed = list(dict.fromkeys(alert["model"] for alert in results.get("alerts", ()) if alert["text"] in others))
+    failed = list(dict.fromkeys(alert["model"] for alert in results["alerts"] if alert["text"] in others))
     if failed:
         lines.append(f"Of the other models, {joined(failed)} failed at some site. The report says how.")
     return "\n".join([*lines, *(f"Warning: {text}" for text in [*earlier_scoring(results), *as_one_warning(results)])])
@@ -315,7 +312,7 @@ def summary(results: Results) -> str:
 def baseline_alerts(results: Described) -> list[str]:
     """Return how the other models failed, which can be all that the saved model's lead over them shows."""
     own = own_alerts(results)
-    return [alert["text"] for alert in results.get("alerts", ()) if alert["text"] not in own]
+    return [alert["text"] for alert in results["alerts"] if alert["text"] not in own]
 
 
 def as_one_warning(results: Described) -> list[str]:
@@ -326,7 +323,7 @@ def as_one_warning(results: Described) -> list[str]:
 
 def data_warnings(results: Described) -> list[str]:
     """Return the stored warnings that repeat no alert."""
-    alerts = {alert["text"] for alert in results.get("alerts", ())}
+    alerts = {alert["text"] for alert in results["alerts"]}
     return [text for text in results["warnings"] if text not in alerts]
 
 

@@ -1,9 +1,10 @@
 """What went wrong in a run. Alerts stand above its scores wherever those are shown."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from medkdu.cohort.labelled import LabelledCohort
+from medkdu.cohort.targets import untested_classes
 from medkdu.data.seen import NO_SITE
 from medkdu.errors import listing
 from medkdu.evaluation.failures import Failure, find_failures, nearly_constant
@@ -12,17 +13,16 @@ from medkdu.evaluation.records import Alert
 from medkdu.evaluation.scores import Predictions
 from medkdu.losses.bandwidth import is_collapsed, is_off
 from medkdu.recipe.sections.training import Loss
-from medkdu.study.checks.scorable import untested_classes
-from medkdu.study.folder import RunFolder
-from medkdu.study.plan import Candidate, LabelledScans, Plan
-from medkdu.study.selection import folder_of
+from medkdu.runs.folder import RunFolder
+from medkdu.study.fits import Fit
+from medkdu.study.study import Candidate, Study
 
 _MOST_SITES_DESCRIBED = 3
 
 
-def prediction_alerts(labelled: LabelledScans, predictions: Predictions, headline: ModelId) -> Iterator[Alert]:
+def prediction_alerts(data: LabelledCohort, predictions: Predictions, headline: ModelId) -> Iterator[Alert]:
     """Yield one alert for each target and model that fails at some site, and for classes that were never tested."""
-    for whole, target in zip(labelled.targets, labelled.tested_targets, strict=True):
+    for whole, target in zip(data.targets, data.tested_targets, strict=True):
         if untested := untested_classes(target):
             yield {
                 "model": str(headline),
@@ -35,8 +35,8 @@ def prediction_alerts(labelled: LabelledScans, predictions: Predictions, headlin
             # Demographics miss any site whose people differ, and a model with few labels is expected to be poor.
             if (model == DEMOGRAPHICS and model != headline) or not model.has_all_labels:
                 continue
-            failures = find_failures(target, draws[0], labelled.units, whole.values)
-            if detail := nearly_constant(target, draws[0], labelled.units.folds):
+            failures = find_failures(target, draws[0], data.units, whole.values)
+            if detail := nearly_constant(target, draws[0], data.units.folds):
                 failures.insert(0, Failure(NO_SITE, "constant", detail))
             if failures:
                 yield {
@@ -62,29 +62,30 @@ def _describe(model: ModelId, target: str, failures: list[Failure]) -> str:
     return " ".join(sentences)
 
 
-def training_alerts(plan: Plan, run: RunFolder) -> Iterator[Alert]:
-    """Yield an alert for each fit whose prior, training or kernel did not do its work."""
-    config, method = plan.config, plan.training.method
-    for fit in plan.fits:
-        store = run.store(fit.name)
-        failures = [method.failure(store.folder / method.folder_name(config))]
-        if plan.prior:
-            failures.append(plan.prior.source.failure(store.folder / plan.prior.source.folder_name))
-        kernel = store.kernel()
+def training_alerts(study: Study, fits: Iterable[Fit], run: RunFolder) -> Iterator[Alert]:
+    """Yield an alert for each of these fits whose prior, training or kernel did not do its work."""
+    if study.pretraining is None:
+        return
+    config, method, prior = study.config, study.pretraining.method, study.prior
+    for fit in fits:
+        folder = run.fit(fit.name)
+        failures = [method.failure(folder.path / method.folder_name(config))]
+        if prior:
+            failures.append(prior.source.failure(folder.path / prior.source.folder_name))
+        kernel = folder.kernel()
         if kernel:
             failures.append(_idle_kernel(kernel, config.loss, method.kernel_by_rows))
         for failure in dict.fromkeys(filter(None, failures)):
             text = f"{fit.name}: {failure}"
-            yield {"model": str(plan.model), "target": None, "sites": [], "kinds": ["training"], "text": text}
+            yield {"model": str(study.model), "target": None, "sites": [], "kinds": ["training"], "text": text}
 
 
-def candidate_alerts(run: RunFolder, choices: Mapping[int, Candidate]) -> Iterator[Alert]:
-    """Yield the same for the fits that `selected` was scored with."""
-    for fold, candidate in choices.items():
-        if candidate.plan.fits:
-            chosen = replace(candidate.plan, fits=[candidate.plan.fit_of(fold)])
-            for alert in training_alerts(chosen, folder_of(run, candidate)):
-                yield alert | {"model": str(SELECTED), "text": f"The candidate {candidate.name}, {alert['text']}"}
+def candidate_alerts(chosen: Mapping[int, Candidate], run: RunFolder) -> Iterator[Alert]:
+    """Yield the same for the fits that `selected` was scored with. `chosen` has each fold's candidate."""
+    for fold, candidate in chosen.items():
+        fits = [fit for fit in candidate.study.fits if fold in fit.folds]
+        for alert in training_alerts(candidate.study, fits, candidate.folder(run)):
+            yield alert | {"model": str(SELECTED), "text": f"The candidate {candidate.name}, {alert['text']}"}
 
 
 def _idle_kernel(kernel: dict[str, Any], loss: Loss, by_rows: bool) -> str | None:

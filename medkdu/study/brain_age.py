@@ -6,26 +6,26 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from medkdu.cohort.labelled import LabelledCohort
 from medkdu.data.tables.headers import header_key
 from medkdu.evaluation.brain_age import expected_gap, group_difference
 from medkdu.evaluation.model_ids import ModelId
+from medkdu.evaluation.outcomes import Outcome
 from medkdu.evaluation.records import BrainAge, GroupGap
+from medkdu.evaluation.splits import Split
 from medkdu.files import write_csv
-from medkdu.study.outcomes import Outcome
-from medkdu.study.plan import Plan
-from medkdu.study.splits import Split
 
 
-def fold_gaps(plan: Plan, split: Split, model: ModelId, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+def fold_gaps(data: LabelledCohort, split: Split, model: ModelId, outcomes: Sequence[Outcome]) -> pd.DataFrame:
     """Return a row for each held-out scan. The correction comes from the training controls' inner predictions."""
-    ages, groups, cohort = plan.columns.ages, plan.columns.groups, plan.cohort
+    ages, groups, cohort = data.columns.ages, data.columns.groups, data.cohort
     (outcome,) = [each for each in outcomes if each.model == model and header_key(each.target) == "age"]
     assert ages is not None
     assert groups is not None
     assert outcome.inner is not None
 
     known_gaps = outcome.inner - ages[split.train]
-    known = plan.columns.controls[split.train] & ~np.isnan(known_gaps)
+    known = data.columns.controls[split.train] & ~np.isnan(known_gaps)
     rows = split.held_out
     expected = expected_gap(ages[rows], ages[split.train][known], known_gaps[known], split.sites[split.train][known])
     return pd.DataFrame(
@@ -35,7 +35,7 @@ def fold_gaps(plan: Plan, split: Split, model: ModelId, outcomes: Sequence[Outco
             "site": cohort.sites[rows],
             "fold": split.fold,
             "group": groups.to_numpy()[rows],
-            "is_control": plan.columns.controls[rows],
+            "is_control": data.columns.controls[rows],
             "age": ages[rows],
             "predicted_age": outcome.predicted,
             "gap": outcome.predicted - ages[rows],

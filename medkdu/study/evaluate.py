@@ -1,206 +1,139 @@
-"""Out-of-fold predictions of the method and of every other model, on the same folds."""
+"""A study's last stage: probes in every fold, their scores, the saved model and the report."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
+from medkdu.cohort.label_draws import splits_by_draw
 from medkdu.console import say
-from medkdu.evaluation.linear_models import take_rows
-from medkdu.evaluation.metrics import Target
-from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, SELECTED, STACK, ModelId, Variant, budget_suffix
-from medkdu.evaluation.nonlinear_probes import knn_log_odds
-from medkdu.evaluation.scores import SCORING, Predictions
-from medkdu.study import stages
-from medkdu.study.best import best_model
-from medkdu.study.brain_age import fold_gaps
-from medkdu.study.combining import combinations
-from medkdu.study.feature_sources import FeatureSource, all_sources
-from medkdu.study.finetune import fine_tune
-from medkdu.study.fitting import probe_source, probed_features
-from medkdu.study.folder import RunFolder
-from medkdu.study.labels import ALL_LABELS, Draw, label_draws, labelled
-from medkdu.study.lineup import Lineup, lineup_of
-from medkdu.study.outcomes import Outcome, stored_outcomes
-from medkdu.study.plan import Candidate, Plan
-from medkdu.study.probing import save_probes
-from medkdu.study.raw import Pixels, Voxels
-from medkdu.study.selection import Keeper, choose
-from medkdu.study.splits import Split
-from medkdu.training import embedding
+from medkdu.evaluation.cross_validation import CrossValidation, FittedModels, fit_models, inner_merit, neighbours_vote
+from medkdu.evaluation.model_ids import BEST, SELECTED, Variant
+from medkdu.evaluation.outcomes import Outcome, cached_outcomes, save_probes
+from medkdu.evaluation.scores import SCORING
+from medkdu.evaluation.splits import ALL_LABELS, Draw, Split
+from medkdu.files import write_json
+from medkdu.reports.cohorts import write_cohorts
+from medkdu.reports.loading import content_of, held_out_of
+from medkdu.reports.writing import write_all
+from medkdu.runs.folder import RunFolder
+from medkdu.runs.predictions import write_predictions
+from medkdu.study.brain_age import fold_gaps, summarise_gaps, write_gaps
+from medkdu.study.finetune import fine_tune, fine_tuning_name
+from medkdu.study.mean_maps import write_mean_maps
+from medkdu.study.results import gather_results
+from medkdu.study.saving import save_model
+from medkdu.study.sources import EncoderSource, StudySource, candidate_sources, own_source, sources_of
+from medkdu.study.study import Study, model_choices
+from medkdu.training.embedding import embed
 
 
-@dataclass
-class Evaluation:
-    """
-    Attributes:
-        lineup: With the choice of the saved model made.
-        thresholds: Target -> fold -> the headline model's threshold.
-        stack_weights: Target -> fold -> each member's share of the stack's weight.
-        choices: Fold -> the candidate that was chosen with all labels.
-        winners: Fold -> the contender that its training scans showed to be best.
-        gaps: Each fold's brain-age gaps.
-    """
+def evaluate_study(study: Study, run: RunFolder) -> None:
+    """Score every model from the embeddings and priors in the run's folder, and write all that is left."""
+    data = study.data
+    sources = sources_of(study, run)
+    validation, gaps = cross_validate(study, run, sources)
+    final = fit_final_models(study, run, sources, validation)
 
-    predictions: Predictions
-    lineup: Lineup
-    thresholds: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
-    stack_weights: dict[str, dict[str, dict[str, float]]] = field(default_factory=lambda: defaultdict(dict))
-    choices: dict[int, Candidate] = field(default_factory=dict)
-    winners: dict[int, ModelId] = field(default_factory=dict)
-    gaps: list[pd.DataFrame] = field(default_factory=list)
+    results = gather_results(study, run, sources, validation)
+    write_predictions(data, validation.predictions, run.path)
+    if gaps is not None:
+        results["brain_age"] = summarise_gaps(gaps, validation.choices.headline)
+        write_gaps(gaps, run.path / "brain_age.csv")
+    candidate = save_model(study, run, sources, validation.choices, final, results)
+    if candidate:
+        results["choices"]["saved"] = candidate
+    write_json(run.results, results)
+
+    separate = study.cohorts[1] if len(study.cohorts) > 1 else None
+    write_cohorts(run.path, data, separate, study.start.seen if study.start else None)
+    write_mean_maps(data, study.config, run)
+    write_all(content_of(run, results, held_out_of(data, validation.predictions)), run.path)
+    shutil.rmtree(run.unfinished)
 
 
-def cross_validate(plan: Plan, run: RunFolder, raw: Pixels | Voxels | None) -> Evaluation:
-    """Fit and score every model in every fold, from the embeddings and priors in the run's store."""
-    sources = all_sources(plan, run, raw)
-    lineup = lineup_of(plan)
-    evaluation = Evaluation({target.name: {} for target in plan.targets}, lineup)
-    for fold in np.unique(plan.units.folds).tolist():
-        say(f"Fitting probes and baselines, without {plan.design.held_out(fold)}")
-        split = plan.split(fold)
-        outcomes, chosen = _fold_outcomes(plan, run, lineup, sources, split)
-        if lineup.contenders:
-            winner = evaluation.winners[fold] = best_model(plan, lineup, outcomes, split)
-            outcomes += [replace(each, model=BEST, probe=None) for each in outcomes if each.model == winner]
-            if lineup.with_covariates:
-                of_the_winner = replace(lineup, stacked=[], with_covariates=BEST)
-                outcomes += combinations(of_the_winner, plan.targets, {ALL_LABELS: split}, outcomes)
-        for outcome in sorted(outcomes, key=_place_in_tables):
-            _record(evaluation, plan, lineup, fold, outcome)
-        if chosen:
-            evaluation.choices[fold] = chosen
-        if plan.config.eval.brain_age:
-            evaluation.gaps.append(fold_gaps(plan, split, lineup.headline, outcomes))
-        first_draws = [each for each in outcomes if each.draw == 0]
+def cross_validate(
+    study: Study, run: RunFolder, sources: Sequence[StudySource]
+) -> tuple[CrossValidation, pd.DataFrame | None]:
+    """Fit and score every model in every fold. Return the predictions, and with `eval.brain_age` the gaps."""
+    data, choices, own = study.data, model_choices(study), sources[0]
+    validation = CrossValidation(choices, data.units.folds, {target.name: {} for target in data.targets})
+    gaps = []
+    for split in map(data.split, data.tested_folds):
+        say(f"Fitting probes and baselines, without {data.design.held_out(split.fold)}")
+        cache = _cache_of(run, split)
+        draws = splits_by_draw(data, split, study.config)
+        fitted = fit_models(sources, candidate_sources(study, run, split), choices, data.targets, draws, cache)
+        further = cached_outcomes(cache, "neighbours", partial(neighbours_vote, own, split))
+        if study.config.eval.finetune_epochs:
+            assert isinstance(own, EncoderSource)
+            for draw, with_labels in draws.items():
+                compute = partial(_fine_tuned, own, with_labels, draw, fitted.outcomes)
+                further += cached_outcomes(cache, fine_tuning_name(split, draw), compute)
+        validation.add(split.fold, replace(fitted, outcomes=fitted.outcomes + further))
+        if study.config.eval.brain_age:
+            gaps.append(fold_gaps(data, split, choices.headline, fitted.outcomes))
+        first_draws = [each for each in fitted.outcomes if each.draw == 0]
         linear = {f"{x.target}/{x.model}": x.probe for x in first_draws if x.probe and not x.probe.feature_map}
-        save_probes(run.probes(fold), linear)
-    if lineup.contenders:
-        _settle_best(evaluation, _winner_on_all_scans(plan, run, sources, evaluation))
-    return evaluation
+        save_probes(run.probes(split.fold), linear)
+    return validation, pd.concat(gaps, ignore_index=True) if gaps else None
 
 
-def _winner_on_all_scans(plan: Plan, run: RunFolder, sources: list[FeatureSource], evaluation: Evaluation) -> ModelId:
-    if plan.design.protocol == "split":  # its one fold trains on the saved model's scans
-        return evaluation.winners[0]
-    say("Choosing the model to save")
-    lineup, split = evaluation.lineup, plan.final_split()
-    contending = [source for source in sources if source.model in lineup.contenders]
-    outcomes, _ = _probed_and_combined(plan, run, lineup, contending, split, {ALL_LABELS: split})
-    return best_model(plan, lineup, outcomes, split)
+def _cache_of(run: RunFolder, split: Split) -> Path:
+    """Return where a fold's outcomes are kept. Those of another version of the scoring are not taken."""
+    return run.unfinished / f"{split.name}-scoring-{SCORING}"
 
 
-def _settle_best(evaluation: Evaluation, saved: ModelId) -> None:
-    """Where every fold chose the saved model, `best` is that one. Otherwise only `best` counts the cost of choosing."""
-    winners = list(dict.fromkeys([saved, *evaluation.winners.values()]))
-    is_unanimous = len(winners) == 1
-    headline = saved if is_unanimous else BEST
-    evaluation.lineup = replace(evaluation.lineup, saved=saved, headline=headline, contenders=winners)
-    if is_unanimous:
-        for models in evaluation.predictions.values():
-            del models[BEST]
-            with_covariates = models.pop(BEST.with_variant(Variant.COVARIATES), None)
-            if with_covariates:
-                models[saved.with_variant(Variant.COVARIATES)] = with_covariates
-
-
-def _record(evaluation: Evaluation, plan: Plan, lineup: Lineup, fold: int, outcome: Outcome) -> None:
-    draws = evaluation.predictions[outcome.target].setdefault(outcome.model, [])
-    if len(draws) == outcome.draw:
-        draws.append(np.full((len(plan.tested), *outcome.predicted.shape[1:]), np.nan))
-    draws[outcome.draw][plan.units.folds == fold] = outcome.predicted
-    if outcome.model == lineup.headline:
-        evaluation.thresholds[outcome.target][fold] = outcome.threshold
-    if outcome.model == STACK and outcome.stack:
-        shares = (outcome.stack.weights / outcome.stack.weights.sum()).tolist()
-        evaluation.stack_weights[outcome.target][str(fold)] = dict(zip(map(str, lineup.stacked), shares, strict=True))
-
-
-def _place_in_tables(outcome: Outcome) -> tuple[float, int, int]:
-    """Models that tie keep the order of their sources, so the method comes first."""
-    model = outcome.model
-    budget = 0 if model.has_all_labels else model.budget
-    groups = {None: 0, Variant.ADAPTED: 2, Variant.COVARIATES: 3, Variant.KNN: 5, Variant.FINETUNED: 6}
-    group = groups[model.variant]
-    if model.variant is None:
-        group = {BEST.base: 1, SELECTED.base: 1, STACK.base: 1, DEMOGRAPHICS.base: 4}.get(model.base, 0)
-    return budget, outcome.draw, group
-
-
-def _fold_outcomes(
-    plan: Plan, run: RunFolder, lineup: Lineup, sources: list[FeatureSource], split: Split
-) -> tuple[list[Outcome], Candidate | None]:
-    """Return every model's outcomes, and the candidate that was chosen with all labels."""
-    draws = {draw: split.only(labelled(plan, split.train, draw)) for draw in label_draws(plan.config.eval)}
-    outcomes, chosen = _probed_and_combined(plan, run, lineup, sources, split, draws)
-
-    keep = _keeper(run, split)
-    method = sources[0]
-    outcomes += keep("neighbours", partial(_neighbours, plan, method, split))
-    if plan.config.eval.finetune_epochs:
-        for draw, with_labels in draws.items():
-            compute = partial(_fine_tuned, plan, run, method, with_labels, draw, list(outcomes))
-            outcomes += keep(fine_tuning_name(split, draw), compute)
-    return outcomes, chosen
-
-
-def _probed_and_combined(
-    plan: Plan, run: RunFolder, lineup: Lineup, sources: list[FeatureSource], split: Split, draws: dict[Draw, Split]
-) -> tuple[list[Outcome], Candidate | None]:
-    keep = _keeper(run, split)
-    outcomes = []
-    for number, source in enumerate(sources):
-        compute = partial(probe_source, plan, source, split, draws, source.model in lineup.judged)
-        outcomes += keep(f"{number}-{source.model}", compute)
-    choices = choose(plan, run, split, draws, keep)
-    outcomes += [outcome for choice in choices.values() for outcome in choice.outcomes]
-    outcomes += combinations(lineup, plan.targets, draws, outcomes)
-    return outcomes, choices[ALL_LABELS].candidate if choices else None
-
-
-def _keeper(run: RunFolder, split: Split) -> Keeper:
-    """An evaluation that another version of the scoring began is not continued."""
-    folder = run.unfinished / f"{split.name}-scoring-{SCORING}"
-
-    def keep(name: str, compute: Callable[[], Iterable[Outcome]]) -> list[Outcome]:
-        return stored_outcomes(folder / f"{name}.safetensors", compute)
-
-    return keep
-
-
-def _neighbours(plan: Plan, method: FeatureSource, split: Split) -> Iterator[Outcome]:
-    """Benchmarks, which are scored by accuracy alone, also get the nearest neighbours' vote."""
-    for target in method.targets:
-        if target.metrics == ("accuracy",):
-            predicted = _vote(target, probed_features(plan, method, split).values, split.only(target.known))
-            yield Outcome(target.name, method.model.with_variant(Variant.KNN), 0, predicted)
-
-
-def _vote(target: Target, features: np.ndarray, split: Split) -> np.ndarray:
-    rows = split.train
-    to_calibrate_by = split.inner()[0].held_out[rows]
-    classes = len(target.classes)
-    voters = take_rows(features, rows)
-    return knn_log_odds(voters, target.values[rows], classes, features[split.held_out], to_calibrate_by)
-
-
-def fine_tuning_name(split: Split, draw: Draw) -> str:
-    return f"finetune-fold-{split.fold}{budget_suffix(draw.budget)}-draw-{draw.number}"
-
-
-def _fine_tuned(
-    plan: Plan, run: RunFolder, method: FeatureSource, split: Split, draw: Draw, outcomes: list[Outcome]
-) -> Iterator[Outcome]:
-    """Start from the method's linear probes of the same draw, which are among `outcomes`."""
-    linear: ModelId = method.model.with_budget(draw.budget)
+def _fine_tuned(source: EncoderSource, split: Split, draw: Draw, outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
+    """Fine-tune the encoder, starting from its linear probes of the same draw, which are among `outcomes`."""
+    pretraining = source.pretraining
+    linear = source.model.with_budget(draw.budget)
     probes = [each.probe for each in outcomes if each.probe and each.model == linear and each.draw == draw.number]
-    store = run.store(plan.fit_of(split.fold).name)
     name = fine_tuning_name(split, draw)
-    network = stages.trained_network(store, plan.training)
-    tuned = fine_tune(plan, plan.training, network, method.fit_transform(split), probes, split, store.folder / name)
-    features = embedding.embed(network, plan.scans.take(split.held_out), plan.config.train, f"Embedding with {name}")
-    for target, probe in zip(plan.targets, tuned, strict=True):
+    network = source.network(split)
+    tuned = fine_tune(pretraining, network, source.features(split), probes, split, source.folder(split).path / name)
+    features = embed(
+        network, pretraining.scans.take(split.held_out), pretraining.config.train, f"Embedding with {name}"
+    )
+    for target, probe in zip(source.targets, tuned, strict=True):
         yield Outcome(target.name, linear.with_variant(Variant.FINETUNED), draw.number, probe.decide(features))
+
+
+def fit_final_models(
+    study: Study, run: RunFolder, sources: Sequence[StudySource], validation: CrossValidation
+) -> FittedModels:
+    """Fit what the saved model is made of, exactly as in a fold, and settle which model that is."""
+    data = study.data
+    if validation.choices.contenders and data.design.protocol == "split":
+        validation.settle(validation.winners[0])  # the one fold trains on the saved model's scans
+    choices = validation.choices
+    is_open = choices.saved == BEST
+    leaves = choices.leaves(study.model if choices.saved.variant == Variant.FINETUNED else choices.saved)
+    if not is_open:
+        choices = replace(choices, contenders=[], judged=set(leaves) if len(leaves) > 1 else set())
+    say("Choosing the model to save" if is_open else "Fitting the model to save")
+    split = data.final_split()
+    needed = [source for source in sources if source.model in leaves]
+    candidates = candidate_sources(study, run, split) if SELECTED in leaves else {}
+    final = fit_models(needed, candidates, choices, data.targets, {ALL_LABELS: split})
+    if final.winner:
+        validation.settle(final.winner)
+    if validation.winners:
+        saved = validation.choices.saved
+        say(f"The training scans show {saved} to be the best model, so it is saved. eval.save names another.")
+    return final
+
+
+def choose_finalists(study: Study, split: Split, run: RunFolder) -> None:
+    """Judge the candidates' trials by the split's training scans, and store which go on."""
+    merits = {}
+    for candidate in study.candidates:
+        assert candidate.trial is not None
+        source = own_source(candidate.trial, candidate.trial_folder(run), SELECTED)
+        outcomes = list(source.fit(split, {ALL_LABELS: split}, is_judged=True))
+        merits[candidate.number] = inner_merit(study.data.targets, outcomes, split)
+    best_first = sorted(merits, key=merits.__getitem__, reverse=True)
+    write_json(run.finalists(split.name), {"candidates": best_first[: study.config.eval.finalists]})

@@ -8,21 +8,29 @@ import numpy as np
 import torch
 from torch import nn
 
+from medkdu.evaluation.model_ids import budget_suffix
 from medkdu.evaluation.probes import Probe, Trial, calibrate
+from medkdu.evaluation.sources import fit_on
+from medkdu.evaluation.splits import Draw, Split
 from medkdu.methods.supervised import FineTuned
+from medkdu.model.predictor import head_of
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.training import Train
-from medkdu.study.plan import LabelledScans, TrainingPlan
-from medkdu.study.probing import fit_on, head_of
-from medkdu.study.splits import Split
-from medkdu.study.start import freeze_early_layers
+from medkdu.study.initial_weights import freeze_early_layers
+from medkdu.study.pretraining import Pretraining
 from medkdu.training import embedding, loop
 from medkdu.training.batches import Batches
 
 
+def fine_tuning_name(split: Split, draw: Draw) -> str:
+    """Return the name of the folder that holds a fine-tuning's checkpoints."""
+    if split.fold < 0:
+        return "finetune-all"
+    return f"finetune-fold-{split.fold}{budget_suffix(draw.budget)}-draw-{draw.number}"
+
+
 def fine_tune(
-    labelled: LabelledScans,
-    training: TrainingPlan,
+    pretraining: Pretraining,
     network: nn.Module,
     features: np.ndarray,
     probes: list[Probe],
@@ -35,21 +43,20 @@ def fine_tune(
         features: What `network` gives every scan of the cohort before it is changed.
         probes: Each target's probe on those features.
     """
-    split = split.only(labelled.has_a_label)
-    freeze_early_layers(network, training.config)
+    split = split.only(np.any([target.known for target in pretraining.targets], axis=0))
+    freeze_early_layers(network, pretraining.config)
     trial_folder = folder.with_name(f"{folder.name}-calibration")
-    trials = _trials(labelled, training, deepcopy(network), features, split, trial_folder)
-    tuned = _train(labelled, training, network, probes, split.train, folder)
+    trials = _trials(pretraining, deepcopy(network), features, split, trial_folder)
+    tuned = _train(pretraining, network, probes, split.train, folder)
     for number, trial in trials.items():
-        target = labelled.targets[number]
+        target = pretraining.targets[number]
         known = split.train & target.known
         tuned[number] = calibrate(tuned[number], [trial], target.values[known], split.sites[known], target.metrics[0])
     return tuned
 
 
 def _trials(
-    labelled: LabelledScans,
-    training: TrainingPlan,
+    pretraining: Pretraining,
     network: nn.Module,
     features: np.ndarray,
     split: Split,
@@ -59,15 +66,15 @@ def _trials(
 
     Return a trial for each target with classes, by its number. Where too few labels would be left, there is none.
     """
-    config, targets = training.config, labelled.targets
+    config, targets = pretraining.config, pretraining.targets
     inner = split.inner()[0]
-    can_be_fitted = all(len(np.unique(target.values[inner.train & target.known])) > 1 for target in targets)
+    can_be_fitted = all(map(inner.can_fit, targets))
     if not can_be_fitted or not any(target.classes for target in targets):
         return {}
     first = [fit_on(inner, target, features, config.eval.standardise) for target in targets]
-    probes = _train(labelled, training, network, first, inner.train, folder)
+    probes = _train(pretraining, network, first, inner.train, folder)
     held = inner.held_out
-    embedded = embedding.embed(network, labelled.scans.take(held), config.train, f"Embedding with {folder.name}")
+    embedded = embedding.embed(network, pretraining.scans.take(held), config.train, f"Embedding with {folder.name}")
     return {
         number: Trial(probes[number], held[split.train & target.known], embedded[target.known[held]])
         for number, target in enumerate(targets)
@@ -76,17 +83,18 @@ def _trials(
 
 
 def _train(
-    labelled: LabelledScans,
-    training: TrainingPlan,
+    pretraining: Pretraining,
     network: nn.Module,
     probes: list[Probe],
     rows: np.ndarray,
     folder: Path,
 ) -> list[Probe]:
-    settings = _settings(training.config)
-    labels = np.column_stack([target.values[rows] for target in labelled.targets])
+    settings = _settings(pretraining.config)
+    labels = np.column_stack([target.values[rows] for target in pretraining.targets])
     heads = [head_of(probe) for probe in probes]
-    batches = Batches(labelled.scans.take(rows), settings.batch_size, training.config.seed, 1, training.augmentation)
+    batches = Batches(
+        pretraining.scans.take(rows), settings.batch_size, pretraining.config.seed, 1, pretraining.augmentation
+    )
     objective = FineTuned(network, heads, np.nanstd(labels, axis=0).tolist())
     loop.train(objective, batches, settings, folder, torch.from_numpy(labels))
     return [

@@ -1,30 +1,47 @@
 """Which encoders a study trains, and on which scans."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from medkdu.cohort.labelled import LabelledCohort
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import INITIAL
 from medkdu.recipe.schema import Config
-from medkdu.study.plan import Fit, LabelledScans, Plan, TrainingPlan
 from medkdu.training import distributed
 
 
-def make_fits(labelled: LabelledScans, pretrain: Scans | None, training: TrainingPlan) -> list[Fit]:
-    """Return a fit for each fold and a last one on all scans, unless one encoder serves every fold."""
-    scans, design = labelled.scans, labelled.design
-    folds = tuple(np.unique(design.folds[design.tested]).tolist())
-    if not scans.has_images:
-        return []
-    if not training.config.train.epochs:
-        return [Fit(INITIAL.base, scans.take(np.zeros(len(scans), bool)), folds)]
-    if pretrain or not folds:
-        return [Fit("pretrain", pretrain or scans, folds)]
+@dataclass(frozen=True)
+class Fit:
+    """One prior and encoder: the scans that they learn from, and the folds that they are scored on.
 
-    fit = partial(_fit, labelled, training)
+    `labels` has a column for each target, if the method trains on them.
+    """
+
+    name: str
+    train: Scans
+    folds: tuple[int, ...]
+    labels: np.ndarray | None = None
+
+
+def make_fits(data: LabelledCohort, separate: Scans | None, epochs: int, with_labels: bool) -> list[Fit]:
+    """Return a fit for each fold and a last one on all scans, unless one encoder serves every fold.
+
+    Args:
+        separate: The scans of `pretrain_data`.
+        with_labels: The method trains on the targets.
+    """
+    scans, design, folds = data.scans, data.design, tuple(data.tested_folds)
+    assert scans is not None, "a table has no encoder"
+    if not epochs:
+        return [Fit(INITIAL.base, scans.take(np.zeros(len(scans), bool)), folds)]
+    if separate or not folds:
+        return [Fit("pretrain", separate or scans, folds)]
+    fit = partial(_fit, data, with_labels)
     if design.protocol == "split":
         return [fit("train", ~design.tested, folds)]
     fits = [fit(f"fold-{fold}", design.folds != fold, (fold,)) for fold in folds]
@@ -32,26 +49,27 @@ def make_fits(labelled: LabelledScans, pretrain: Scans | None, training: Trainin
     return fits
 
 
-def make_inner_fits(plan: Plan) -> dict[str, list[Fit]]:
+def make_inner_fits(data: LabelledCohort, fits: Sequence[Fit], with_labels: bool) -> dict[str, list[Fit]]:
     """Return for each fit one without each inner fold. Only those can be judged by the training scans' labels."""
     inner_fits = {}
-    for fit in plan.fits:
-        splits = plan.splits_of(fit)[0].for_weighing()
-        inner_fits[fit.name] = [_fit(plan, plan.training, f"{fit.name}-inner-{x.part}", x.train, ()) for x in splits]
+    for fit in fits:
+        splits = (data.split(fit.folds[0]) if fit.folds else data.final_split()).for_weighing()
+        inner_fits[fit.name] = [_fit(data, with_labels, f"{fit.name}-inner-{x.part}", x.train, ()) for x in splits]
     return inner_fits
 
 
-def _fit(labelled: LabelledScans, training: TrainingPlan, name: str, rows: np.ndarray, folds: tuple[int, ...]) -> Fit:
-    if not training.method.needs_labels:
-        return Fit(name, labelled.scans.take(rows), folds)
-    rows = rows & labelled.has_a_label
-    return Fit(name, labelled.scans.take(rows), folds, _labels(labelled, rows))
+def _fit(data: LabelledCohort, with_labels: bool, name: str, rows: np.ndarray, folds: tuple[int, ...]) -> Fit:
+    assert data.scans is not None
+    if not with_labels:
+        return Fit(name, data.scans.take(rows), folds)
+    rows = rows & data.has_a_label
+    return Fit(name, data.scans.take(rows), folds, _labels(data.targets, rows))
 
 
-def _labels(labelled: LabelledScans, rows: np.ndarray) -> np.ndarray:
+def _labels(targets: Sequence[Target], rows: np.ndarray) -> np.ndarray:
     """Return class numbers, and continuous values standardised among these rows."""
     columns = []
-    for target in labelled.targets:
+    for target in targets:
         values = target.values[rows]
         columns.append(values if target.classes else (values - np.nanmean(values)) / np.nanstd(values))
     return np.column_stack(columns)

@@ -17,17 +17,17 @@ import pandas as pd
 import torch
 
 from medkdu import plugins
+from medkdu.cohort.labelled import load_cohort
 from medkdu.data.cohort_builders import read_whole_table
 from medkdu.data.tables.headers import find_column, header_key
 from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError
 from medkdu.files import write_bytes
-from medkdu.images.modalities import modality_named
 from medkdu.recipe.loading import Recipe, Sweep
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.data import Data
-from medkdu.study import sweeps
-from medkdu.study.folder import RunFolder
+from medkdu.runs import sweeps
+from medkdu.runs.folder import RunFolder
 from medkdu.study.loading import load_study
 from medkdu.training import distributed
 
@@ -176,7 +176,7 @@ def _require_a_root(section: str, data: Data, out: Path) -> None:
 def _write_prior(path: Path, array: np.ndarray, config: Config) -> None:
     """The array's rows are those of the table that is trained on, in that table's order. The file joins them by id."""
     section = "pretrain_data" if config.pretrain_data.given else "data"
-    cohort = modality_named(config.modality).load_cohort(section, config)
+    cohort = load_cohort(section, config)
     rows = cohort.samples["order"].to_numpy()
     table = cohort.data.table
     count = len(read_whole_table(section, cohort.data, table).cells) if table else rows.max() + 1

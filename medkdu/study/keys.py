@@ -1,107 +1,183 @@
-"""Names each stage of a study by its own inputs, so that two runs can tell which stages they share."""
+"""What makes two things the same: the key of each stage's output, and the fingerprint of a whole run's data.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+A key is a digest of all that decides an output, so that runs, fits and candidates can share it. Runs store their keys
+and fingerprint, and a change to how those are made keeps earlier runs from being reused or resumed.
+"""
 
-from medkdu.data.cache import cache_key, digest
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from medkdu import plugins
+from medkdu.cohort.folds import Design
+from medkdu.data.cache import cache_folder, cache_key, digest
 from medkdu.data.scans import Scans
-from medkdu.evaluation.model_ids import INITIAL, RANDOM
+from medkdu.evaluation.model_ids import INITIAL, ModelId
 from medkdu.evaluation.scores import SCORING
-from medkdu.plugins import code_digest
-from medkdu.priors.base import training_inputs
+from medkdu.images.mri.regional_volumes import Atlas
+from medkdu.priors import Prior
+from medkdu.priors.base import LearnedPrior, training_inputs, training_settings
 from medkdu.priors.refine import nuisance
-from medkdu.recipe.identity import FREE_TRAIN
+from medkdu.recipe.identity import FREE_TRAIN, own_parts
 from medkdu.recipe.schema import Config
-from medkdu.study.plan import Fit, Plan, PriorPlan
-from medkdu.study.store import EMBEDDING, ENCODER, KERNEL, PRIOR_OF_SCORED_SCANS, PRIOR_OF_TRAINING_SCANS, VIEWS
-
-
-@dataclass(frozen=True)
-class Stage:
-    """
-    Attributes:
-        fit: The folder of `fits` that it writes to.
-        key: Equal wherever the inputs are.
-        files: Patterns for what it writes.
-        epochs: For checkpoints, how far the training goes. A longer one can continue from them.
-    """
-
-    fit: str
-    kind: Literal["prior", "checkpoint", "encoder", "embedding", "views", "fine-tuning"]
-    key: str
-    files: tuple[str, ...]
-    epochs: int = 0
-
-
-def stages_of(plan: Plan) -> list[Stage]:
-    config, start = plan.config, plan.training.start
-    if not plan.fits:
-        return []
-    stages = [stage for fit in plan.with_inner_fits(plan.fits) for stage in _stages_of_fit(plan, fit)]
-    features = _features_inputs(config, plan.scans)
-    stages.append(Stage(RANDOM.base, "embedding", cache_key("random", config.seed, features), (EMBEDDING,)))
-    if start:
-        key = cache_key("initial", start.digest, features, _seen_by_start(plan))
-        stages.append(Stage(INITIAL.base, "embedding", key, (EMBEDDING,)))
-    if config.eval.probe_views:
-        views = [config.eval.probe_views, config.seed, _augmentation(config)]
-        embeddings = [stage for stage in stages if stage.kind == "embedding"]
-        stages += [Stage(stage.fit, "views", cache_key(stage.key, views), (VIEWS,)) for stage in embeddings]
-    return stages
-
-
-def _augmentation(config: Config) -> list[object]:
-    return [config.augment, [code_digest(name) for entry in config.augment for name in entry]]
-
-
-def _stages_of_fit(plan: Plan, fit: Fit) -> Iterator[Stage]:
-    config, method = plan.config, plan.training.method
-    prior = _prior_keys(plan.prior, fit, plan.scans) if plan.prior else None
-    if plan.prior and prior:
-        if plan.prior.source.trained:
-            yield Stage(fit.name, "prior", prior.learned, _checkpoint_files(plan.prior.source.folder_name))
-        yield Stage(fit.name, "prior", prior.stored, (PRIOR_OF_SCORED_SCANS, PRIOR_OF_TRAINING_SCANS))
-    used_prior = prior if plan.training.uses_prior else None
-
-    training = {
-        "recipe": method.training_inputs(config),
-        "start": plan.training.start and plan.training.start.digest,
-        "images": _images(fit.train),
-        "prior": used_prior and used_prior.values,
-        "sites": digest(fit.train.cohort.sites) if config.train.pair_sites else None,
-        "labels": [plan.training.classes, digest(fit.labels)] if method.needs_labels else None,
-    }
-    checkpoints = cache_key("checkpoints", training)
-    epochs = method.epochs(config)
-    yield Stage(fit.name, "checkpoint", checkpoints, (KERNEL, *_checkpoint_files(method.folder_name(config))), epochs)
-
-    # A read-out wraps the encoder, which changes the names of its tensors.
-    encoder = cache_key("encoder", checkpoints, epochs, config.model.is_plain)
-    yield Stage(fit.name, "encoder", encoder, (ENCODER,))
-
-    features = cache_key(encoder, _features_inputs(config, plan.scans))
-    recorded_with_them = {
-        "people": _people(fit.train),
-        "start": _seen_by_start(plan),
-        "prior": used_prior and used_prior.stored,
-        "targets": [target.name for target in plan.targets] if method.needs_labels else None,
-    }
-    yield Stage(fit.name, "embedding", cache_key(features, recorded_with_them), (EMBEDDING,))
-    if config.eval.finetune_epochs:
-        key = cache_key("finetuned", features, _fine_tuning_inputs(plan))
-        yield Stage(fit.name, "fine-tuning", key, _checkpoint_files("finetune*"))
+from medkdu.runs.folder import (
+    EMBEDDING,
+    ENCODER,
+    KERNEL,
+    PRIOR_OF_SCORED_SCANS,
+    PRIOR_OF_TRAINING_SCANS,
+    VIEWS,
+    Fingerprint,
+    RunFolder,
+)
+from medkdu.runs.store import Output
+from medkdu.study.fits import Fit
+from medkdu.study.initial_weights import InitialWeights
+from medkdu.study.pretraining import Pretraining
+from medkdu.study.prior import StudyPrior
+from medkdu.study.study import Study
+from medkdu.training import distributed
+from medkdu.training.hardware import choose_hardware
 
 
 class _PriorKeys(NamedTuple):
-    """Of what a prior learns, of the values that it gives the training scans, and of the files that hold it."""
+    """The keys of what a prior learns, of the values that it gives the training scans, and of the files with those."""
 
     learned: str
     values: str
     stored: str
 
 
-def _prior_keys(prior: PriorPlan, fit: Fit, scored: Scans) -> _PriorKeys:
+class FitOutputs:
+    """The outputs of one fit's stages, each with its key."""
+
+    def __init__(self, pretraining: Pretraining, fit: Fit, run: RunFolder) -> None:
+        self._pretraining = pretraining
+        self._fit = fit
+        self._output = partial(Output, run, fit.name)
+        self._prior = _prior_keys(pretraining.prior, fit, pretraining.scans) if pretraining.prior else None
+        self._used_prior = self._prior if pretraining.uses_prior else None
+        config, method = pretraining.config, pretraining.method
+        training = {
+            "recipe": method.training_inputs(config),
+            "start": pretraining.start and pretraining.start.digest,
+            "images": _images(fit.train),
+            "prior": self._used_prior and self._used_prior.values,
+            "sites": digest(fit.train.cohort.sites) if config.train.pair_sites else None,
+            "labels": [pretraining.classes, digest(fit.labels)] if method.needs_labels else None,
+        }
+        self._checkpoints = cache_key("checkpoints", training)
+        # A read-out wraps the encoder, which changes the names of its tensors.
+        self._encoder = cache_key("encoder", self._checkpoints, method.epochs(config), config.model.is_plain)
+        self._features = cache_key(self._encoder, _features_inputs(pretraining))
+
+    def prior(self) -> list[Output]:
+        assert self._pretraining.prior is not None
+        assert self._prior is not None
+        source = self._pretraining.prior.source
+        files = {self._prior.learned: _checkpoint_files(source.folder_name)} if source.trained else {}
+        files[self._prior.stored] = (PRIOR_OF_SCORED_SCANS, PRIOR_OF_TRAINING_SCANS)
+        return [self._output("prior", key, names, cache=_place_in_cache(source, key)) for key, names in files.items()]
+
+    def encoder(self) -> list[Output]:
+        config, method = self._pretraining.config, self._pretraining.method
+        files = (KERNEL, *_checkpoint_files(method.folder_name(config)))
+        return [
+            self._output("checkpoint", self._checkpoints, files, method.epochs(config)),
+            self._output("encoder", self._encoder, (ENCODER,)),
+        ]
+
+    def embedding(self) -> Output:
+        pretraining = self._pretraining
+        recorded_with_it = {
+            "people": _people(self._fit.train),
+            "start": _history(pretraining.start),
+            "prior": self._used_prior and self._used_prior.stored,
+            "targets": [target.name for target in pretraining.targets] if pretraining.method.needs_labels else None,
+        }
+        return self._output("embedding", cache_key(self._features, recorded_with_it), (EMBEDDING,))
+
+    def fine_tuning(self, design: Design) -> Output:
+        config, targets = self._pretraining.config, self._pretraining.targets
+        inputs = {
+            "labels": digest(*(each.values for each in targets), [(each.classes, each.metrics) for each in targets]),
+            "folds": [design.protocol, digest(design.folds), _people(self._pretraining.scans)],
+            "seed": config.seed,
+            "scoring": SCORING,  # it starts from the probes
+            "augment": _augmentation(config),
+            "freeze": config.model.freeze,
+            "train": config.train.model_dump(exclude=FREE_TRAIN, exclude_defaults=True),
+            "eval": config.eval.model_dump(include={"finetune_epochs", "finetune_lr", "standardise"}),
+        }
+        if config.eval.probe_views:
+            inputs["views"] = config.eval.probe_views
+        key = cache_key("finetuned", self._features, inputs)
+        return self._output("fine-tuning", key, _checkpoint_files("finetune*"))
+
+
+def baseline_embedding(pretraining: Pretraining, baseline: ModelId, run: RunFolder) -> Output:
+    """Return the embedding by the network of `random` or `initial`."""
+    features, start = _features_inputs(pretraining), pretraining.start
+    if baseline == INITIAL and start:
+        key = cache_key("initial", start.digest, features, _history(start))
+    else:
+        key = cache_key("random", pretraining.config.seed, features)
+    return Output(run, baseline.base, "embedding", key, (EMBEDDING,))
+
+
+def views_of(embedding: Output, config: Config) -> Output:
+    """Return the embedding of augmented views by the same network."""
+    key = cache_key(embedding.key, [config.eval.probe_views, config.seed, _augmentation(config)])
+    return replace(embedding, kind="views", key=key, files=(VIEWS,))
+
+
+def fingerprint(study: Study) -> Fingerprint:
+    """Return digests of the values that a run reads beside its recipe, whatever the paths and the order of rows."""
+    studies, atlas = study.with_candidates, study.config.eval.atlas
+    prior_columns = [each.prior.column_names(each.data.cohort) for each in studies if each.prior]
+    code = [plugins.code_digest(name) for each in studies for name in own_parts(each.config)]
+    details = {
+        "the names of the features": digest(list(study.data.columns.features)),
+        "the names of the prior's columns": digest(prior_columns),
+        "the positions of the atlas's voxels": digest(Atlas(atlas).affine if atlas else None),
+        "the modules that your own code imports": digest(code),
+    }
+    return Fingerprint(_data_digest(study), details)
+
+
+def _data_digest(study: Study) -> str:
+    config, data, prior = study.config, study.data, study.prior
+    kind = config.prior.kind
+    source = prior and (plugins.module_digest(kind) if plugins.is_own(kind) else prior.source.identity())
+    parts: list[object] = [data.design.folds, data.covariates, source]
+    for target in (*data.targets, *data.tested_targets):
+        parts += [target.classes, target.values]
+    who = ["id", "subject", "site"]
+    if study.pretraining is None:
+        parts += [data.cohort.samples[who], data.digests]
+    else:
+        for scans in study.pretraining.all_scans:
+            parts += [scans.cohort.samples[who], scans.digests]
+            if prior:
+                values, *columns = prior.given(scans.cohort)
+                parts += [values, nuisance(scans, config.prior.remove), *columns]
+    if config.eval.atlas:
+        parts.append(Atlas(config.eval.atlas).labels)
+    if study.start:
+        parts.append(study.start.digest)
+    parts += map(plugins.module_digest, own_parts(config))
+    parts += [table for table in (data.columns.features, data.columns.removed, data.columns.kept) if len(table.columns)]
+    if data.columns.groups is not None:
+        parts += [data.columns.groups.to_frame(), data.columns.ages]
+    parts += [_data_digest(candidate.study) for candidate in study.candidates]
+    return digest(*parts)
+
+
+def _prior_keys(prior: StudyPrior, fit: Fit, scored: Scans) -> _PriorKeys:
     source, config = prior.source, prior.source.config
     learned = cache_key("learned", training_inputs(config, source.trained), _images(fit.train))
     settings = config.prior.model_dump(exclude={"path", "supervised", "epochs", "batch_size"}, exclude_defaults=True)
@@ -111,48 +187,48 @@ def _prior_keys(prior: PriorPlan, fit: Fit, scored: Scans) -> _PriorKeys:
     return _PriorKeys(learned, values, stored)
 
 
-def _seen_by_start(plan: Plan) -> str | None:
-    """The same weights may come with or without a record of whom they have seen."""
-    start = plan.training.start
+def _prior_inputs(prior: StudyPrior, scans: Scans) -> str:
+    tables = [*prior.given(scans.cohort), nuisance(scans, prior.source.config.prior.remove)]
+    return digest(*tables, [list(map(str, table.columns)) for table in tables])
+
+
+def _place_in_cache(prior: Prior, key: str) -> Path | None:
+    """Return where a learned prior is kept. Runs take it unasked, so it must be what this machine would compute."""
+    if not isinstance(prior, LearnedPrior):
+        return None
+    parts: list[object] = [key, version("medkdu"), torch.__version__]
+    if prior.trained:
+        hardware = choose_hardware(training_settings(prior.config, lr=1))
+        parts += [distributed.size(), hardware.device.type, hardware.precision]
+    return cache_folder(prior.config) / "priors" / digest(*parts)[:32]
+
+
+def _features_inputs(pretraining: Pretraining) -> list[object]:
+    """Return what decides the features beside a network's weights."""
+    config = pretraining.config
+    network = config.model.model_dump(exclude={"weights", "freeze"}, exclude_defaults=True)
+    image = config.image.model_dump(exclude_defaults=True)
+    return [network, plugins.code_digest(config.model.encoder), image, _images(pretraining.scans)]
+
+
+def _augmentation(config: Config) -> list[object]:
+    return [config.augment, [plugins.code_digest(name) for entry in config.augment for name in entry]]
+
+
+def _images(scans: Scans) -> str:
+    """Digest the images and their ids, which seed each scan's views."""
+    return digest(scans.keys, scans.digests)
+
+
+def _people(scans: Scans) -> str:
+    """Digest what stored features record of whom their model has seen."""
+    return digest(scans.cohort.samples[["subject", "site"]])
+
+
+def _history(start: InitialWeights | None) -> str | None:
+    """Digest whom weights have seen, since the same ones may come with or without that record."""
     return digest(start.seen.images, start.seen.gaps) if start else None
 
 
 def _checkpoint_files(folder: str) -> tuple[str, str]:
     return f"{folder}/checkpoint.safetensors", f"{folder}/metrics.csv"
-
-
-def _images(scans: Scans) -> str:
-    """The ids count too, since they seed each scan's views."""
-    return digest(scans.keys, scans.digests)
-
-
-def _people(scans: Scans) -> str:
-    """What stored features record of whom their model has seen."""
-    return digest(scans.cohort.samples[["subject", "site"]])
-
-
-def _prior_inputs(prior: PriorPlan, scans: Scans) -> str:
-    tables = [*prior.given(scans.cohort), nuisance(scans, prior.source.config.prior.remove)]
-    return digest(*tables, [list(map(str, table.columns)) for table in tables])
-
-
-def _features_inputs(config: Config, scans: Scans) -> list[object]:
-    """What decides the features beside a network's weights."""
-    network = config.model.model_dump(exclude={"weights", "freeze"}, exclude_defaults=True)
-    return [network, code_digest(config.model.encoder), config.image.model_dump(exclude_defaults=True), _images(scans)]
-
-
-def _fine_tuning_inputs(plan: Plan) -> dict[str, Any]:
-    config = plan.config
-    labels = [target.values for target in plan.targets]
-    return {
-        "labels": digest(*labels, [(target.classes, target.metrics) for target in plan.targets]),
-        "folds": [plan.design.protocol, digest(plan.folds), _people(plan.scans)],
-        "seed": config.seed,
-        "scoring": SCORING,  # it starts from the probes
-        "augment": _augmentation(config),
-        "freeze": config.model.freeze,
-        "train": config.train.model_dump(exclude=FREE_TRAIN, exclude_defaults=True),
-        "eval": config.eval.model_dump(include={"finetune_epochs", "finetune_lr", "standardise"}),
-        **({"views": config.eval.probe_views} if config.eval.probe_views else {}),
-    }

@@ -13,6 +13,6 @@ def load_study(recipe: Recipe, overrides: Mapping[str, Any] | None = None) -> Co
 
 def _defaults_of_weights(weights: str) -> Mapping[str, Any]:
     # Imported here, so that a typing error in a recipe is refused without the wait for torch.
-    from medkdu.study.start import defaults_of_weights
+    from medkdu.study.initial_weights import defaults_of_weights
 
     return defaults_of_weights(weights)

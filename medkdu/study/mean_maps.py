@@ -5,20 +5,23 @@ import math
 import numpy as np
 import torch
 
+from medkdu.cohort.labelled import LabelledCohort
 from medkdu.console import progress
 from medkdu.evaluation.metrics import Target
+from medkdu.files import write_tensors
+from medkdu.model.saved import SavedModel, load_model
 from medkdu.networks.maps import occlusion, occlusion_passes
-from medkdu.reports.content import MeanMap
-from medkdu.study.plan import Plan
-from medkdu.study.saved import SavedModel
+from medkdu.recipe.schema import Config
+from medkdu.reports.loading import MAPS
+from medkdu.runs.folder import RunFolder
 from medkdu.training.hardware import choose_hardware
 
 _SCANS = 24
 _MOST_VOXELS_ON_A_CPU = 2**29
 
 
-def scans_to_map(plan: Plan) -> int:
-    config, shape = plan.config, plan.config.image.shape
+def scans_to_map(config: Config) -> int:
+    shape = config.image.shape
     if config.eval.maps != "auto":
         return config.eval.maps
     has_gpu = choose_hardware(config.train).device.type != "cpu"
@@ -26,39 +29,39 @@ def scans_to_map(plan: Plan) -> int:
     return _SCANS if is_cheap and not config.traits.benchmark else 0
 
 
-def mean_maps(plan: Plan, model: SavedModel) -> dict[str, MeanMap]:
-    """Each scan's map is signed by its truth, so what patients and controls differ in adds up."""
-    config, shape = plan.config, plan.config.image.shape
+def write_mean_maps(data: LabelledCohort, config: Config, run: RunFolder) -> None:
+    """Store the saved model's maps. Each scan's is signed by its truth, so that what the classes differ in adds up."""
+    if data.scans is None or not scans_to_map(config):
+        return
+    model = load_model(run.path, trust_code=True)
+    assert isinstance(model, SavedModel)
+    scorer = model.scorer(model.info.targets)
+    if scorer is None:
+        return
+    rows = _balanced(data, data.scans.keys.argsort(), scans_to_map(config))
     hardware = choose_hardware(config.train.model_copy(update={"precision": "fp32"}))
-    count = scans_to_map(plan)
-    scorer = model.scorer(model.targets)
-    if not count or scorer is None:
-        return {}
-    rows = _balanced(plan, count)
     hardware.place(scorer)
     template = torch.tensor(model.reference["template"]).to(hardware.device)
-    totals = np.zeros((len(plan.targets), *shape))
-    weights = [_weights(target, rows) for target in plan.targets]
+    totals = np.zeros((len(data.targets), *config.image.shape))
+    weights = [_weights(target, rows) for target in data.targets]
     with progress("Mapping where the model looks", len(rows)) as advance:
         for at, row in enumerate(rows):
-            maps = occlusion(scorer, plan.scans[row].to(hardware.device), template, overlap=0)
+            maps = occlusion(scorer, data.scans[row].to(hardware.device), template, overlap=0)
             for total, own in zip(totals, weights, strict=True):
                 total += np.tensordot(own[at], maps[: own.shape[1]], 1)
                 maps = maps[own.shape[1] :]
             advance("")
-    background = model.reference["template"][: config.colours].mean(0)
-    return {
-        target.name: MeanMap(background, total / len(rows), len(rows))
-        for target, total in zip(plan.targets, totals, strict=True)
+    maps_by_target = {
+        target.name: (total / len(rows)).astype(np.float32) for target, total in zip(data.targets, totals, strict=True)
     }
+    write_tensors(run.path / MAPS, maps_by_target, {"scans": len(rows)})
 
 
-def _balanced(plan: Plan, count: int) -> np.ndarray:
-    """Scans from every class of every target in turn, or from both sides of its median."""
-    order = plan.scans.keys.argsort()
-    order = order[plan.final_split().train[order]]
-    turn = np.full(len(plan.cohort), np.inf)
-    for target in plan.targets:
+def _balanced(data: LabelledCohort, order: np.ndarray, count: int) -> np.ndarray:
+    """Return training scans from every class of every target in turn, or from both sides of its median."""
+    order = order[data.final_split().train[order]]
+    turn = np.full(len(data.cohort), np.inf)
+    for target in data.targets:
         sides = target.values if target.classes else np.sign(target.values - np.nanmedian(target.values) - 1e-9)
         for side in np.unique(sides[target.known]):
             own = order[sides[order] == side]
@@ -67,7 +70,7 @@ def _balanced(plan: Plan, count: int) -> np.ndarray:
 
 
 def _weights(target: Target, rows: np.ndarray) -> np.ndarray:
-    """(scans, the target's columns of the scorer), centred, so that what all scans share cancels."""
+    """Return (scans, the target's columns of the scorer), centred, so that what all scans share cancels."""
     values = target.values[rows]
     columns = values[:, None] == np.arange(len(target.classes)) if target.kind == "multiclass" else values[:, None]
     known = ~np.isnan(values)

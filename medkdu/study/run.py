@@ -1,171 +1,137 @@
-"""Runs a study, whole or as far as one of its steps."""
+"""Runs a study or a sweep, whole or as far as one of its steps."""
 
-import shutil
+import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-
-import pandas as pd
 
 from medkdu.console import say
 from medkdu.errors import InputError, listing
-from medkdu.evaluation.records import Confound
-from medkdu.files import write_json
 from medkdu.recipe.loading import Sweep
 from medkdu.recipe.schema import Config
-from medkdu.study import qc, reuse, sweeps
-from medkdu.study.advancing import Step, advance_fit, embed_baselines
-from medkdu.study.alerts import training_alerts
-from medkdu.study.brain_age import write_gaps
-from medkdu.study.checks.recipe import require_images
-from medkdu.study.evaluate import cross_validate
-from medkdu.study.folder import RunFolder
-from medkdu.study.forecast.whole import showing_time_left
-from medkdu.study.keys import stages_of
-from medkdu.study.plan import Fit, Plan
-from medkdu.study.planning import make_plan
-from medkdu.study.predictions import write_predictions
-from medkdu.study.raw import raw_of
-from medkdu.study.reporting import write_report
-from medkdu.study.results import gather_results
-from medkdu.study.saving import write_encoder, write_model
-from medkdu.study.selection import train_candidates
-from medkdu.training import distributed
+from medkdu.runs import sweeps
+from medkdu.runs.folder import RunFolder
+from medkdu.runs.store import Store, explain_untrained, runs_to_reuse
+from medkdu.study.build import build_study
+from medkdu.study.checks import require_images
+from medkdu.study.data_check import introduce, write_data_check
+from medkdu.study.keys import fingerprint
+from medkdu.study.stages import Stage, Step, costs_of, run_stages, stages_of
+from medkdu.study.study import Study
+from medkdu.study.sweep_summary import write_summary
+from medkdu.training import agenda, distributed
+
+# A study that trains on fewer values than this, over all epochs, would take hardly longer than its forecast.
+_WORTH_A_FORECAST = 10**8
 
 
-def advance_any(loaded: Config | Sweep, out: Path, until: Step, fold: str | None, reused: Sequence[Path]) -> None:
-    """Advance a run or a sweep, with whatever the runs in `reused` have already computed."""
-    if isinstance(loaded, Sweep) and fold is not None:
-        raise InputError("--fold takes one run, and this is a sweep. Add sweep=null.")
-    with distributed.in_turn():
-        donors = reuse.open_donors(reused)
-    if isinstance(loaded, Sweep):
-        advance_sweep(loaded, out, until, donors)
-    else:
-        advance(loaded, out, until, fold, donors)
-
-
-def advance(
-    config: Config, out: Path, until: Step, fold: str | None = None, donors: Sequence[reuse.Donor] = ()
+def run_study(
+    config: Config,
+    out: Path,
+    stop_after: Step = "evaluate",
+    fold: str | None = None,
+    reused: Sequence[RunFolder] = (),
+    siblings: Sequence[RunFolder] = (),
 ) -> RunFolder:
-    """Do whatever is still missing in `out`, up to and including a step. With `fold`, only that fold's training."""
+    """Do whatever is still missing in the folder `out`. Every process of a run calls this.
+
+    Args:
+        stop_after: The last step to take.
+        fold: Run only the stages of this fold, or with "all" of the saved model.
+        reused: The runs that the user named to take outputs from.
+        siblings: The other runs of its sweep, which serve likewise.
+    """
     run = RunFolder(out.expanduser().resolve())
-    if until != "evaluate":
-        require_images(config, until)
+    if stop_after != "evaluate":
+        require_images(config, stop_after)
     run.check(config)
-    if distributed.agree(distributed.leads() and run.opens_as_it_is(config)):
+    if distributed.agree(distributed.leads() and run.is_settled(config)):
+        warning = run.objective_warning() or f"{run.path} was finished by an earlier medkdu."
+        say(f"Warning: {warning} It is left as it is. For today's scores, use another --out.", style="yellow")
         return run
+
     with distributed.in_turn():
-        plan = make_plan(config, needs_targets=until == "evaluate")
-        qc.introduce(plan)
-    fits = plan.fits if fold is None else [_fit_of(plan, fold)]
-    evaluates = until == "evaluate" and fold is None
+        study = build_study(config, needs_targets=stop_after == "evaluate")
+        introduce(study)
+    jobs = [fit.name for fit in study.fits] if fold is None else [_job_of(study, fold)]
+    every_stage = stages_of(study, run)
+    stages = [stage for stage in every_stage if stop_after in stage.steps and (fold is None or stage.job in jobs)]
+    store = Store([output for stage in every_stage for output in stage.outputs], [*reused, *siblings])
 
-    with _claim(run, plan, fits, whole=fold is None):
+    with ExitStack() as held:
+        if distributed.leads():
+            held.enter_context(run.claim(study.config, fingerprint(study), study.data.design, jobs, whole=fold is None))
+            _set_up(study, run, stages, store, reused)
         if not distributed.agree(run.is_complete):
-            confounds: list[Confound] = []
-            if distributed.leads():
-                if evaluates or not run.survey.exists():
-                    confounds = qc.confounds(plan)
-                _set_up(plan, run, fits, donors, confounds)
-            distributed.barrier()
-
-            with showing_time_left(plan, run, fits, until, evaluates):
-                _train(plan, run, fits, until, donors)
-                if evaluates:
-                    embed_baselines(plan, run)
-                if distributed.leads():
-                    with distributed.alone():
-                        if evaluates:
-                            _evaluate(plan, run, confounds)
-                        elif not plan.targets and until != "prior":
-                            _finish_pretraining(plan, run)
+            with _showing_time_left(study, stages):
+                run_stages(stages, store)
     distributed.barrier()
     return run
 
 
-def advance_sweep(sweep: Sweep, out: Path, until: Step, donors: Sequence[reuse.Donor] = ()) -> None:
-    """Every run is checked before the first one trains, and takes what it can from those before it."""
+def run_sweep(sweep: Sweep, out: Path, stop_after: Step = "evaluate", reused: Sequence[RunFolder] = ()) -> None:
+    """Run every study of a sweep. All are checked before the first trains, and each takes from those before it."""
     out = out.expanduser().resolve()
     with distributed.in_turn():
         sweeps.check_folder(sweep, out)
-        resolved = [make_plan(point.config, needs_targets=until == "evaluate").config for point in sweep.points]
+        resolved = [build_study(point.config, stop_after == "evaluate").config for point in sweep.points]
         sweeps.check_earlier_runs(sweep, resolved[0], out)
         if distributed.leads():
-            sweeps.write_summary(sweep, out)
+            write_summary(sweep, out)
     for number, point in enumerate(sweep.points, start=1):
         say(f"Run {number} of {len(sweep.points)}: {point.name}", style="bold")
-        advance(point.config, out / point.name, until, donors=[*donors, *reuse.sweep_donors(out)])
+        siblings = [run for run in sweeps.runs_in(out) if run.path != out / point.name]
+        run_study(point.config, out / point.name, stop_after, reused=reused, siblings=siblings)
         if distributed.leads():
-            sweeps.write_summary(sweep, out)
+            write_summary(sweep, out)
     distributed.barrier()
 
 
-def _fit_of(plan: Plan, fold: str) -> Fit:
-    if len(plan.fits) <= 1:
+def run_recipe(loaded: Config | Sweep, out: Path, stop_after: Step, fold: str | None, reuse: Sequence[Path]) -> None:
+    """Run what a recipe describes, with whatever the runs in `reuse` have already computed."""
+    if isinstance(loaded, Config):
+        run_study(loaded, out, stop_after, fold, runs_to_reuse(reuse))
+    elif fold is None:
+        run_sweep(loaded, out, stop_after, runs_to_reuse(reuse))
+    else:
+        raise InputError("--fold takes one run, and this is a sweep. Add sweep=null.")
+
+
+def _job_of(study: Study, fold: str) -> str:
+    """Return the name of the fit that `--fold` means."""
+    if len(study.fits) <= 1:
         raise InputError(f"--fold {fold}: there is no such training. This study trains only once.")
-    known = {str(number): fit for fit in plan.fits for number in fit.folds} | {"all": plan.fits[-1]}
+    known = {str(number): fit for fit in study.fits for number in fit.folds} | {"all": study.fits[-1]}
     if fold not in known:
         raise InputError(f"--fold {fold}: there is no such training. Choose from: {listing(known, 30)}.")
-    return known[fold]
+    return known[fold].name
 
 
-def _claim(run: RunFolder, plan: Plan, fits: list[Fit], whole: bool) -> AbstractContextManager[None]:
-    if not distributed.leads():
-        return nullcontext()
-    return run.claim(plan.config, plan.about, [fit.name for fit in fits], whole)
-
-
-def _set_up(
-    plan: Plan, run: RunFolder, fits: list[Fit], donors: Sequence[reuse.Donor], confounds: list[Confound]
-) -> None:
+def _set_up(study: Study, run: RunFolder, stages: Sequence[Stage], store: Store, reused: Sequence[RunFolder]) -> None:
     """Write the data check and the stages' keys, and take from other runs what they have already computed."""
-    if not run.survey.exists():
-        findings = qc.write_survey(plan, confounds, run.survey)
-        say("\n".join([*findings, f"Thumbnails: {run.survey}"]))
-    if run.objective_warning():  # what the folder holds is not what today's keys stand for
+    if run.is_complete:
+        if warning := run.objective_warning():
+            say(f"Warning: {warning} For the scores of the present one, run it into another --out.", style="yellow")
         return
-    all_stages = stages_of(plan)
-    reuse.record_stages(run, all_stages)
-    of_other_jobs = {fit.name for fit in plan.with_inner_fits(plan.fits)}
-    of_other_jobs -= {fit.name for fit in plan.with_inner_fits(fits)}
-    reuse.take_stages(run, plan.config, [stage for stage in all_stages if stage.fit not in of_other_jobs], donors)
+    if not run.data_check.exists():
+        findings = write_data_check(study, run.data_check)
+        say("\n".join([*findings, f"Thumbnails: {run.data_check}"]))
+    store.write_keys(run)
+    outputs = [output for stage in stages if not stage.is_done() for output in stage.outputs]
+    store.fetch(outputs)
+    explain_untrained([output for output in outputs if output.run == run], reused, study.config)
 
 
-def _train(plan: Plan, run: RunFolder, fits: list[Fit], until: Step, donors: Sequence[reuse.Donor]) -> None:
-    for fit in plan.with_inner_fits(fits):
-        if plan.inner_fits:
-            reuse.take_from_other_fits(plan, run, fit.name)
-        advance_fit(plan, run, fit, until)
-    if plan.candidates and until != "prior":
-        train_candidates(plan, run, [split for fit in fits for split in plan.splits_of(fit)], donors)
-
-
-def _evaluate(plan: Plan, run: RunFolder, confounds: list[Confound]) -> None:
-    raw = raw_of(plan.scans, plan.config)
-    evaluation = cross_validate(plan, run, raw)
-    results = gather_results(plan, run, evaluation, confounds)
-    write_predictions(plan, evaluation.predictions, run.path)
-    if evaluation.gaps:
-        write_gaps(pd.concat(evaluation.gaps), run.path / "brain_age.csv")
-    if evaluation.winners:
-        saved = str(evaluation.lineup.saved)
-        say(f"The training scans show {saved} to be the best model, so it is saved. eval.save names another.")
-        plan = replace(plan, config=_saving(plan.config, saved))
-    choice = write_model(plan, run, results, raw)
-    if choice:
-        results["choices"]["saved"] = choice
-    write_json(run.results, results)
-    write_report(plan, run, results, evaluation.predictions)
-    shutil.rmtree(run.unfinished)
-
-
-def _saving(config: Config, model: str) -> Config:
-    return config.model_copy(update={"eval": config.eval.model_copy(update={"save": model})})
-
-
-def _finish_pretraining(plan: Plan, run: RunFolder) -> None:
-    write_encoder(plan, run)
-    for alert in training_alerts(plan, run):
-        say(f"Warning: {alert['text']}", style="yellow")
+def _showing_time_left(study: Study, stages: Sequence[Stage]) -> AbstractContextManager[None]:
+    """Return a context in which each training shows how long the whole command will still take."""
+    config = study.config
+    epochs = sum(output.epochs for stage in stages if not stage.is_done() for output in stage.outputs)
+    scans = max((len(fit.train) for fit in study.fits), default=0)
+    views = scans * epochs * config.train.views + len(study.data.cohort) * config.eval.finetune_epochs
+    costs = []
+    if distributed.leads() and views and views * math.prod(config.input_shape) >= _WORTH_A_FORECAST:
+        say("Trying each stage in small, to tell the time left")
+        with distributed.alone():
+            costs = costs_of(stages)
+    distributed.barrier()
+    return agenda.following([agenda.Task(cost.stage, cost.seconds, cost.checkpoints) for cost in costs])

@@ -1,191 +1,237 @@
 """Writes model/: an encoder with all that embedding a new scan takes, and the probes of a study that has targets."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
+from medkdu.cohort.labelled import LabelledCohort
+from medkdu.console import say
 from medkdu.data.cohort_builders import site_settings
 from medkdu.data.preprocessing import ANATOMY_VERSION, TIV, appearance
-from medkdu.data.scans import Scans, pooled
-from medkdu.data.seen import SeenCohort, SeenHashes, row_digests, short_digests
+from medkdu.data.seen import Role, SeenCohort, SeenHashes, row_digests
 from medkdu.data.tables.headers import header_key
-from medkdu.evaluation.confounds import Harmoniser
-from medkdu.evaluation.failures import possible_range, unlikeness, usual_limit
+from medkdu.evaluation.cross_validation import FittedModels, ModelChoices
+from medkdu.evaluation.failures import possible_range
 from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, INITIAL, RANDOM, RAW, REGIONS, SELECTED, ModelId, Variant
-from medkdu.evaluation.records import Results, Score
-from medkdu.files import write_bytes, write_json, write_tensors
+from medkdu.evaluation.probes import Probe
+from medkdu.evaluation.records import Alert, Results, Score
+from medkdu.evaluation.splits import ALL_LABELS, Split
+from medkdu.files import write_bytes, write_json
 from medkdu.images.mri.regional_volumes import Atlas, are_tissue_maps
+from medkdu.model.history import write_history
+from medkdu.model.info import EncoderInfo, ModelInfo, preprocessing_version
+from medkdu.model.predictor import ENCODER, Predictor
+from medkdu.model.reference import suffixes_of, write_reference
+from medkdu.model.saved import ATLAS, reader_file
 from medkdu.networks.weight_files import describe_encoder
 from medkdu.priors.atlas import measure_regions
 from medkdu.recipe.schema import Config
-from medkdu.study import stages
-from medkdu.study.advancing import seen_in_pretraining
+from medkdu.runs.folder import RunFolder
 from medkdu.study.alerts import training_alerts
-from medkdu.study.encoder import COARSE, feature_distance, template_features
-from medkdu.study.final_fit import FinalFit, final_fit
-from medkdu.study.finetune import fine_tune
-from medkdu.study.folder import RunFolder
-from medkdu.study.history import write_history
-from medkdu.study.input_bounds import fit_bounds, suffixes_of
-from medkdu.study.lineup import Lineup, lineup_of
-from medkdu.study.plan import Plan
-from medkdu.study.predictor import ENCODER, Predictor
-from medkdu.study.raw import Pixels, Voxels
+from medkdu.study.finetune import fine_tune, fine_tuning_name
+from medkdu.study.pretraining import Pretraining
 from medkdu.study.results import describe_start, versions
-from medkdu.study.saved import ATLAS, reader_file
-from medkdu.training import embedding
+from medkdu.study.sources import EncoderSource, ModelParts, StudySource, own_source
+from medkdu.study.study import Study
 from medkdu.training.checkpoints import save_weights
+from medkdu.training.embedding import embed
 
-_SCANS_FOR_TEMPLATE = 1000
 _SCANS_FOR_REFERENCE = 50_000
 
 
-def write_encoder(plan: Plan, run: RunFolder) -> None:
-    """For pretraining alone."""
-    store = run.store(plan.fits[-1].name)
-    network = stages.trained_network(store, plan.training)
-    features = store.embedding().rows(plan.cohort.ids)
-    rows = np.arange(len(plan.scans))
-    seen = seen_in_pretraining(plan)
-    _write_tensors(plan, run.model, network, features, rows, seen)
+def save_encoder(study: Study, run: RunFolder) -> None:
+    """Write the model of a study that only pretrains."""
+    source, split = own_source(study, run), study.data.final_split()
+    assert isinstance(source, EncoderSource)
+    seen = _history(study)
+    _write_encoder(source.pretraining, run.model, source.network(split), source.features(split), split.train, seen)
     write_history(run.model, seen)
-    write_json(
-        run.model / "model.json", _describe_encoder(plan, plan.scans) | {"alerts": [*training_alerts(plan, run)]}
-    )
+    alerts = list(training_alerts(study, study.fits, run))
+    write_json(run.model / "model.json", EncoderInfo(**_describe_encoder(study), alerts=alerts).as_json())
+    for alert in alerts:
+        say(f"Warning: {alert['text']}", style="yellow")
 
 
-def write_model(plan: Plan, run: RunFolder, results: Results, raw: Pixels | Voxels | None) -> str | None:
-    """Fit the saved model and write it. Return the candidate that it holds, if it holds one."""
-    lineup, split = lineup_of(plan), plan.final_split()
-    final = final_fit(plan, run, lineup, raw)
-    scans = plan.scans.take(split.train)
-    is_tuned = lineup.saved.variant == Variant.FINETUNED
-    seen = seen_in_pretraining(final.plan)
-    if final.networks and final.plan is not plan:
-        seen |= seen_in_pretraining(plan)
-    fitted_on = SeenCohort.of_scans("encoder" if is_tuned else "probes", scans, final.predictor.probes)
-    if not plan.scans.has_images:  # the digest of a row with few values is that of its id
-        digests = filter(None, row_digests(plan.columns.features[split.train]))
-        fitted_on = replace(fitted_on, images=np.unique(short_digests(digests)))
-    seen = seen.also(fitted_on)
+def save_model(
+    study: Study,
+    run: RunFolder,
+    sources: Sequence[StudySource],
+    choices: ModelChoices,
+    final: FittedModels,
+    results: Results,
+) -> str | None:
+    """Write the model that `choices` saves, from its probes in `final`. Return the candidate that it holds, if any."""
+    split = study.data.final_split()
+    is_tuned = choices.saved.variant == Variant.FINETUNED
+    probed = study.model if is_tuned else choices.saved  # fine-tuning starts from the linear probes
+    members = [source for source in sources if source.model in choices.leaves(probed)]
+    own, candidate = sources[0], None
+    if SELECTED in choices.leaves(probed):  # whose encoder is then the one that is saved
+        candidate = next(each for each in study.candidates if each.number == final.candidate)
+        own = own_source(candidate.study, candidate.folder(run), SELECTED)
+        members.append(own)
 
-    if plan.scans.has_images:
-        store = final.run.store(final.plan.fits[-1].name)
-        network = stages.trained_network(store, final.plan.training)
-        features = store.embedding().rows(plan.cohort.ids)
+    parts = ModelParts(Predictor({target.name: {} for target in study.data.targets}))
+    summands = {target.name: _summands(choices, final, target.name, probed) for target in study.data.targets}
+    for source in members:
+        probes = {
+            target.name: replace(
+                summands[target.name][source.model], threshold=final.outcome(target.name, probed).threshold
+            )
+            for target in source.targets
+        }
+        is_the_encoder = source is own and isinstance(own, EncoderSource)
+        source.export(split, probes, ENCODER if is_the_encoder else source.input_name, parts)
+
+    seen = _history(own.study)
+    if parts.networks and candidate:
+        seen |= _history(study)
+    seen = seen.also(_fitted_on(study.data, split, "encoder" if is_tuned else "probes"))
+    alerts = _alerts_of_model(choices, results)
+    if isinstance(own, EncoderSource):
+        network, features = own.network(split), own.features(split)
         if is_tuned:
-            _fine_tune(plan, final.predictor, network, features, store.folder / "finetune-all")
-            features = embedding.embed(network, plan.scans, plan.config.train, "Embedding with the fine-tuned model")
-        _write_tensors(final.plan, run.model, network, features, np.flatnonzero(split.train), seen)
+            features = _fine_tune(own, network, features, parts.predictor)
+        _write_encoder(own.pretraining, run.model, network, features, split.train, seen)
+        if candidate:
+            of_its_fit = training_alerts(own.study, own.study.fits[-1:], own.run)
+            alerts += [alert | {"model": str(SELECTED)} for alert in of_its_fit]
     write_history(run.model, seen)
-    about = _describe_encoder(final.plan, scans) | _describe_probes(plan, lineup, final, scans, results)
-    about |= final.predictor.save(run.model) | _write_further_inputs(plan, final, run.model)
-    write_json(run.model / "model.json", about)
-    return final.choice
+
+    fields = _describe_encoder(own.study) | _describe_probes(study, choices, parts.predictor, results)
+    fields["scans"] = {"probes": int(split.train.sum()), **fields["scans"]}
+    fields |= parts.predictor.save(run.model) | _write_further_inputs(study, parts, run.model)
+    info = ModelInfo(**fields, choice=candidate.name if candidate else None, alerts=alerts)
+    write_json(run.model / "model.json", info.as_json())
+    return info.choice
 
 
-def _fine_tune(plan: Plan, predictor: Predictor, network: nn.Module, features: np.ndarray, folder: Path) -> None:
-    """Train the network and the predictor's probes further, both in place."""
+def _summands(choices: ModelChoices, final: FittedModels, target: str, model: ModelId) -> dict[ModelId, Probe]:
+    """Return probes whose outputs add up to the model's, with any stack's weights folded in."""
+    outcome = final.outcome(target, model)
+    if outcome.stack is None:
+        assert outcome.probe is not None
+        return {model: outcome.probe}
+    probes = {}
+    for weight, member in zip(outcome.stack.weights, choices.members(model), strict=True):
+        for leaf, probe in _summands(choices, final, target, member).items():
+            probes[leaf] = replace(probe, weight=weight * probe.weight, bias=weight * probe.bias)
+    first = next(iter(probes))
+    return probes | {first: replace(probes[first], bias=probes[first].bias + outcome.stack.bias)}
+
+
+def _history(study: Study) -> SeenHashes:
+    """Return whom the study's last encoder has seen."""
+    return study.pretraining.history(study.fits[-1]) if study.pretraining else SeenHashes()
+
+
+def _fitted_on(data: LabelledCohort, split: Split, role: Role) -> SeenCohort:
+    labels = [target.name for target in data.targets]
+    if data.scans is not None:
+        return SeenCohort.of_scans(role, data.scans.take(split.train), labels)
+    digests = filter(None, row_digests(data.columns.features[split.train]))
+    return SeenCohort.of_rows(role, data.cohort.take(split.train), digests, labels)
+
+
+def _fine_tune(source: EncoderSource, network: nn.Module, features: np.ndarray, predictor: Predictor) -> np.ndarray:
+    """Train the network and the predictor's probes further, both in place, and return the new features."""
+    pretraining, split = source.pretraining, source.study.data.final_split()
     linear = [probes[ENCODER] for probes in predictor.probes.values()]
-    tuned = fine_tune(plan, plan.training, network, features, linear, plan.final_split(), folder)
+    folder = source.folder(split).path / fine_tuning_name(split, ALL_LABELS)
+    tuned = fine_tune(pretraining, network, features, linear, split, folder)
     for probes, probe in zip(predictor.probes.values(), tuned, strict=True):
         probes[ENCODER] = probe
+    return embed(network, pretraining.scans, pretraining.config.train, "Embedding with the fine-tuned model")
 
 
-def _write_further_inputs(plan: Plan, final: FinalFit, folder: Path) -> dict[str, Any]:
-    """Write what gives the inputs beside the encoder's features, and return what model.json says of them."""
-    config = plan.config
-    about: dict[str, Any] = {}
-    for name, network in final.networks.items():
-        vae = plan.training.method.vae(config) if name == str(plan.model) else None
-        seen = SeenHashes() if name == str(RANDOM) else seen_in_pretraining(plan)
+def _write_encoder(
+    pretraining: Pretraining,
+    folder: Path,
+    network: nn.Module,
+    features: np.ndarray,
+    train: np.ndarray,
+    seen: SeenHashes,
+) -> None:
+    """Write the network, and what its training scans are like. `train` is a mask of those."""
+    config, scans = pretraining.config, pretraining.scans
+    description = describe_encoder(config, pretraining.method.vae(config), seen.by_the_encoder().as_text())
+    save_weights(folder / "encoder.safetensors", network, description)
+    rows = np.flatnonzero(train)
+    rows = np.sort(rows[scans.keys[rows].argsort()[:_SCANS_FOR_REFERENCE]])
+    write_reference(folder, scans.take(rows), features[rows], network, config)
+
+
+def _write_further_inputs(study: Study, parts: ModelParts, folder: Path) -> dict[str, Any]:
+    """Write what gives the inputs beside the encoder's features, and return the fields of `ModelInfo` on them."""
+    config, cohort, pretraining = study.config, study.data.cohort, study.pretraining
+    fields: dict[str, Any] = {}
+    if pretraining is None:
+        return fields
+    for name, network in parts.networks.items():
+        vae = pretraining.method.vae(config) if name == str(study.model) else None
+        seen = SeenHashes() if name == str(RANDOM) else _history(study)
         save_weights(reader_file(folder, name), network, describe_encoder(config, vae, seen.as_text()))
-        about.setdefault("networks", {})[name] = {"encoder": _architecture(config), "vae": vae}
-    if final.projection:
-        save_weights(reader_file(folder, str(RAW)), final.projection)
-    if str(REGIONS) in final.predictor.inputs:
+        fields.setdefault("networks", {})[name] = {"encoder": _architecture(config), "vae": vae}
+    if parts.projection:
+        save_weights(reader_file(folder, str(RAW)), parts.projection)
+    if str(REGIONS) in parts.predictor.inputs:
         write_bytes(folder / ATLAS, Atlas(config.eval.atlas).as_file())
-        about["regions_are_volumes"] = are_tissue_maps(measure_regions(config, plan.cohort, config.eval.atlas))
-    if TIV in map(header_key, final.predictor.columns):
-        measured = [facts.tiv_ml for facts in plan.scans.facts]
-        about["measures_head_size"] = plan.cohort.values(TIV, "").tolist() == measured
-    return about
+        fields["regions_are_volumes"] = are_tissue_maps(measure_regions(config, cohort, config.eval.atlas))
+    if TIV in map(header_key, parts.predictor.columns):
+        measured = [facts.tiv_ml for facts in pretraining.scans.facts]
+        fields["measures_head_size"] = cohort.values(TIV, "").tolist() == measured
+    return fields
 
 
 def _architecture(config: Config) -> dict[str, Any]:
     return config.model.model_dump(exclude={"weights", "freeze"})
 
 
-def _write_tensors(
-    plan: Plan, folder: Path, network: nn.Module, features: np.ndarray, rows: np.ndarray, seen: SeenHashes
-) -> None:
-    """`rows` are those of the plan's scans and of `features` that the model was fitted on."""
-    config, scans = plan.config, plan.scans
-    description = describe_encoder(config, plan.training.method.vae(config), seen.by_the_encoder().as_text())
-    save_weights(folder / "encoder.safetensors", network, description)
-    rows = np.sort(rows[scans.keys[rows].argsort()[:_SCANS_FOR_REFERENCE]])
-    reference = _reference(scans.take(rows), features[rows], config)
-    reference["template_features"] = template_features(network, reference["template"])
-    write_tensors(folder / "reference.safetensors", reference, {})
-
-
-def _describe_encoder(plan: Plan, scans: Scans) -> dict[str, Any]:
-    config, method = plan.config, plan.training.method
-    columns = site_settings(config.data)[2].model_dump(exclude={"split"})
+def _describe_encoder(study: Study) -> dict[str, Any]:
+    """Return the fields of `EncoderInfo`, but for its alerts."""
+    config, data, pretraining = study.config, study.data, study.pretraining
+    train = data.final_split().train
+    paths = data.cohort.samples["path"][train]
+    are_arrays = all(str(path).lower().endswith(".npy") for path in paths)
     reading = config.data.model_dump(
         include={"orientation", "voxel_mm", "pattern", "views", "volumes", "missing", "site_from_dicom"}
     )
     return {
-        "model": str(plan.model),
-        "method": str(plan.model),
-        "method_label": plan.label,
+        "model": str(study.model),
+        "method": str(study.model),
+        "method_label": study.label,
         "modality": config.modality,
-        "preprocessing": {"version": plan.modality.version, **config.image.model_dump()},
+        "preprocessing": {"version": preprocessing_version(config), **config.image.model_dump()},
         "anatomy_version": ANATOMY_VERSION if config.image.finds_brain else None,
-        "data": reading | {"columns": columns},
-        "orients_headers": bool(config.data.orientation) and not _are_arrays(scans),
-        "image_kind": plan.cohort.image_kind,
-        "suffixes": suffixes_of(scans.cohort.samples["path"]) if config.traits.is_volume else [],
-        "appearance": appearance(scans.facts),
+        "data": reading | {"columns": site_settings(config.data)[2].model_dump(exclude={"split"})},
+        "orients_headers": bool(config.data.orientation) and not are_arrays,
+        "image_kind": data.cohort.image_kind,
+        "suffixes": suffixes_of(paths) if config.traits.is_volume else [],
+        "appearance": appearance(pretraining.scans.facts[train] if pretraining else ()),
         "encoder": _architecture(config),
-        "start": describe_start(plan),
-        "vae": method.vae(config),
-        "prior": config.prior.kind if plan.prior else "none",
-        "sites": np.unique(scans.cohort.sites).tolist(),
-        "scans": {"pretraining": _pretraining_scans(plan)},
-        "simulated": plan.simulated,
+        "start": describe_start(study.start),
+        "vae": pretraining.method.vae(config) if pretraining else None,
+        "prior": config.prior.kind if study.prior else "none",
+        "sites": np.unique(data.cohort.sites[train]).tolist(),
+        "scans": {"pretraining": len(study.fits[-1].train) if pretraining else 0},
+        "simulated": study.simulated,
         "versions": versions(),
     }
 
 
-def _are_arrays(scans: Scans) -> bool:
-    return all(str(path).lower().endswith(".npy") for path in scans.cohort.samples["path"])
-
-
-def _pretraining_scans(plan: Plan) -> int:
-    return len(plan.fits[-1].train) if plan.fits else 0
-
-
-def _describe_probes(plan: Plan, lineup: Lineup, final: FinalFit, scans: Scans, results: Results) -> dict[str, Any]:
-    settings, model = plan.config.eval, lineup.saved
-    # `predict --adapt` moves the encoder's features, and nothing else.
-    can_adapt = final.predictor.inputs == [ENCODER] and not (settings.residualise or settings.harmonise_keep)
-    trainings = {str(leaf.with_variant(None)) for leaf in lineup.leaves(model)}
-    # Where the folds chose different models to save, the score of each fold's own choice is the honest estimate.
-    estimate = BEST if results.get("headline") == str(BEST) else model
+def _describe_probes(study: Study, choices: ModelChoices, predictor: Predictor, results: Results) -> dict[str, Any]:
+    """Return the fields of `ModelInfo` on what the model predicts, and how well."""
+    settings, model, estimate = study.config.eval, choices.saved, _estimated_by(choices)
     adapted = model.with_variant(Variant.ADAPTED)
-    alerts = [x for x in results["alerts"] if x["model"] in ((str(model), str(estimate)) if x["target"] else trainings)]
-    alerts += [x for x in results["alerts"] if "untested" in x["kinds"] and x not in alerts]
-    if final.choice and final.plan.fits:
-        saved_fit = replace(final.plan, fits=final.plan.fits[-1:])
-        alerts += [alert | {"model": str(SELECTED)} for alert in training_alerts(saved_fit, final.run)]
+    # `predict --adapt` moves the encoder's features, and nothing else.
+    can_adapt = predictor.inputs == [ENCODER] and not (settings.residualise or settings.harmonise_keep)
     baselines = {INITIAL, RANDOM, RAW, DEMOGRAPHICS}
     if model.variant != Variant.FINETUNED:
-        baselines |= {plan.model, *lineup.leaves(model)}
+        baselines |= {study.model, *choices.leaves(model)}
     baselines.discard(estimate)
     return {
         "model": str(model),
@@ -193,10 +239,8 @@ def _describe_probes(plan: Plan, lineup: Lineup, final: FinalFit, scans: Scans, 
         "protocol": results["protocol"],
         "targets": results["targets"],
         "labels": settings.model_dump(mode="json", include={"targets", "uncertain", "unmentioned", "mean"}),
-        "scans": {"probes": len(scans), "pretraining": _pretraining_scans(final.plan)},
-        "choice": final.choice,
-        "members": list(map(str, lineup.leaves(model))),
-        "holds_training_rows": final.predictor.has_a_lift,
+        "members": list(map(str, choices.leaves(model))),
+        "holds_training_rows": predictor.holds_training_rows,
         "age_controls": settings.controls if settings.brain_age else None,
         "estimated_by": _scores_of(results, estimate),
         "harmonise": settings.harmonise,
@@ -204,9 +248,21 @@ def _describe_probes(plan: Plan, lineup: Lineup, final: FinalFit, scans: Scans, 
         "uncalibrated": _uncalibrated(results, model, estimate),
         "uncalibrated_if_adapted": _uncalibrated(results, adapted),
         "baselines": _scores_of(results, *baselines),
-        "alerts": alerts,
-        "ranges": {target.name: possible_range(target.values) for target in plan.targets if not target.classes},
+        "ranges": {target.name: possible_range(target.values) for target in study.data.targets if not target.classes},
     }
+
+
+def _estimated_by(choices: ModelChoices) -> ModelId:
+    """Return whose scores estimate the saved model. Where the folds chose differently, only `best` is honest."""
+    return BEST if choices.headline == BEST else choices.saved
+
+
+def _alerts_of_model(choices: ModelChoices, results: Results) -> list[Alert]:
+    """Return the alerts on the saved model's predictions, on its members' trainings, and on untested classes."""
+    predicting = {str(choices.saved), str(_estimated_by(choices))}
+    trained = {str(leaf.with_variant(None)) for leaf in choices.leaves(choices.saved)}
+    alerts = [alert for alert in results["alerts"] if alert["model"] in (predicting if alert["target"] else trained)]
+    return alerts + [alert for alert in results["alerts"] if "untested" in alert["kinds"] and alert not in alerts]
 
 
 def _uncalibrated(results: Results, *models: ModelId) -> list[str]:
@@ -221,24 +277,3 @@ def _uncalibrated(results: Results, *models: ModelId) -> list[str]:
 
 def _scores_of(results: Results, *models: ModelId) -> list[Score]:
     return [score for score in results["scores"] if ModelId.parse(score["model"]) in models]
-
-
-def _reference(scans: Scans, features: np.ndarray, config: Config) -> dict[str, np.ndarray]:
-    """Return what the training scans are like."""
-    some = scans.sample(_SCANS_FOR_TEMPLATE)
-    template = sum((some.plain([row]) for row in range(len(some))), torch.zeros(())) / len(some)
-    cached_channels = template[:, : scans.shape[0]]
-    mean = features.mean(0)
-    spread = features.std(0)
-    distances = (
-        unlikeness(some.coarse(COARSE), pooled(cached_channels, COARSE)[0]),
-        feature_distance(features, mean, spread),
-    )
-    return {
-        "template": template[0].numpy(),
-        "mean": mean,
-        "spread": spread,
-        "within_sites": Harmoniser.fit("", features, scans.cohort.sites).spread,
-        "limits": np.array([max(usual_limit(own), np.quantile(own, 0.99)) for own in distances]),
-        **fit_bounds(scans, template[0].numpy(), len(some), config),
-    }

@@ -1,152 +1,241 @@
-"""The stages that train or encode. Each does nothing if its output is in the store, and needs those before it."""
+"""The one list of a study's stages. Running, resuming, `--reuse`, `--fold` and the forecast all read it."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
-from typing import Any
+from typing import Literal
 
-import numpy as np
-import torch
-from torch import nn
+from medkdu.console import quiet, say
+from medkdu.evaluation.model_ids import INITIAL, PRIOR, RANDOM, ModelId
+from medkdu.evaluation.splits import Split
+from medkdu.runs.folder import ENCODER, PRIOR_OF_TRAINING_SCANS, RunFolder
+from medkdu.runs.store import Output, Store
+from medkdu.study import forecast
+from medkdu.study.evaluate import choose_finalists, evaluate_study
+from medkdu.study.fits import Fit
+from medkdu.study.forecast import Cost
+from medkdu.study.keys import FitOutputs, baseline_embedding, views_of
+from medkdu.study.pretraining import Pretraining
+from medkdu.study.prior import fit_prior
+from medkdu.study.saving import save_encoder
+from medkdu.study.study import Candidate, Study
+from medkdu.study.trials import Trials
+from medkdu.training import distributed
+from medkdu.training.loop import StoppedError
 
-from medkdu.data.feature_matrix import Features
-from medkdu.data.scans import Scans
-from medkdu.data.seen import Seen, SeenHashes
-from medkdu.errors import TrainingError
-from medkdu.files import write_json
-from medkdu.losses.bandwidth import kept_share, solve_sigma
-from medkdu.networks.weight_files import describe_encoder
-from medkdu.priors.refine import fit_combination, fit_refinement
-from medkdu.recipe.sections.training import Loss, Train
-from medkdu.study.networks import empty_network
-from medkdu.study.plan import Fit, PriorPlan, TrainingPlan
-from medkdu.study.prior_cache import prior_values
-from medkdu.study.start import initial_network
-from medkdu.study.store import EMBEDDING, ENCODER, KERNEL, PRIOR_OF_SCORED_SCANS, PRIOR_OF_TRAINING_SCANS, VIEWS, Store
-from medkdu.training import distributed, embedding
-from medkdu.training.batches import Batches
-from medkdu.training.checkpoints import save_weights
-from medkdu.training.pairing import across_sites
-
-_BATCHES_FOR_SIGMA = 8
-# Past any training's last epoch, so that the probes' views are new to the encoder.
-_EPOCH_OF_VIEWS = 10**6
+# The commands that run a study, each further than the one before. `medkdu run` is the last.
+Step = Literal["prior", "pretrain", "embed", "evaluate"]
+_FROM_EMBED: tuple[Step, ...] = ("embed", "evaluate")
+_FROM_PRETRAIN: tuple[Step, ...] = ("pretrain", *_FROM_EMBED)
 
 
-def fit_prior(store: Store, prior: PriorPlan, train: Scans, scored: Scans) -> None:
-    """Fit the prior on `train`, and store its values for those scans and for the scored cohort."""
-    if store.has(PRIOR_OF_TRAINING_SCANS):
-        return
-    values = prior_values(prior, train, scored, store.folder / prior.source.folder_name)
-    if values is not None:
-        _refine_and_save(store, prior, train, scored, *values)
-    distributed.barrier()
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One piece of a study's work. It needs the stages before it in the list.
+
+    Attributes:
+        steps: The commands that run it.
+        job: The fit whose `--fold` runs it. Without one, it waits for a run of the whole study.
+        outputs: What it writes that can be reused, each with its key.
+        is_done: Whether nothing is left for it to do.
+        work: Every process calls it, unless `in_main_process`.
+        costs: What the work is forecast to take.
+        heading: What is said before the work, where its own messages would not tell whose it is.
+    """
+
+    steps: tuple[Step, ...]
+    job: str | None = None
+    outputs: Sequence[Output] = ()
+    is_done: Callable[[], bool]
+    work: Callable[[], None]
+    in_main_process: bool = False
+    costs: Callable[[Trials], Iterable[Cost]] = lambda trials: ()
+    heading: str = ""
 
 
-def _refine_and_save(
-    store: Store, prior: PriorPlan, train: Scans, scored: Scans, of_train: np.ndarray, of_scored: np.ndarray | None
-) -> None:
-    config = prior.source.config
-    standardise = prior.source.standardise if config.prior.standardise is None else config.prior.standardise
-    refine = fit_refinement(config, train, of_train, standardise)
-    if prior.columns:
-        refine = fit_combination(refine, prior.columns.given, train, of_train, config.prior.column_share)
-    refined = refine(train, of_train)
-    if not (np.ptp(refined, axis=0) > 1e-7 * np.abs(refined).max(0)).any():
-        raise TrainingError(f"{store.folder}: the prior is the same for every scan. Check the prior's settings.")
-
-    seen = prior.source.seen(train.cohort).also(train.cohort, [*prior.supervised, *prior.column_names(train.cohort)])
-    source = str(scored.cohort.data.folder)
-    if of_scored is not None:
-        features = Features(scored.cohort.ids.tolist(), refine(scored, of_scored), source, seen)
-        features.save(store.folder / PRIOR_OF_SCORED_SCANS)
-    Features(train.cohort.ids.tolist(), refined, source, seen).save(store.folder / PRIOR_OF_TRAINING_SCANS)
+def stages_of(study: Study, run: RunFolder) -> list[Stage]:
+    """Return every stage of a study, in the order in which they run."""
+    stages = []
+    for fit in study.fits:
+        stages += fit_stages(study, fit, run)
+    for fit in study.fits:
+        stages += _candidate_stages(study, fit, run)
+    if study.pretraining:
+        for baseline in (RANDOM, INITIAL):
+            if baseline in study.baselines:
+                embedding = baseline_embedding(study.pretraining, baseline, run)
+                stages += _embedding_stages(study.pretraining, baseline, embedding, ("evaluate",))
+    stages.append(_evaluation_stage(study, run) if study.data.targets else _saving_stage(study, run))
+    return stages
 
 
-def pretrain(store: Store, training: TrainingPlan, fit: Fit, seen: SeenHashes) -> None:
-    """Train the fit's encoder, from its last checkpoint if there is one, and store it with whom it has `seen`."""
-    if store.has(ENCODER):
-        return
-    config, method = training.config, training.method
-    batches = batches_of(store, training, fit)
-    guidance = None
-    sigma = None
-    if method.needs_prior:
-        guidance = torch.from_numpy(store.training_prior().rows(fit.train.cohort.ids))
-        sigma = _stored_sigma(store, training, first_batches(batches, guidance))
-    elif method.needs_labels:
-        guidance = torch.from_numpy(fit.labels)
-    parts = method.parts(config, initial_network(config, training.start), sigma or 1.0, training.classes)
-    network = method.train(parts, batches, guidance, store.folder / method.folder_name(config))
-    if distributed.leads():
-        save_weights(store.folder / ENCODER, network, describe_encoder(config, method.vae(config), seen.as_text()))
-    distributed.barrier()
+def fit_stages(study: Study, job: Fit, run: RunFolder) -> list[Stage]:
+    """Return the prior, pretraining and embedding of one fit, and then those of its inner fits."""
+    pretraining = study.pretraining
+    assert pretraining is not None
+    stages = []
+    for fit in pretraining.with_inner_fits(job):
+        folder, outputs = run.fit(fit.name), FitOutputs(pretraining, fit, run)
+        if pretraining.prior:
+            is_scored = PRIOR in study.baselines
+            unless_trained_with: tuple[Step, ...] = ("evaluate",) if is_scored else ()
+            prior = Stage(
+                steps=("prior", *(_FROM_PRETRAIN if pretraining.uses_prior else unless_trained_with)),
+                outputs=outputs.prior(),
+                is_done=(folder.path / PRIOR_OF_TRAINING_SCANS).exists,
+                work=partial(fit_prior, pretraining.prior, fit.train, pretraining.scans, folder),
+                costs=partial(forecast.prior_costs, pretraining, fit, folder),
+            )
+            stages.append(prior)
+        training = Stage(
+            steps=_FROM_PRETRAIN,
+            outputs=outputs.encoder(),
+            is_done=(folder.path / ENCODER).exists,
+            work=partial(pretraining.train, fit, folder),
+            costs=partial(forecast.pretraining_costs, pretraining, fit, folder),
+        )
+        stages.append(training)
+        # An encoder that is pretrained alone is saved with what its features are like.
+        steps = _FROM_EMBED if study.data.targets else _FROM_PRETRAIN
+        stages += _embedding_stages(pretraining, fit, outputs.embedding(), steps)
+    return [replace(stage, job=job.name) for stage in stages]
 
 
-def trained_network(store: Store, training: TrainingPlan) -> nn.Module:
-    """Return the network that `pretrain` stored."""
-    return store.load_encoder(empty_network(training.config, training.method.vae(training.config)))
+def _embedding_stages(
+    pretraining: Pretraining, of: Fit | ModelId, embedding: Output, steps: tuple[Step, ...]
+) -> list[Stage]:
+    """Return the embedding of the scans, and that of their views if the probes are fitted on such."""
+    config, folder = pretraining.config, embedding.run.fit(embedding.fit)
+    passes = [(embedding, pretraining.embed, 1)]
+    if config.eval.probe_views and pretraining.targets:
+        passes.append((views_of(embedding, config), pretraining.embed_views, config.eval.probe_views))
+    return [
+        Stage(
+            steps=steps,
+            outputs=[output],
+            is_done=(folder.path / output.files[0]).exists,
+            work=partial(work, of, folder),
+            costs=partial(forecast.embedding_costs, pretraining, isinstance(of, Fit), views),
+        )
+        for output, work, views in passes
+    ]
 
 
-def embed(store: Store, network: Callable[[], nn.Module], scans: Scans, settings: Train, seen: Seen) -> None:
-    """Store the features of every scan. The network is built only if they are missing."""
-    if store.has(EMBEDDING):
-        return
-    values = embedding.embed(network(), scans, settings, f"Embedding with {store.folder.name}")
-    if distributed.leads():
-        features = Features(scans.cohort.ids.tolist(), values, str(scans.cohort.data.folder), seen)
-        features.save(store.folder / EMBEDDING)
-    distributed.barrier()
+def _candidate_stages(study: Study, job: Fit, run: RunFolder) -> list[Stage]:
+    """Return the stages of `select` for the splits that a fit serves."""
+    if not study.candidates:
+        return []
+    splits = [study.data.split(fold) for fold in job.folds]
+    if job is study.fits[-1]:
+        splits.append(study.data.final_split())
+    stages = []
+    for split in splits:
+        if study.config.eval.trial_epochs:
+            stages += _trial_stages(study, split, run)
+        for candidate in study.candidates:
+            stages += _finalist_stages(study, candidate, split, run)
+    return [replace(stage, steps=_FROM_PRETRAIN, job=job.name) for stage in stages]
 
 
-def embed_views(store: Store, network: Callable[[], nn.Module], scans: Scans, training: TrainingPlan) -> None:
-    """Store the features of `eval.probe_views` augmented views of every scan."""
-    config = training.config
-    if not config.eval.probe_views or store.has(VIEWS):
-        return
-    module = network()
-    batches = Batches(scans, 2, config.seed, 1, training.augmentation)
-
-    def view(number: int, rows: list[int]) -> torch.Tensor:
-        return batches.draw(_EPOCH_OF_VIEWS + number, rows)[:, 0]
-
-    views = []
-    for number in range(config.eval.probe_views):
-        title = f"Embedding view {number + 1} with {store.folder.name}"
-        views.append(embedding.embed(module, scans, config.train, title, partial(view, number)))
-    if distributed.leads():
-        Features(scans.cohort.ids.tolist(), np.stack(views, axis=1)).save(store.folder / VIEWS)
-    distributed.barrier()
+def _trial_stages(study: Study, split: Split, run: RunFolder) -> list[Stage]:
+    """Return a short training of every candidate, and then the choice of the finalists."""
+    are_chosen = run.finalists(split.name).exists
+    stages = []
+    for candidate in study.candidates:
+        assert candidate.trial is not None
+        heading = f"The candidate {candidate.name} on trial, for {split.name}"
+        stages += _encoder_stages(candidate.trial, split, candidate.trial_folder(run), heading, unless=are_chosen)
+    work = partial(choose_finalists, study, split, run)
+    return [*stages, Stage(steps=_FROM_PRETRAIN, is_done=are_chosen, work=work, in_main_process=True)]
 
 
-def batches_of(store: Store, training: TrainingPlan, fit: Fit) -> Batches:
-    batches = training.method.batches(fit.train, training.config, training.augmentation)
-    if not (training.config.train.pair_sites and training.uses_prior):
-        return batches
-    cohort = fit.train.cohort
-    return replace(batches, partners=across_sites(store.training_prior().rows(cohort.ids), cohort.sites))
+def _finalist_stages(study: Study, candidate: Candidate, split: Split, run: RunFolder) -> list[Stage]:
+    def has_lost() -> bool:
+        return candidate not in study.finalists(run, split)
+
+    heading = f"The candidate {candidate.name}, for {split.name}"
+    return _encoder_stages(candidate.study, split, candidate.folder(run), heading, unless=has_lost)
 
 
-def first_batches(batches: Batches, values: torch.Tensor) -> list[torch.Tensor]:
-    rows = (batch for epoch in range(_BATCHES_FOR_SIGMA) for batch in batches.rows(epoch))
-    return [values[batch] for batch in islice(rows, _BATCHES_FOR_SIGMA)]
+def _encoder_stages(
+    study: Study, split: Split, run: RunFolder, heading: str, unless: Callable[[], bool]
+) -> list[Stage]:
+    """Return the stages that give a candidate's features for one split. They count as done if `unless` holds."""
+    assert study.pretraining is not None
+
+    def conditional(stage: Stage) -> Stage:
+        return replace(stage, is_done=lambda: stage.is_done() or unless(), heading=heading)
+
+    stages = fit_stages(study, study.pretraining.fit_of(split.fold), run)
+    return [conditional(stage) for stage in stages if "embed" in stage.steps]
 
 
-def solve_kernel(loss: Loss, sample: list[torch.Tensor], by_rows: bool) -> dict[str, Any]:
-    """Return σ and the share that it keeps, measured on some batches of the prior."""
-    sigma = None if loss.kernel == "cosine" else loss.sigma
-    if isinstance(sigma, str):
-        sigma = solve_sigma(sample, loss.kernel, loss.share, loss.ridge, by_rows)
-    share = kept_share(sample, loss.kernel, sigma or 1.0, loss.ridge, by_rows)
-    return {"kernel": loss.kernel, "sigma": sigma, "share": share, "batch_size": len(sample[0])}
+def _evaluation_stage(study: Study, run: RunFolder) -> Stage:
+    """Return the probes, the scores, the saved model and the report."""
+    outputs = []
+    if study.pretraining and study.config.eval.finetune_epochs:
+        outputs = [FitOutputs(study.pretraining, fit, run).fine_tuning(study.data.design) for fit in study.fits]
+    return Stage(
+        steps=("evaluate",),
+        outputs=outputs,
+        is_done=lambda: run.is_complete,
+        work=partial(evaluate_study, study, run),
+        in_main_process=True,
+        costs=partial(forecast.evaluation_costs, study, run),
+    )
 
 
-def _stored_sigma(store: Store, training: TrainingPlan, sample: list[torch.Tensor]) -> float | None:
-    """σ is solved once, so that a resumed training on another machine goes on with the same."""
-    if distributed.leads() and store.kernel() is None:
-        write_json(store.folder / KERNEL, solve_kernel(training.config.loss, sample, training.method.kernel_by_rows))
-    distributed.barrier()
-    kernel = store.kernel()
-    assert kernel is not None
-    return kernel["sigma"]
+def _saving_stage(study: Study, run: RunFolder) -> Stage:
+    """Return the end of a study without targets, which saves its encoder."""
+    work = partial(save_encoder, study, run)
+    return Stage(steps=_FROM_PRETRAIN, is_done=lambda: run.is_complete, work=work, in_main_process=True)
+
+
+def run_stages(stages: Iterable[Stage], store: Store) -> None:
+    """Do each stage that is not done, unless the store has its outputs by then. Every process calls this."""
+    is_main = distributed.leads()
+    heading = ""
+    for stage in stages:
+        if is_main and not stage.is_done():
+            store.fetch(stage.outputs)
+        if distributed.agree(stage.is_done()):
+            continue
+        if stage.heading not in ("", heading):
+            heading = stage.heading
+            say(heading)
+        if not stage.in_main_process:
+            stage.work()
+        elif is_main:
+            with distributed.alone():
+                stage.work()
+        if is_main:
+            store.keep(stage.outputs)
+        distributed.barrier()
+
+
+def costs_of(stages: Iterable[Stage]) -> list[Cost]:
+    """Forecast the stages that are not done. What several of them share takes its time once.
+
+    There are no costs if a trial fails, since a user's own part may fail at a small size and work at the study's.
+    """
+    trials = Trials()
+    counted: set[object] = set()
+    costs = []
+    try:
+        with quiet(True):
+            for stage in stages:
+                if stage.is_done():
+                    continue
+                key = stage.outputs[-1].key if stage.outputs else None
+                is_copied = key is not None and key in counted
+                counted.add(key)
+                for cost in stage.costs(trials):
+                    is_shared = is_copied or (cost.checkpoints is not None and cost.checkpoints in counted)
+                    counted.add(cost.checkpoints)
+                    costs.append(replace(cost, seconds=0) if is_shared else cost)
+    except StoppedError:
+        raise
+    except Exception as error:
+        say(f"There is no forecast, since a trial at a small size failed. {type(error).__name__}: {error}")
+        return []
+    return costs

@@ -10,10 +10,11 @@ from support import score, small, tiny
 import medkdu
 from medkdu import InputError
 from medkdu.cohort.families import related_to
+from medkdu.cohort.folds import make_design
 from medkdu.errors import shareable
+from medkdu.evaluation.splits import Split
 from medkdu.images.modalities import modality_named
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.splits import Split, make_design
 
 ROWS = range(120)
 

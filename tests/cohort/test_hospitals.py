@@ -10,13 +10,13 @@ from medkdu.cohort.hospitals import hospitals_of
 from medkdu.commands.init.write import init
 from medkdu.data.sites import SiteFile
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.planning import make_plan
+from medkdu.study.build import build_study
 
 
 def plan_of_sites(folder, sites, **keys):
     rows = [(f"p{row:03d}", sites[row % len(sites)], 20 + row, row * 7 % 11 + 0.5) for row in range(12 * len(sites))]
     pd.DataFrame(rows, columns=["participant_id", "site", "age", "size"]).to_csv(folder / "people.csv", index=False)
-    return make_plan(load_recipe("table", {"data.table": folder / "people.csv", "eval.targets": "age", **keys}))
+    return build_study(load_recipe("table", {"data.table": folder / "people.csv", "eval.targets": "age", **keys}))
 
 
 @pytest.mark.parametrize(
@@ -82,6 +82,6 @@ def test_the_site_file_of_init_does_not_part_them(tmp_path):
     root = write_cohort(tmp_path / "data", dict.fromkeys(["Mannheim", "Manheim", "Udine"], (4, 4)))
     init(root, None, tmp_path / "out")
     recipe, sites = tmp_path / "out/recipe.yaml", tmp_path / "out/sites.yaml"
-    assert make_plan(load_recipe(recipe, {})).design.groups == {"Manheim": 0, "Mannheim": 0, "Udine": 1}
+    assert build_study(load_recipe(recipe, {})).design.groups == {"Manheim": 0, "Mannheim": 0, "Udine": 1}
     sites.write_text(sites.read_text().replace('# - "Manheim"', '- "Manheim"'))
-    assert len(set(make_plan(load_recipe(recipe, {})).folds)) == 3
+    assert len(set(build_study(load_recipe(recipe, {})).folds)) == 3

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 from support import command
 
-from medkdu.commands.stored_runs import Run, load_run
 from medkdu.errors import DamagedFileError
 from medkdu.files import read_json
+from medkdu.runs.predictions import FinishedRun, load_run
 
 DAMAGE = {
     "empty": lambda text: b"",
@@ -51,6 +51,6 @@ def test_one_changed_digit_is_noticed(run):
 def test_sure_predictions_are_not_scored_without_their_log_odds(run):
     (run / "log_odds.csv").unlink(missing_ok=True)
     table = pd.read_csv(run / "predictions.csv", dtype=str).assign(prediction="1.0")
-    stored = Run(run, {}, None, read_json(run / "results.json"), table)
+    stored = FinishedRun(run, {}, None, read_json(run / "results.json"), table)
     with pytest.raises(DamagedFileError, match=r"log_odds\.csv"):
         stored.predictions(stored.target("diagnosis"), "raw")

@@ -18,7 +18,7 @@ from medkdu import read_table
 from medkdu.files import read_json, read_tensors
 from medkdu.images.mri.simulate import EFFECT_CENTRES_MM, EFFECT_RADIUS_MM
 from medkdu.images.mri.steps import to_native_space
-from medkdu.study.saved import SavedModel
+from medkdu.model.saved import SavedModel
 
 pytestmark = pytest.mark.figures
 

@@ -15,7 +15,7 @@ import medkdu
 from medkdu import InputError
 from medkdu.commands.init.write import init
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.planning import make_plan
+from medkdu.study.build import build_study
 
 DOCS = Path(__file__).parents[2] / "docs/archives.md"
 # Its name in the docs -> its writer, scans, subjects, sites, and each target's positive scans.
@@ -32,7 +32,7 @@ ARCHIVES = {
 
 def initialised(root, tmp_path):
     said = init(root, None, tmp_path / "study")
-    return said, make_plan(load_recipe(tmp_path / "study/recipe.yaml", {}))
+    return said, build_study(load_recipe(tmp_path / "study/recipe.yaml", {}))
 
 
 def facts(plan):
@@ -49,7 +49,7 @@ def test_init_and_the_docs_give_a_right_recipe_for_each_archive(tmp_path, name):
     (row,) = [line for line in DOCS.read_text().splitlines() if line.startswith(f"| {name} ")]
     keys = yaml.safe_load("\n".join(re.findall(r"`([^`]+)`", row.split(" | ")[1])))
     recipe = load_recipe(keys, {"data.root": root, "image.shape": 16, "prior.kind": "pca", "model.encoder": "convnet"})
-    assert list(facts(make_plan(recipe))) == expected
+    assert list(facts(build_study(recipe))) == expected
 
 
 def test_each_visit_has_its_own_diagnosis_and_age(tmp_path):
@@ -100,7 +100,9 @@ def test_listed_findings_are_trained_resumed_predicted_and_validated(tmp_path):
     assert len(medkdu.predict(tmp_path / "run", root / "theirs.csv")) == 16
     validated = medkdu.validate(tmp_path / "run", root / "theirs.csv", out=tmp_path / "new")
     assert {score["target"] for score in validated["scores"]} == {"Edema", "Mass"}
-    assert [target.name for target in make_plan(load_recipe(TINY, keys | {"eval.targets": "Mass"})).targets] == ["Mass"]
+    assert [target.name for target in build_study(load_recipe(TINY, keys | {"eval.targets": "Mass"})).targets] == [
+        "Mass"
+    ]
 
 
 def test_a_bare_name_that_fits_two_files_is_refused(tmp_path):

@@ -17,7 +17,7 @@ from medkdu.commands.prepare import api, scans
 from medkdu.data.preprocessing import Facts
 from medkdu.images.mri import registration
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.planning import make_plan
+from medkdu.study.build import build_study
 
 AFFINE = {"image.registration": "affine", "image.n4": False, "image.shape": [28, 32, 28], "image.spacing": 6}
 KEYS = [f"{key}={value}" for key, value in AFFINE.items()]
@@ -129,8 +129,8 @@ def test_a_row_without_a_file_stays_in_the_table(brains, tmp_path):
 
 
 def test_the_written_recipe_takes_the_prepared_files_as_they_are(brains, prepared):
-    raw = make_plan(load_recipe("t1-raw", {"data.root": brains, **AFFINE, **STUDY}))
-    again = make_plan(load_recipe(prepared / "recipe.yaml", STUDY))
+    raw = build_study(load_recipe("t1-raw", {"data.root": brains, **AFFINE, **STUDY}))
+    again = build_study(load_recipe(prepared / "recipe.yaml", STUDY))
     np.testing.assert_allclose(again.scans.stored(range(12)), raw.scans.stored(range(12)), atol=1e-4)
     with pytest.raises(InputError, match=r"prepared already.*recipe\.yaml"):
         medkdu.check("t1-raw", {"data.root": prepared, **STUDY})

@@ -19,7 +19,7 @@ from medkdu.errors import ProblemsError, shareable
 from medkdu.images.natural.simulate import photograph
 from medkdu.images.xray.simulate import radiograph
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.planning import make_plan
+from medkdu.study.build import build_study
 
 BRAINS = {"image__shape": 28, "prior__kind": "pca"}
 EQUALISED = {"image__flatten_mm": 8, "image__normalise": "equalise"}
@@ -328,7 +328,7 @@ def test_a_large_cohort_compares_a_bounded_number_of_pairs_and_finds_its_copies(
 @pytest.mark.slow
 @pytest.mark.parametrize(("folder", "recipe"), [("ixi", "ixi-cpu"), ("ixi", "ixi-best"), ("nih", "nih-cpu")])
 def test_real_cohorts_raise_no_alarm(real_data, folder, recipe):
-    plan = make_plan(load_recipe(recipe, {"data.root": real_data / folder}))
+    plan = build_study(load_recipe(recipe, {"data.root": real_data / folder}))
     assert not any("copies" in warning for warning in plan.warnings)
 
 

@@ -4,12 +4,12 @@ import torch
 from support import plan_tiny, small
 
 from medkdu.methods import METHODS
+from medkdu.networks.from_recipe import random_network
 from medkdu.networks.vae import VAE
 from medkdu.priors.dcgan import DCGAN
 from medkdu.priors.vae import VAEObjective
 from medkdu.recipe.sections.training import Train
 from medkdu.seeds import generator, seeded
-from medkdu.study.networks import random_network
 from medkdu.training.checkpoints import State
 from medkdu.training.stepper import Stepper
 

@@ -19,8 +19,8 @@ from medkdu.errors import InputError
 from medkdu.methods import method_of
 from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.sections.training import Train
-from medkdu.study import prior_cache
-from medkdu.study.checks.memory import require_gpu_memory
+from medkdu.runs import store
+from medkdu.study.checks import require_gpu_memory
 from medkdu.training import checkpoints, workers
 from medkdu.training.batches import Batches
 from medkdu.training.hardware import Hardware, choose_hardware
@@ -121,7 +121,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(clean_root, tmp_path, mo
     monkeypatch.setattr(files, "_scratch_beside", refused)
     assert run_tiny(clean_root, tmp_path / "run", **settings)["scores"]
     assert capsys.readouterr().err.count("the cache cannot be written (Read-only file system)") == 1
-    assert not list((tmp_path / "cache").rglob(prior_cache._VALUES))
+    assert not list((tmp_path / "cache").rglob(store._VALUES))
 
 
 def test_what_a_killed_run_left_in_the_cache_is_removed(clean_root, tmp_path):

@@ -8,7 +8,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import normalize
 
 from medkdu.evaluation import linear_models, nonlinear_probes, probes
-from medkdu.study import gram
+from medkdu.study import voxels
 
 COUNT = 240
 SITES = np.repeat(list("abcdef"), COUNT // 6)
@@ -80,10 +80,10 @@ def test_neighbours_that_are_searched_in_blocks_are_scikit_learns(monkeypatch):
 
 def test_the_gram_matrix_is_summed_over_slabs_on_a_gpu_too(monkeypatch):
     features, _ = cohort(500, 0)
-    monkeypatch.setattr(gram, "_VALUES_AT_ONCE", 1)
+    monkeypatch.setattr(voxels, "_VALUES_AT_ONCE", 1)
 
     def computed(device):
-        return gram.gram_matrix(lambda row, part: features[row, part], COUNT, 500, torch.device(device))
+        return voxels.gram_matrix(lambda row, part: features[row, part], COUNT, 500, torch.device(device))
 
     np.testing.assert_allclose(computed("cpu"), features @ features.T)
     with pretending() as gpu:

@@ -13,12 +13,12 @@ from support import dotted, plan_tiny, run_tiny, score, small
 from medkdu import InputError
 from medkdu.images.natural.arrays import cifar_batch
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.planning import make_plan
+from medkdu.study.build import build_study
 from medkdu.training.batches import Batches
 
 
 def plan_of(recipe, root, **overrides):
-    return make_plan(load_recipe(recipe, dotted({"data__root": root, **overrides})))
+    return build_study(load_recipe(recipe, dotted({"data__root": root, **overrides})))
 
 
 def in_order(plan):

@@ -11,7 +11,7 @@ from medkdu.images.mri.volume_files import HeaderDefaults
 from medkdu.images.mri.volumes import load, read_volume
 from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.sections.image import Image
-from medkdu.study.planning import make_plan
+from medkdu.study.build import build_study
 
 VOXELS = np.random.default_rng(0).random((6, 7, 8), np.float32)
 RAS, LAS = np.diag([2.0, 3, 4, 1]), np.diag([-2.0, 3, 4, 1])
@@ -85,5 +85,5 @@ def test_init_asks(root, tmp_path, suffix):
     assert init(root, None, tmp_path / "study").count("data.orientation") == 1
     recipe = tmp_path / "study/recipe.yaml"
     with pytest.raises(InputError, match=r"data\.orientation"):
-        make_plan(load_recipe(recipe, {}))
-    assert len(make_plan(load_recipe(recipe, {"data.orientation": "RAS", "data.voxel_mm": 1.5})).cohort) == 36
+        build_study(load_recipe(recipe, {}))
+    assert len(build_study(load_recipe(recipe, {"data.orientation": "RAS", "data.voxel_mm": 1.5})).cohort) == 36

@@ -14,11 +14,11 @@ import medkdu
 from medkdu import InputError
 from medkdu.priors.gloria import preprocess
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.planning import make_plan
+from medkdu.study.build import build_study
 
 
 def chexpert(root, **overrides):
-    return make_plan(
+    return build_study(
         load_recipe("chexpert", dotted({"data__root": root, "prior__kind": "pca", "image__shape": 16, **overrides}))
     )
 

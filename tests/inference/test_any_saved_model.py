@@ -8,7 +8,7 @@ import pytest
 from support import editing, run_tiny, save, score, small, table_of, write_cohort
 
 import medkdu
-from medkdu.study.saved import SavedModel
+from medkdu.model.saved import SavedModel
 
 
 @pytest.fixture(scope="module")

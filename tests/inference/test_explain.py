@@ -17,12 +17,12 @@ from medkdu import Embedder, InputError
 from medkdu.files import read_json, read_tensors, write_tensors
 from medkdu.images import pictures
 from medkdu.inference.explain import ALL_AGAINST, EMPTY, FAINT, UNDEFINED, explain, map_note
+from medkdu.model.saved import SavedModel
 from medkdu.networks.encoders import build_encoder
 from medkdu.networks.fast import speed_up
 from medkdu.networks.heads import Head, Scorer
 from medkdu.networks.maps import grad_cam
 from medkdu.recipe.sections.training import Model
-from medkdu.study.saved import SavedModel
 
 
 def scorer_with(encoder, shape, weight):

@@ -15,8 +15,8 @@ from torch import nn
 
 import medkdu
 from medkdu import InputError
+from medkdu.model.encoder import Encoder
 from medkdu.networks.weights import recipe_defaults
-from medkdu.study.encoder import Encoder
 
 VIT = {"patch_size": 4, "hidden_size": 12, "mlp_dim": 16, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.1}
 QUICK = {"prior__kind": "pca", "train__epochs": 1, "eval__folds": 2}

@@ -8,8 +8,8 @@ from torch import nn
 from medkdu.inference.loading_code import loading_code
 from medkdu.networks.encoders import ENCODERS
 from medkdu.networks.foreign import unwrapped
+from medkdu.networks.from_recipe import random_network
 from medkdu.recipe.schema import Config
-from medkdu.study.networks import random_network
 
 VIT = {"patch_size": 16, "hidden_size": 24, "mlp_dim": 32, "num_layers": 1, "num_heads": 2}
 BERT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}

@@ -23,10 +23,10 @@ from medkdu import Embedder, InputError, LeaveSiteOut, read_image
 from medkdu.data.feature_matrix import Features
 from medkdu.inference.loading_code import loading_code
 from medkdu.inference.map_files import OverlayWriter, backdrop
+from medkdu.model.saved import SavedModel
+from medkdu.networks.from_recipe import random_network
 from medkdu.networks.maps import grad_cam, occlusion
 from medkdu.recipe.schema import Config
-from medkdu.study.networks import random_network
-from medkdu.study.saved import SavedModel
 
 
 @pytest.fixture

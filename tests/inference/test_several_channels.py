@@ -14,7 +14,7 @@ from medkdu.files import read_json
 from medkdu.inference.explain import explain
 from medkdu.inference.features import features
 from medkdu.inference.predict import predict
-from medkdu.study.saved import SavedModel
+from medkdu.model.saved import SavedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Flagged")
 

@@ -14,8 +14,8 @@ from medkdu import InputError
 from medkdu.data.cache import prepare
 from medkdu.files import read_json, read_tensors, write_json, write_tensors
 from medkdu.images.modalities import modality_named
+from medkdu.model.reference import fit_bounds, out_of_bounds
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.input_bounds import fit_bounds, out_of_bounds
 
 SIDE = 24
 RADIUS = np.linalg.norm(np.indices((SIDE,) * 3) - (SIDE - 1) / 2, axis=0)

@@ -12,10 +12,10 @@ from torch import nn
 
 from medkdu import InputError
 from medkdu.methods import cmc
+from medkdu.model.saved import SavedModel
 from medkdu.networks.architectures import conv_stack
+from medkdu.networks.from_recipe import random_network
 from medkdu.seeds import generator, seeded
-from medkdu.study.networks import random_network
-from medkdu.study.saved import SavedModel
 from medkdu.training.checkpoints import read_log
 
 PICTURES = torch.rand(6, 3, 16, 16, generator=generator(0))

@@ -12,9 +12,9 @@ from support import tiny
 from medkdu import InputError
 from medkdu.methods import distortions, genesis
 from medkdu.methods.parts import Parts
+from medkdu.networks.from_recipe import random_network
 from medkdu.networks.layout import blocks
 from medkdu.seeds import seeded
-from medkdu.study.networks import random_network
 
 
 @pytest.fixture(autouse=True)

@@ -11,18 +11,18 @@ import torchvision
 from stripes import write_stripes
 from support import plan_tiny, small, stored_fit, tiny, trained_network, untrained_embedding
 
+from medkdu.evaluation.sources import fit_on
 from medkdu.losses import contrastive
 from medkdu.methods import METHODS
 from medkdu.methods.parts import Parts
 from medkdu.networks.encoders import ENCODERS, build_encoder, feature_maps
+from medkdu.networks.from_recipe import random_network
 from medkdu.networks.layout import Layout, declare
 from medkdu.priors.dcgan import DCGAN
 from medkdu.recipe.sections.training import Model
+from medkdu.runs.folder import RunFolder
 from medkdu.seeds import generator, seeded
-from medkdu.study import stages
-from medkdu.study.folder import RunFolder
-from medkdu.study.networks import random_network
-from medkdu.study.probing import fit_on
+from medkdu.study.pretraining import solve_kernel
 from medkdu.training.checkpoints import read_log
 from medkdu.training.stepper import Stepper
 
@@ -153,7 +153,7 @@ def test_y_aware_normalises_each_column_and_divides_by_the_samples(views, sigma)
 
 
 def test_y_awares_sigma_gives_a_sample_its_share_of_its_own_column():
-    kernel = stages.solve_kernel(tiny(method="yaware", loss__share=0.4).loss, [PRIOR], by_rows=True)
+    kernel = solve_kernel(tiny(method="yaware", loss__share=0.4).loss, [PRIOR], by_rows=True)
     shares = [1 / sum(rbf(i, j, kernel["sigma"]) for i in SAMPLES) for j in SAMPLES]
     assert (np.mean(shares), kernel["share"]) == pytest.approx((0.4, 0.4), abs=1e-3)
 

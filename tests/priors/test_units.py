@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from support import plan_tiny, stored_fit, table_of
 
-from medkdu.study.keys import stages_of
+from medkdu.study.stages import stages_of
 
 RANDOM = np.random.default_rng(0)
 MIXED = np.column_stack([RANDOM.normal(2.5, 0.15, (36, 8)), RANDOM.normal(1.5e6, 1.5e5, (36, 2))])

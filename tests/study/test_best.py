@@ -3,19 +3,19 @@
 import numpy as np
 import pandas as pd
 import pytest
+from medkdu.study.fitting import probe_source
 from support import plan_tiny, run_tiny, score, write_cohort
 
 import medkdu
 from medkdu.data.feature_matrix import Features
+from medkdu.evaluation.cross_validation import best_model
 from medkdu.evaluation.metrics import auc
 from medkdu.evaluation.model_ids import RANDOM, RAW
+from medkdu.evaluation.sources import FeatureSource
+from medkdu.evaluation.splits import ALL_LABELS
 from medkdu.files import read_json
 from medkdu.study import evaluate
-from medkdu.study.best import best_model
-from medkdu.study.feature_sources import FeatureSource
-from medkdu.study.fitting import probe_source
-from medkdu.study.labels import ALL_LABELS
-from medkdu.study.lineup import lineup_of
+from medkdu.study.study import model_choices
 
 DEFAULT = {"prior__kind": "pca", "train__epochs": 1, "eval__save": None, "eval__targets": "diagnosis"}
 
@@ -49,7 +49,7 @@ def test_where_the_folds_choose_differently_the_headline_is_their_choices(clean_
 def test_on_random_labels_the_chosen_model_scores_at_chance_and_the_luckiest_does_not(tmp_path):
     root = write_cohort(tmp_path / "data", effect=0)
     plan = plan_tiny(root, **DEFAULT)
-    lineup, (target,), split = lineup_of(plan), plan.targets, plan.split(0)
+    lineup, (target,), split = model_choices(plan), plan.targets, plan.split(0)
     random = np.random.default_rng(0)
     chosen, luckiest = [], []
     for _ in range(40):
@@ -68,10 +68,10 @@ def test_on_random_labels_the_chosen_model_scores_at_chance_and_the_luckiest_doe
 def test_an_encoder_that_learns_the_labels_is_judged_without_them(clean_root):
     plan = plan_tiny(clean_root, **DEFAULT | {"method": "supervised", "prior__kind": "none"})
     assert plan.inner_fits
-    assert lineup_of(plan).judged == set(lineup_of(plan).contenders)
+    assert model_choices(plan).judged == set(model_choices(plan).contenders)
 
 
 @pytest.mark.parametrize("keys", [{"eval__save": "encoder"}, {"eval__finetune_epochs": 1}])
 def test_a_recipe_that_asks_for_the_encoder_gets_it(clean_root, keys):
-    lineup = lineup_of(plan_tiny(clean_root, **DEFAULT | keys))
+    lineup = model_choices(plan_tiny(clean_root, **DEFAULT | keys))
     assert (lineup.saved.base, lineup.contenders) == ("kdu", [])

@@ -14,8 +14,8 @@ from support import TINY, command, editing, plan_tiny, run_tiny, save, snapshot,
 from medkdu import InputError
 from medkdu.images.mri import volumes as preparing
 from medkdu.recipe.loading import load_recipe
-from medkdu.study import qc
-from medkdu.study.planning import make_plan
+from medkdu.study import data_check
+from medkdu.study.build import build_study
 
 KINDS = {"Ids": 1, "Missing files": 1, "Sites": 1, "Bad values": 2, "Unusable scans": 2, "Leaks between folds": 1}
 
@@ -70,7 +70,7 @@ def test_the_design_shows_what_predicts_the_target_without_an_image(tmp_path, ca
     root = write_cohort(tmp_path / "data", {"a": (15, 5), "b": (5, 15), "c": (3, 0)})
     with editing(root) as table:
         table["age"] = 30 + 20 * (table["diagnosis"] == "patient") + table.index / 10
-    found = {x["by"]: x["value"] for x in qc.confounds(plan_tiny(root, eval__targets="diagnosis"))}
+    found = {x["by"]: x["value"] for x in data_check.confounds(plan_tiny(root, eval__targets="diagnosis"))}
     assert found["site"] == pytest.approx((15 * 18 + 5 * 3 + (15 * 5 + 5 * 15) / 2) / (20 * 23))
     assert (found["age"], found["sex"]) == (1, pytest.approx(0.5, abs=0.25))
     assert command("check", TINY, f"data.root={root}") == 0
@@ -129,7 +129,7 @@ def test_init_takes_neither_a_path_for_a_patient_nor_a_lesion_for_a_site(tmp_pat
     table.insert(0, "lesion_site", list("LR" * 24))
     table.rename(columns={"patient_id": "mrn"}).to_csv(tmp_path / "data/labels.csv", index=False)
     assert command("init", tmp_path / "data", "--out", tmp_path / "new") == 0
-    cohort = make_plan(load_recipe(tmp_path / "new/recipe.yaml")).cohort
+    cohort = build_study(load_recipe(tmp_path / "new/recipe.yaml")).cohort
     assert (len(set(cohort.subjects)), set(cohort.sites)) == (24, set("abc"))
 
 
@@ -181,7 +181,7 @@ def test_bipolar_against_controls_by_scanner_needs_only_a_recipe(real_data, tmp_
     plain = {"image.brain_mask": False, "image.n4": False, "image.registration": "none", "image.tissues": None}
     plain |= {"image.modulate": False, "image.smooth_mm": None, "image.shape": 32, "image.spacing": 2}
     plain |= {"eval.regions": False, "eval.covariates": "age,gender"}
-    plan = make_plan(load_recipe(tmp_path / "recipe.yaml", plain))
+    plan = build_study(load_recipe(tmp_path / "recipe.yaml", plain))
     assert (len(plan.cohort), len(plan.faults), len(plan.design.groups)) == (265, 7, 2)
     assert plan.targets[0].classes == ("CONTROL", "BIPOLAR")
     assert np.bincount(plan.targets[0].values[plan.targets[0].known].astype(int)).tolist() == [125, 49]
@@ -194,7 +194,7 @@ def test_init_finds_odd_headers_and_keeps_odd_names(root, tmp_path):
         table.columns = ["Subj", "Hospital Name", "DX", "Age", "Sex", "volume", "File"]
     before = snapshot(root)
     assert command("init", root, "--out", tmp_path / "new") == 0
-    plan = make_plan(load_recipe(tmp_path / "new/recipe.yaml"))
+    plan = build_study(load_recipe(tmp_path / "new/recipe.yaml"))
     assert set(plan.design.groups) == set(names.values())
     assert ([x.name for x in plan.targets], plan.config.image.shape, plan.config.image.spacing) == (
         ["DX"],
@@ -209,4 +209,4 @@ def test_init_finds_odd_headers_and_keeps_odd_names(root, tmp_path):
 def test_init_tells_the_kind_of_image(tmp_path, write, modality):
     write(tmp_path / "data")
     assert command("init", tmp_path / "data", "--out", tmp_path / "new") == 0
-    assert make_plan(load_recipe(tmp_path / "new/recipe.yaml")).config.modality == modality
+    assert build_study(load_recipe(tmp_path / "new/recipe.yaml")).config.modality == modality

@@ -24,10 +24,10 @@ import medkdu
 from medkdu import InputError
 from medkdu.data.feature_matrix import Features
 from medkdu.methods import METHODS
+from medkdu.networks.from_recipe import random_network
 from medkdu.recipe.documents import shipped
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.networks import random_network
-from medkdu.study.planning import make_plan
+from medkdu.study.build import build_study
 from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import read_log
 from medkdu.training.embedding import embed
@@ -180,7 +180,7 @@ RECIPES = {
 def test_every_recipe_trains_on_its_own_layout(tmp_path, name):
     cuts = RECIPES[name](tmp_path / "data")
     overrides = {"data.root": tmp_path / "data", "train.epochs": 1, "prior.epochs": 1, "train.batch_size": 16}
-    plan = make_plan(load_recipe(name, overrides | (cuts if isinstance(cuts, dict) else {})))
+    plan = build_study(load_recipe(name, overrides | (cuts if isinstance(cuts, dict) else {})))
     trained = trained_network(plan, tmp_path / "run")
     before = next(random_network(plan.config).parameters())
     assert 0 < (next(trained.parameters()).cpu() - before).abs().max() < np.inf

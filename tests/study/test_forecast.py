@@ -4,9 +4,9 @@ import pytest
 from support import TINY, command, plan_tiny, run_tiny, same_tensors, stored_fit, write_cohort
 
 import medkdu
-from medkdu.study.folder import RunFolder
-from medkdu.study.forecast import whole
-from medkdu.study.forecast.trials import Trend, Usage, bytes_in, grow
+from medkdu.runs.folder import RunFolder
+from medkdu.study import stages as whole
+from medkdu.study.trials import Trend, Usage, bytes_in, grow
 from medkdu.training import agenda, loop
 
 STUDIES = {
@@ -56,7 +56,7 @@ def needs_a_whole_batch(z):
 
 
 def test_a_method_that_fails_only_in_a_small_trial_still_passes_the_check(clean_root, monkeypatch, capsys):
-    monkeypatch.setattr("medkdu.study.forecast.networks._VALUES_IN_A_FIRST_TRIAL", 1)
+    monkeypatch.setattr("medkdu.study.trials._VALUES_IN_A_FIRST_TRIAL", 1)
     medkdu.check(TINY, {"data.root": clean_root, "method": medkdu.Method.from_loss("top", needs_a_whole_batch)})
     assert "There is no forecast" in capsys.readouterr().err
 
@@ -93,6 +93,6 @@ def test_a_trend_leaves_out_what_is_paid_once():
 
 
 def test_trials_end_at_the_full_size(monkeypatch):
-    monkeypatch.setattr("medkdu.study.forecast.trials._ENOUGH_SECONDS", 1)
+    monkeypatch.setattr("medkdu.study.trials._ENOUGH_SECONDS", 1)
     assert list(grow(lambda size: Usage(0, 0), 2, 100).tried) == [2, 8, 32, 100]
     assert list(grow(lambda size: Usage(size / 5, 0), 2, 100).tried) == [2, 8]

@@ -16,8 +16,8 @@ import medkdu
 from medkdu import InputError
 from medkdu.data.feature_matrix import Features
 from medkdu.files import read_json
+from medkdu.study.build import build_study
 from medkdu.study.loading import load_study
-from medkdu.study.planning import make_plan
 from medkdu.training.stepper import Stepper
 
 HEALTHY = {"far": (10, 0), "further": (10, 0)}
@@ -38,7 +38,7 @@ def encoder(healthy, tmp_path_factory):
 
 def plan_from(encoder, root, **keys):
     overrides = {"data.root": root, "model.weights": encoder, "train.epochs": 0}
-    return make_plan(load_study(TINY, overrides | {key.replace("__", "."): value for key, value in keys.items()}))
+    return build_study(load_study(TINY, overrides | {key.replace("__", "."): value for key, value in keys.items()}))
 
 
 def test_a_folder_with_no_table_is_pretrained_on_and_says_what_it_cannot_do(healthy, clean_root, tmp_path, capsys):

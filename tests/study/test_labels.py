@@ -9,9 +9,10 @@ import pytest
 from support import editing, plan_tiny, run_tiny, same_tensors, score, write_cohort
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from medkdu.cohort.label_draws import label_draws, labelled_rows
 from medkdu.errors import InputError
+from medkdu.evaluation.splits import Draw
 from medkdu.files import read_json
-from medkdu.study.labels import Draw, label_draws, labelled
 from medkdu.training.checkpoints import read_log
 
 pytestmark = pytest.mark.figures
@@ -36,19 +37,19 @@ def test_shares_are_nested_whole_subjects_of_the_training_sites(tmp_path):
     with editing(root := write_cohort(tmp_path / "data", {"a": (40, 40), "b": (10, 10)})) as table:
         table["participant_id"], table["session"] = table["participant_id"][::2].repeat(2).to_numpy(), table.index % 2
     plan = plan_tiny(root, eval__targets="diagnosis")
-    few, half = (labelled(plan, plan.folds == 0, Draw(share, 0)) for share in (0.01, 0.5))
+    few, half = (labelled_rows(plan, plan.folds == 0, Draw(share, 0)) for share in (0.01, 0.5))
     assert (few <= half).all()
     assert (half[::2] == half[1::2]).all()
     assert (half.sum(), half[plan.folds == 1].sum()) == (40, 0)
     assert sorted(plan.targets[0].values[few]) == [0] * 4 + [1] * 4
-    assert 5 <= (half & labelled(plan, plan.folds == 0, Draw(0.5, 1))).sum() <= 35
+    assert 5 <= (half & labelled_rows(plan, plan.folds == 0, Draw(0.5, 1))).sum() <= 35
 
 
 def test_a_count_labels_exactly_so_many_scans_with_the_rare_class_among_them(tmp_path):
     plan = plan_tiny(write_cohort(tmp_path, {"a": (77, 3), "b": (10, 10)}), eval__targets="diagnosis")
     train = plan.folds == 0
     for number in range(10):
-        few, more = (labelled(plan, train, Draw(count, number)) for count in (6, 30))
+        few, more = (labelled_rows(plan, train, Draw(count, number)) for count in (6, 30))
         assert (few.sum(), more.sum()) == (6, 30)
         assert (few <= more).all()
         assert (more <= train).all()

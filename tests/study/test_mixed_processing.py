@@ -8,9 +8,9 @@ import pytest
 from support import plan_tiny, save, table_of
 
 from medkdu import InputError
+from medkdu.cohort.processing import check_processed_alike
 from medkdu.data.preprocessing import Facts
 from medkdu.errors import ProblemsError
-from medkdu.study.checks.appearance import check_processed_alike
 
 
 @pytest.fixture(scope="module")

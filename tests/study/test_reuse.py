@@ -7,7 +7,7 @@ import pytest
 from support import TINY, command, editing, run_tiny, same_tensors, snapshot, write_cohort
 
 import medkdu
-from medkdu.study import fitting
+from medkdu.evaluation import sources
 from medkdu.training.stepper import Stepper
 
 QUICK = {"prior.kind": "pca", "eval.folds": 2, "eval.targets": "diagnosis"}
@@ -141,7 +141,7 @@ def test_a_sweep_shares_its_stages(study, steps):
 
 
 def test_an_evaluation_goes_on_where_it_was_stopped(clean_root, finished, tmp_path, monkeypatch):
-    fitted, fit_on = [], fitting.fit_on
+    fitted, fit_on = [], sources.fit_on
 
     def stop_once(*given):
         fitted.append(given)
@@ -149,7 +149,7 @@ def test_an_evaluation_goes_on_where_it_was_stopped(clean_root, finished, tmp_pa
             raise KeyboardInterrupt
         return fit_on(*given)
 
-    monkeypatch.setattr(fitting, "fit_on", stop_once)
+    monkeypatch.setattr(sources, "fit_on", stop_once)
     with pytest.raises(KeyboardInterrupt):
         run_tiny(clean_root, tmp_path)
     run_tiny(clean_root, tmp_path)

@@ -2,7 +2,7 @@
 
 from support import editing, plan_tiny, write_cohort
 
-from medkdu.study.checks.scorable import check_targets
+from medkdu.cohort.targets import check_targets
 
 
 def warnings_of(root, targets):

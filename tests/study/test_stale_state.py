@@ -13,11 +13,10 @@ from medkdu import InputError, plugins
 from medkdu.data import cache
 from medkdu.files import read_json, write_json
 from medkdu.recipe.loading import load_recipe
-from medkdu.study import reuse
-from medkdu.study.folder import RunFolder
-from medkdu.study.keys import stages_of
-from medkdu.study.planning import make_plan
-from medkdu.study.store import ENCODER, PRIOR_OF_TRAINING_SCANS
+from medkdu.runs import store as reuse
+from medkdu.runs.folder import ENCODER, PRIOR_OF_TRAINING_SCANS, RunFolder
+from medkdu.study.build import build_study
+from medkdu.study.stages import stages_of
 
 
 def zero(file, start=None, count=256):
@@ -105,13 +104,13 @@ def test_corrected_headers_make_a_different_run(root, tmp_path, as_released):
         table[["roi_left", "roi_right"]] = np.random.default_rng(0).normal(3, 0.2, (36, 2))
     keys = {"data.table": root / "participants.tsv", "eval.targets": "diagnosis", "eval.features": "roi_*"}
     config, run = load_recipe("table", keys), RunFolder(tmp_path / "run")
-    finish(run, make_plan(config), as_released)
-    finish(run, make_plan(config), as_released)
+    finish(run, build_study(config), as_released)
+    finish(run, build_study(config), as_released)
 
     with editing(root) as table:
         table.columns = [*table.columns[:-2], "roi_right", "roi_left"]
     with pytest.raises(InputError, match="but the names of the features are not"):
-        finish(run, make_plan(config))
+        finish(run, build_study(config))
 
 
 def test_an_earlier_releases_finished_run_opens_unplanned_until_a_file_changes(root, tmp_path):

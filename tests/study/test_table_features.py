@@ -9,7 +9,7 @@ import medkdu
 from medkdu import InputError
 from medkdu.errors import shareable
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.planning import make_plan
+from medkdu.study.build import build_study
 
 THICKNESSES = [f"region{number}_thickness" for number in range(12)]
 
@@ -32,7 +32,7 @@ def plan(tmp_path):
     def planned(table, **keys):
         table.to_csv(tmp_path / "table.csv", index=False)
         keys = {key.replace("__", "."): value for key, value in keys.items()}
-        return make_plan(
+        return build_study(
             load_recipe("table", {"data.table": tmp_path / "table.csv", "eval.targets": "diagnosis"} | keys)
         )
 

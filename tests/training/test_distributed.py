@@ -16,7 +16,7 @@ from support import TINY, command, plan_tiny, same_tensors, tiny
 from two_processes import CASES, gradient
 
 from medkdu.data.feature_matrix import Features
-from medkdu.study.networks import random_network
+from medkdu.networks.from_recipe import random_network
 from medkdu.training import embedding
 from medkdu.training.checkpoints import load_weights, read_log
 

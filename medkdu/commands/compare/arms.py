@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from medkdu.commands.stored_runs import Run
 from medkdu.errors import InputError
 from medkdu.reports.privacy import without_folders
+from medkdu.runs.predictions import FinishedRun
 
 _LONGEST_NAME = 50
 
 
-def named_arms(runs: Sequence[Run]) -> dict[str, list[Run]]:
+def named_arms(runs: Sequence[FinishedRun]) -> dict[str, list[FinishedRun]]:
     """Return name -> the seeds of one recipe on one set of data.
 
     A name is the method, and how the arm differs from the first. Where that is too long or does not tell it from
@@ -20,7 +20,7 @@ def named_arms(runs: Sequence[Run]) -> dict[str, list[Run]]:
     weights_names = short_names([seeds[0].weights for seeds in arms if seeds[0].weights])
     weights_differ = len({seeds[0].weights for seeds in arms}) > 1
 
-    named: dict[str, list[Run]] = {}
+    named: dict[str, list[FinishedRun]] = {}
     for seeds in arms:
         run = seeds[0]
         words = [run.method]
@@ -36,7 +36,7 @@ def named_arms(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return named
 
 
-def run_names(runs: Sequence[Run]) -> dict[Path, str]:
+def run_names(runs: Sequence[FinishedRun]) -> dict[Path, str]:
     """Name each run's folder, without the folders above it that do not tell it from the others."""
     names = short_names([str(run.path) for run in runs])
     return {run.path: names[str(run.path)] for run in runs}
@@ -55,8 +55,8 @@ def short_names(paths: Sequence[str]) -> dict[str, str]:
     return names
 
 
-def _group_seeds(runs: Sequence[Run]) -> list[list[Run]]:
-    arms: dict[str, list[Run]] = {}
+def _group_seeds(runs: Sequence[FinishedRun]) -> list[list[FinishedRun]]:
+    arms: dict[str, list[FinishedRun]] = {}
     for run in runs:
         # The fingerprint of the data covers the starting weights too.
         recipe_and_data = repr((run.recipe | {"seed": 0}, run.results["provenance"]["data"]))
@@ -70,7 +70,7 @@ def _group_seeds(runs: Sequence[Run]) -> list[list[Run]]:
     return list(arms.values())
 
 
-def _changed_keys(run: Run, reference: Run) -> list[str]:
+def _changed_keys(run: FinishedRun, reference: FinishedRun) -> list[str]:
     """Return `key=value` for each key of the recipe that differs from the reference's."""
     left_out = {"seed", "method"}
     if run.method != reference.method:

@@ -3,21 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from medkdu.commands.stored_runs import SCAN_COLUMNS, Run, load_run
 from medkdu.errors import InputError, listing
-from medkdu.study.sweeps import listed_runs
+from medkdu.runs.predictions import SCAN_COLUMNS, FinishedRun, load_run
+from medkdu.runs.sweeps import runs_in
 
 
-def load_runs(paths: Sequence[Path]) -> list[Run]:
+def load_runs(paths: Sequence[Path]) -> list[FinishedRun]:
     """Read each run once, however often it is named. A sweep's folder stands for its runs."""
-    folders = []
-    for path in map(Path.expanduser, paths):
-        folders += [path / run["folder"] for run in listed_runs(path)] or [path]
-    distinct = dict.fromkeys(folder.resolve() for folder in folders)
+    distinct = dict.fromkeys(run.path.resolve() for path in paths for run in runs_in(path.expanduser()))
     return [load_run(folder) for folder in distinct]
 
 
-def shared_targets(runs: Sequence[Run]) -> list[str]:
+def shared_targets(runs: Sequence[FinishedRun]) -> list[str]:
     """Return the targets that all runs have, and refuse runs whose predictions of them cannot be paired."""
     first, *others = runs
     names = [name for name in first.results["targets"] if all(name in run.results["targets"] for run in others)]
@@ -29,7 +26,7 @@ def shared_targets(runs: Sequence[Run]) -> list[str]:
     return names
 
 
-def _require_paired(run: Run, reference: Run, target: str) -> None:
+def _require_paired(run: FinishedRun, reference: FinishedRun, target: str) -> None:
     """Refuse a run that did not score the reference's scans, in the same folds, against the same truth."""
     refusal = f"{run.path} cannot be paired with {reference.path}:"
     expected = reference.scored_scans(target)

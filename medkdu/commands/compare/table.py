@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from medkdu.commands.stored_runs import Run
 from medkdu.evaluation import intervals, log_odds
 from medkdu.evaluation.intervals import over_seeds
 from medkdu.evaluation.jackknife import Units
@@ -24,8 +23,9 @@ from medkdu.evaluation.model_ids import (
 )
 from medkdu.evaluation.scores import Scored, pooled_score
 from medkdu.reports.findings import headline_model
+from medkdu.runs.predictions import FinishedRun
 
-Arms = Mapping[str, Sequence[Run]]
+Arms = Mapping[str, Sequence[FinishedRun]]
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def compare_entries(target: Target, entries: Sequence[Entry], units: Units) -> I
             yield row
 
 
-def _units(run: Run, target: Target) -> Units:
+def _units(run: FinishedRun, target: Target) -> Units:
     scans = run.scored_scans(target.name)
     folds = scans["fold"].to_numpy(str).astype(int)
     return Units(scans["site"].to_numpy(str), scans["subject"].to_numpy(str), folds)
@@ -111,12 +111,14 @@ def _shared_budgets(arms: Arms, target: Target) -> list[float]:
     return shared
 
 
-def _entry(name: str, seeds: Sequence[Run], target: Target, model: ModelId) -> Entry:
+def _entry(name: str, seeds: Sequence[FinishedRun], target: Target, model: ModelId) -> Entry:
     marks = seeds[0].marks(target.name)[str(model)]
     return Entry(name + budget_suffix(model.budget), marks, [run.draws(target, model) for run in seeds])
 
 
-def _arm_entries(name: str, seeds: Sequence[Run], target: Target, budget: float, is_first: bool) -> Iterator[Entry]:
+def _arm_entries(
+    name: str, seeds: Sequence[FinishedRun], target: Target, budget: float, is_first: bool
+) -> Iterator[Entry]:
     """Yield the arm's method, its variants and combinations, and the ensemble of its seeds' leading models."""
     method = ModelId(seeds[0].method, budget=budget)
     scored_models = [ModelId.parse(model) for model in seeds[0].marks(target.name)]

@@ -21,11 +21,15 @@ from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.training import Prior
 from medkdu.reports import diagnosis as pages
 from medkdu.reports.criteria import known_for
-from medkdu.study.advancing import advance_fit
-from medkdu.study.checks.recipe import require_images
-from medkdu.study.folder import RunFolder
-from medkdu.study.plan import Plan
-from medkdu.study.planning import make_plan
+from medkdu.runs.folder import RunFolder
+from medkdu.runs.store import Store
+from medkdu.study.build import build_study
+from medkdu.study.checks import require_images
+from medkdu.study.fits import Fit
+from medkdu.study.keys import fingerprint
+from medkdu.study.pretraining import Pretraining
+from medkdu.study.stages import Step, fit_stages, run_stages
+from medkdu.study.study import Study
 
 _SCANS_FOR_A_KERNEL = 1000
 
@@ -49,29 +53,29 @@ def diagnose(config: Config, out: Path, options: Options) -> str:
     run.check(config)
     if options.strength:
         strengths.entries(options.strength, config)
-    plan = make_plan(config)
-    target = _target(plan, options.target)
-    folds = [fold for fit in plan.fits for fold in fit.folds]
+    study = build_study(config)
+    target = _target(study.data.targets, options.target)
+    folds = [fold for fit in study.fits for fold in fit.folds]
     if options.fold not in (None, *folds):
         raise InputError(f"--fold {options.fold}: there is no such fold. Choose from: {listing(folds, 30)}.")
     if options.priors and not config.train.epochs:
         raise InputError("With train.epochs=0 no prior is fitted, so none can be ranked. Raise it, or omit --prior.")
     recipe = config.model_dump(mode="json")
-    others = {text: make_plan(load_recipe(recipe, _keys(text))) for text in options.priors}
+    others = {text: build_study(load_recipe(recipe, _keys(text))) for text in options.priors}
 
     with (
-        run.claim(plan.config, plan.about, [fit.name for fit in plan.fits], whole=True),
+        run.claim(study.config, fingerprint(study), study.data.design, [fit.name for fit in study.fits], whole=True),
         tempfile.TemporaryDirectory() as scratch,
     ):
-        candidates = {f"{config.prior.kind} (the recipe's)": (plan, run)} if plan.prior else {}
+        candidates = {f"{config.prior.kind} (the recipe's)": (study, run)} if study.prior else {}
         for number, (text, other) in enumerate(others.items()):
             candidates[text] = other, RunFolder(Path(scratch, str(number)))
         chosen = [fold for fold in folds if options.fold in (None, fold)]
-        by_fold = [_one_fold(plan, run, candidates, target, fold, options) for fold in chosen]
+        by_fold = [_one_fold(study, run, candidates, target, fold, options) for fold in chosen]
         about = {
             "target": target.name,
             "banded": not target.classes,
-            "simulated": plan.simulated,
+            "simulated": study.simulated,
             "views": options.views,
             "edges": options.edges,
             "known": known_for(by_fold),
@@ -95,46 +99,59 @@ def _keys(text: str) -> dict[str, Any]:
     return {"prior.kind": kind, "prior.with_columns": None, **keys}
 
 
-def _target(plan: Plan, name: str | None) -> Target:
-    for target in plan.targets:
+def _target(targets: Sequence[Target], name: str | None) -> Target:
+    for target in targets:
         if name is None or header_key(name) == header_key(target.name):
             return target
-    raise InputError(f"--target {name}: the recipe's targets are {listing(x.name for x in plan.targets)}.")
+    raise InputError(f"--target {name}: the recipe's targets are {listing(x.name for x in targets)}.")
 
 
 def _one_fold(
-    plan: Plan,
+    study: Study,
     run: RunFolder,
-    candidates: dict[str, tuple[Plan, RunFolder]],
+    candidates: dict[str, tuple[Study, RunFolder]],
     target: Target,
     fold: int,
     options: Options,
 ) -> dict[str, Any]:
-    say(f"Diagnosing without {plan.design.held_out(fold)}")
-    sample = training_sample(plan, target, fold, max(options.scans, _SCANS_FOR_A_KERNEL))
+    say(f"Diagnosing without {study.data.design.held_out(fold)}")
+    sample = training_sample(study.data, target, fold, max(options.scans, _SCANS_FOR_A_KERNEL))
     kernels = []
     own_kernel = None
     for name, (candidate, folder) in candidates.items():
-        figures, kernel = judge_kernel(candidate, folder, candidate.fit_of(fold), sample, options.edges)
-        kernels.append({"prior": name, "holds_target": target.name in candidate.supervised, **figures})
-        if candidate is plan:
+        training, fit = _run_until("prior", candidate, fold, folder)
+        figures, kernel = judge_kernel(training, fit, folder.fit(fit.name), sample, options.edges)
+        kernels.append({"prior": name, "holds_target": target.name in training.supervised, **figures})
+        if candidate is study:
             own_kernel = kernel
     kernels.sort(key=lambda figures: -(figures["label_purity_across_sites"] or figures["label_purity"])["value"])
 
     few = sample.first(options.scans)
-    fit = plan.fit_of(fold)
-    space, f = trained_map(plan.training, run.store(fit.name)) or ("", None)
+    assert study.pretraining is not None
+    training, fit = study.pretraining, study.pretraining.fit_of(fold)
+    space, f = trained_map(training, run.fit(fit.name)) or ("", None)
     encoder = None
     if f is not None:
-        advance_fit(plan, run, fit, "embed")
-        features = run.store(fit.name).embedding().rows(sample.scans.cohort.ids)
-        encoder = {"space": space, **judge_encoder(plan, few, f, features, own_kernel, options.views)}
-    kind = options.strength or ("cutout" if plan.config.traits.is_volume else "crop")
+        _run_until("embed", study, fold, run)
+        features = run.fit(fit.name).embedding().rows(sample.scans.cohort.ids)
+        encoder = {"space": space, **judge_encoder(training, few, f, features, own_kernel, options.views)}
+    kind = options.strength or ("cutout" if study.config.traits.is_volume else "crop")
     return {
         "fold": fold,
-        "held_out": plan.design.held_out(fold),
+        "held_out": study.data.design.held_out(fold),
         "scans": {"kernel": len(sample.labels), "views": len(few.labels)},
         "kernels": kernels,
         "encoder": encoder,
-        "strengths": sweep_strength(plan, few, kind, f, options.views),
+        "strengths": sweep_strength(training, few, kind, f, options.views),
     }
+
+
+def _run_until(step: Step, study: Study, fold: int, run: RunFolder) -> tuple[Pretraining, Fit]:
+    """Take a fold's fit as far as a step, without its inner fits, and return it after its pretraining."""
+    assert study.pretraining is not None
+    fit = study.pretraining.fit_of(fold)
+    stages = [
+        stage for stage in fit_stages(study, fit, run) if step in stage.steps and stage.outputs[0].fit == fit.name
+    ]
+    run_stages(stages, Store())
+    return study.pretraining, fit

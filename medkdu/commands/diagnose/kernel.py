@@ -11,27 +11,27 @@ from medkdu.errors import InputError
 from medkdu.evaluation import theory
 from medkdu.losses.bandwidth import is_collapsed, is_off, kept_share
 from medkdu.losses.kernels import kernel_matrix
-from medkdu.study import stages
-from medkdu.study.folder import RunFolder
-from medkdu.study.plan import Fit, Plan
+from medkdu.runs.folder import FitFolder
+from medkdu.study.fits import Fit
+from medkdu.study.pretraining import Pretraining, first_batches, solve_kernel
 
 _SIGMAS = np.logspace(-1.5, 1.5, 13)
 
 
-def judge_kernel(plan: Plan, run: RunFolder, fit: Fit, sample: Sample, edges: int) -> tuple[dict[str, Any], np.ndarray]:
-    """The figures, and the kernel matrix at the σ that training would use."""
-    assert plan.prior is not None, "only a recipe with a prior is a candidate"
-    loss, store = plan.config.loss, run.store(fit.name)
-    stages.fit_prior(store, plan.prior, fit.train, plan.scans)
-    scored = store.scored_prior()
+def judge_kernel(
+    training: Pretraining, fit: Fit, folder: FitFolder, sample: Sample, edges: int
+) -> tuple[dict[str, Any], np.ndarray]:
+    """Return the figures of a fitted prior, and the kernel matrix at the σ that training would use."""
+    loss = training.config.loss
+    scored = folder.scored_prior()
     if scored is None:
-        kind = plan.config.prior.kind
+        kind = training.config.prior.kind
         raise InputError(f"The {kind} prior does not cover the labelled scans. Choose one that does.")
 
-    by_rows = plan.training.method.kernel_by_rows
-    values = torch.from_numpy(store.training_prior().rows(fit.train.cohort.ids))
-    batches = stages.first_batches(stages.batches_of(store, plan.training, fit), values)
-    solved = stages.solve_kernel(loss, batches, by_rows)
+    by_rows = training.method.kernel_by_rows
+    values = torch.from_numpy(folder.training_prior().rows(fit.train.cohort.ids))
+    batches = first_batches(training.batches(fit, folder), values)
+    solved = solve_kernel(loss, batches, by_rows)
     sigma = solved["sigma"]
     shares = []
     for other_sigma in (sigma * _SIGMAS).tolist() if sigma else ():

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from medkdu.cohort.labelled import LabelledCohort
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError
 from medkdu.evaluation.metrics import Target
-from medkdu.study.plan import Plan
 
 _BANDS = 4
 
@@ -25,13 +25,14 @@ class Sample:
         return Sample(self.scans.take(np.arange(min(count, len(self.labels)))), self.labels[:count])
 
 
-def training_sample(plan: Plan, target: Target, fold: int, most: int) -> Sample:
+def training_sample(data: LabelledCohort, target: Target, fold: int, most: int) -> Sample:
     """A continuous target is cut at its quartiles among these scans."""
-    order = plan.scans.keys.argsort()
-    order = order[((plan.folds != fold) & target.known)[order]]
-    rows = order[np.sort(np.unique(plan.cohort.subjects[order], return_index=True)[1])][:most]
+    assert data.scans is not None
+    order = data.scans.keys.argsort()
+    order = order[((data.design.folds != fold) & target.known)[order]]
+    rows = order[np.sort(np.unique(data.cohort.subjects[order], return_index=True)[1])][:most]
     values = target.values[rows]
     labels = values if target.classes else np.searchsorted(np.quantile(values, np.arange(1, _BANDS) / _BANDS), values)
     if not 2 <= len(np.unique(labels)) < len(labels):
         raise InputError(f'Fold {fold} has too few training subjects for the classes of "{target.name}". Add data.')
-    return Sample(plan.scans.take(rows), labels.astype(int))
+    return Sample(data.scans.take(rows), labels.astype(int))

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from medkdu.cohort.folds import make_design
+from medkdu.cohort.labelled import load_cohort
+from medkdu.cohort.targets import read_target
 from medkdu.errors import InputError, Problem, ProblemsError
-from medkdu.images.modalities import modality_named
 from medkdu.recipe.loading import load_recipe
-from medkdu.study.splits import make_design
-from medkdu.study.targets import read_target
 
 _MOST_PROBLEMS = 3
 
@@ -16,7 +16,7 @@ def try_on_the_table(recipe: Path) -> list[str]:
     messages: list[str] = []
     try:
         config = load_recipe(recipe, {})
-        cohort = modality_named(config.modality).load_cohort("data", config)
+        cohort = load_cohort("data", config)
         problems = list(cohort.faults)
         try:
             cohort = make_design(config, cohort)[0]

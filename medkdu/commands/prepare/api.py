@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from medkdu.cohort.processing import check_appearance, mixed_masks
 from medkdu.commands.prepare.recipe import RECIPE, RECORD, recipe_for_prepared
 from medkdu.commands.prepare.scans import Job, Outcome, prepare_one
 from medkdu.commands.prepare.table import participants
@@ -21,8 +22,7 @@ from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.evaluation import Eval
 from medkdu.reports import page
 from medkdu.reports.thumbnails import data_uri
-from medkdu.study.checks.appearance import check_appearance, mixed_masks
-from medkdu.study.folder import check_cache, require_outside_data
+from medkdu.runs.folder import check_cache, require_outside_data
 
 TABLE = "participants.tsv"
 _PAGE = "overlays.html"

@@ -73,7 +73,8 @@ def load(path: Files, item: int, data: Data, image: Image) -> Scan:
     for first, second in combinations(channels, 2):
         if np.array_equal(first.values, second.values):
             raise InputError(
-                f"{files_as_text(files)}: the channels {first.name} and {second.name} are the same image. Give each its own."
+                f"{files_as_text(files)}: the channels {first.name} and {second.name} are the same image. "
+                "Give each its own."
             )
     return scan
 
@@ -152,7 +153,8 @@ def _check_files(files: tuple[Path, ...], data: Data, image: Image) -> None:
         )
     if len(set(map(_is_array, files))) > 1:
         raise InputError(
-            f"{files_as_text(files)}: an .npy file has no position, so it cannot be laid over the others. Use one format."
+            f"{files_as_text(files)}: an .npy file has no position, so it cannot be laid over the others. "
+            "Use one format."
         )
 
 

@@ -58,8 +58,6 @@ class Eval(Section):
     """A number of folds, or `site` for one site each. By default the site file's, else `site`, and 5 of subjects."""
     covariates: Names | None = None
     """What the `demographics` baseline may use. By default age and sex, if the table has them."""
-    resamples: Annotated[int, Field(ge=100)] = 2000
-    """Accepted, and has no effect: the [intervals](intervals.md) need no resampling."""
     allow_shared_sites: bool = False
     """Let the pretraining cohort, or `model.weights`, have seen other people's scans from a scored site. Scores are
     marked."""

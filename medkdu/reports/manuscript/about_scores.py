@@ -63,7 +63,7 @@ def _baselines(content: Content) -> str:
     results = content.results
     models = dict.fromkeys(ModelId.parse(score["model"]) for score in results["scores"])
     names = [findings.describe(str(model), results) for model in BASELINES if model in models]
-    names = [plain(name) for name in names if name != findings.method_label(results)]
+    names = [plain(name) for name in names if name != results["method_label"]]
     text = f"The baselines, on the same folds, were {joined(names)}." if names else ""
     if ModelId.parse("demographics") in models and content.cohort.covariates:
         text += f" Demographics were {joined(list(map(plain, content.cohort.covariates)))}, less the target itself."
@@ -81,7 +81,7 @@ def _output(content: Content, has_classes: bool, has_thresholds: bool) -> str:
     if content.config is None:
         return "Probabilities and thresholds were the saved model's own."
     text = "Probabilities were not calibrated."
-    if "scoring" in content.results:
+    if content.results["scoring"] > 1:
         text = f"Probabilities were calibrated by Platt scaling{cite('platt')} inside the training scans."
     if has_thresholds:
         text += " Each threshold gave the best sum of sensitivity and specificity in the training scans."
@@ -120,7 +120,7 @@ def _permutation(content: Content) -> str:
 
 def _uncertainty(content: Content) -> str:
     results = content.results
-    if "scoring" not in results:
+    if results["scoring"] == 1:
         return "The 95% intervals are those of an earlier medkdu, and can be too narrow."
     text = "95% intervals came from the jackknife over subjects"
     if len(set(content.held_out.folds)) > 1:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from medkdu.methods import METHODS
+from medkdu.model.info import ModelInfo
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.training import Train
 from medkdu.reports import findings
@@ -47,7 +48,7 @@ _PRIORS = {
 def training_facts(content: Content) -> dict[str, str]:
     config = content.config
     if config is None:
-        return {"model": f"The model was {plain(findings.method_label(content.results))}."}
+        return {"model": f"The model was {plain(content.results['method_label'])}."}
     facts = {
         "selection": " ".join(_selection(content, config)),
         "ensemble": _ensemble(content),
@@ -211,9 +212,9 @@ def _ensemble(content: Content) -> str:
 
 
 def _inputs(content: Content) -> str:
-    if content.saved is None:
+    if not isinstance(content.saved, ModelInfo):
         return ""
-    names = [name for own in content.saved.get("inputs", {"": ["encoder"]}).values() for name in own]
+    names = [name for own in (content.saved.inputs or {"": ["encoder"]}).values() for name in own]
     tabular = {"columns": "the table's features", "demographics": "the covariates"}
     taken = dict.fromkeys(tabular.get(name.partition("_")[0], "the prepared image") for name in names)
     return f"The saved model is {plain(findings.saved_label(content.saved))}. It takes {joined(list(taken))}."

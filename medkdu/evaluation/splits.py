@@ -1,0 +1,76 @@
+"""The rows that a model is fitted on and scored on, and which of the former keep their labels."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from medkdu.evaluation.metrics import Target
+from medkdu.evaluation.probes import INNER_FOLDS, inner_folds
+
+_FOLDS_FOR_WEIGHING = 3
+
+
+@dataclass(frozen=True)
+class Split:
+    """The rows that a model is fitted on and those that it is scored on, as masks over the cohort.
+
+    The saved model's `fold` is -1. `part` numbers the inner splits of a fold. `hospitals` are the cohort's.
+    """
+
+    fold: int
+    train: np.ndarray
+    held_out: np.ndarray
+    sites: np.ndarray
+    subjects: np.ndarray
+    part: int | None = None
+    hospitals: np.ndarray | None = None
+
+    @property
+    def whole_sites(self) -> np.ndarray:
+        """The sites that inner folds hold out: those that may be one hospital have one name."""
+        return self.sites if self.hospitals is None else self.hospitals
+
+    @property
+    def name(self) -> str:
+        return "saved" if self.fold < 0 else f"fold-{self.fold}"
+
+    def only(self, rows: np.ndarray) -> "Split":
+        """Return the split that fits on those of its training rows that are in the mask `rows`."""
+        return replace(self, train=self.train & rows)
+
+    def inner(self, count: int = INNER_FOLDS) -> list["Split"]:
+        """Return splits of the training rows alone, to choose and calibrate by."""
+        splits = []
+        masks = inner_folds(self.whole_sites[self.train], self.subjects[self.train], count)
+        for part, among_training_rows in enumerate(masks):
+            held_out = np.zeros(len(self.train), bool)
+            held_out[self.train] = among_training_rows
+            splits.append(replace(self, train=self.train & ~held_out, held_out=held_out, part=part))
+        return splits
+
+    def can_fit(self, target: Target) -> bool:
+        """Return whether the training rows hold two values of the target."""
+        return len(np.unique(target.values[self.train & target.known])) > 1
+
+    def weighing_folds(self, target: Target) -> np.ndarray:
+        """Return for each training row the split of `for_weighing` that predicts its target, or -1."""
+        parts = np.full(len(self.train), -1)
+        for inner in self.for_weighing():
+            if inner.can_fit(target):
+                parts[inner.held_out] = inner.part
+        return parts[self.train]
+
+    def for_weighing(self) -> list["Split"]:
+        """Return the inner splits by which whole models are weighed or chosen. Each may need a training of its own."""
+        return [split for split in self.inner(_FOLDS_FOR_WEIGHING) if split.train.any()]
+
+
+class Draw(NamedTuple):
+    """One choice of labelled scans. `budget` is as in `ModelId`, and `number` counts its draws from 0."""
+
+    budget: float
+    number: int
+
+
+ALL_LABELS = Draw(1.0, 0)

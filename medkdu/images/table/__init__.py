@@ -1,1 +1,0 @@
-"""A study with no images, on the features in its table."""

@@ -1,0 +1,168 @@
+"""The outputs of stages, by key. Whatever has been computed once is copied, so that each run is whole by itself."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from medkdu.console import say
+from medkdu.data.cache import if_writable
+from medkdu.errors import InputError, listing
+from medkdu.files import atomic, atomic_folder, is_whole, read_json, write_json
+from medkdu.recipe.identity import differences
+from medkdu.recipe.schema import Config
+from medkdu.runs.folder import ENCODER, SCORE_AGAIN, RunFolder
+from medkdu.runs.sweeps import runs_in
+
+
+@dataclass(frozen=True)
+class Output:
+    """Some files that a stage writes.
+
+    Attributes:
+        run: The run's folder, or a candidate's.
+        fit: The folder of its `fits` that they lie in.
+        kind: What a message calls them.
+        key: A digest of their inputs. Outputs with one key can stand in for each other.
+        files: Patterns for their names.
+        epochs: For checkpoints, how far the training goes. A longer one can continue from them.
+        cache: Where a copy is kept for runs that do not name this one, if one is.
+    """
+
+    run: RunFolder
+    fit: str
+    kind: Literal["prior", "checkpoint", "encoder", "embedding", "views", "fine-tuning"]
+    key: str
+    files: tuple[str, ...]
+    epochs: int = 0
+    cache: Path | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.run.fit(self.fit).path
+
+
+class _Copy(NamedTuple):
+    """A folder that may hold an output. `owner` is what a message calls its run."""
+
+    owner: Path | str
+    folder: Path
+    epochs: int
+
+
+class Store:
+    """Knows where each output may lie already: in the study's own folders, in other runs, or in the cache.
+
+    Args:
+        outputs: All of the study's own.
+        others: Further runs to take from.
+    """
+
+    def __init__(self, outputs: Sequence[Output] = (), others: Sequence[RunFolder] = ()) -> None:
+        self._outputs = outputs
+        self._copies: dict[str, list[_Copy]] = defaultdict(list)
+        for run in [each for other in others for each in (other, *other.candidates()) if each.stages.exists()]:
+            for stage in read_json(run.stages)["stages"]:
+                self._copies[stage["key"]].append(_Copy(run.path, run.fit(stage["fit"]).path, stage["epochs"]))
+        for output in outputs:
+            self._copies[output.key].append(_Copy(output.run.path, output.folder, output.epochs))
+
+    def write_keys(self, run: RunFolder) -> None:
+        """Write the run's stages.json and each candidate's, by which other runs know the study's outputs."""
+        for folder in {run, *(output.run for output in self._outputs)}:
+            own = [output for output in self._outputs if output.run == folder]
+            write_json(folder.stages, {"stages": [{"fit": x.fit, "key": x.key, "epochs": x.epochs} for x in own]})
+
+    def fetch(self, outputs: Iterable[Output]) -> None:
+        """Copy what is missing of these outputs from wherever it lies, and say what was taken."""
+        taken: dict[Path | str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for output in outputs:
+            for copy in self._copies_of(output):
+                if _copy_missing(copy.folder, output.folder, output.files):
+                    taken[copy.owner][output.kind].append(output.fit)
+        for owner, by_kind in taken.items():
+            parts = [f"the {kind} of {listing(dict.fromkeys(fits))}" for kind, fits in by_kind.items()]
+            say(f"Reused from {owner}: {'; '.join(parts)}.")
+
+    def keep(self, outputs: Iterable[Output]) -> None:
+        """Copy into the cache those of these finished outputs that belong there."""
+        for output in outputs:
+            if output.cache and not output.cache.exists():
+                with if_writable(output.cache.parents[1]), atomic_folder(output.cache) as scratch:
+                    _copy_missing(output.folder, scratch, output.files)
+
+    def _copies_of(self, output: Output) -> list[_Copy]:
+        """Return the places that may hold an output, the furthest training first."""
+        copies = [copy for copy in self._copies[output.key] if copy.epochs <= output.epochs]
+        if output.cache and _is_kept(output.cache):
+            copies.append(_Copy("the cache", output.cache, output.epochs))
+        return sorted(copies, key=lambda copy: -copy.epochs)
+
+
+def _copy_missing(source: Path, target: Path, patterns: Sequence[str]) -> bool:
+    """Return whether any file was copied. If one is damaged, none is."""
+    files = [file for pattern in patterns for file in sorted(source.glob(pattern))]
+    missing = [file for file in files if not (target / file.relative_to(source)).exists()]
+    damaged = [file for file in missing if not is_whole(file)]
+    if damaged:
+        say(f"{damaged[0]} is damaged, so that stage is not reused.", style="yellow")
+        return False
+    for file in missing:
+        with atomic(target / file.relative_to(source)) as scratch:
+            shutil.copyfile(file, scratch)
+    return bool(missing)
+
+
+def _is_kept(folder: Path) -> bool:
+    """Return whether the cache holds this folder whole. A damaged one is deleted, to be computed again."""
+    if not folder.exists():
+        return False
+    if all(is_whole(file) for file in folder.rglob("*") if file.is_file()):
+        return True
+    say(f"{folder} is damaged, so it is computed again.", style="yellow")
+    shutil.rmtree(folder, ignore_errors=True)
+    return False
+
+
+def runs_to_reuse(paths: Sequence[Path]) -> list[RunFolder]:
+    """Open the runs that `--reuse` names. A sweep stands for its runs."""
+    runs = []
+    for path in paths:
+        path = path.expanduser().resolve()
+        begun = [run for run in runs_in(path) if run.record.is_file()]
+        if not begun:
+            raise InputError(
+                f"--reuse {path}: this is no run's folder. Check the path. To start from a model, set model.weights."
+            )
+        runs += begun
+    for run in runs:
+        if not run.stages.exists():
+            raise InputError(
+                f"--reuse {run.path}: it has no stages.json, which says what its stages were made from. "
+                f"Resuming it writes one. {SCORE_AGAIN}"
+            )
+    return runs
+
+
+def explain_untrained(outputs: Iterable[Output], reused: Sequence[RunFolder], config: Config) -> None:
+    """Say of each run that was to be reused why some trainings could not be taken from it."""
+    untrained = [
+        output.fit
+        for output in outputs
+        if output.kind == "checkpoint" and not any((output.folder / name).exists() for name in (*output.files, ENCODER))
+    ]
+    if not (untrained and config.train.epochs):
+        return
+    for run in reused:
+        changed = [key for key in differences(run.stored_config(), config) if not key.startswith("eval.")]
+        reason = "It has not been trained, or its scans, folds, weights or prior values are not these."
+        if changed:
+            reason = f"It differs in {listing(changed)}."
+        if "train.epochs" in changed:
+            reason += (
+                " More epochs continue a training only under a constant or step schedule, and with a trained prior "
+                "only if prior.epochs keeps that as it was."
+            )
+        say(f"{run.path} has no training to reuse for {listing(untrained)}. {reason}")

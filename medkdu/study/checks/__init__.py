@@ -1,1 +1,0 @@
-"""What is refused or warned of before any training."""

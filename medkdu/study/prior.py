@@ -1,0 +1,118 @@
+"""A study's prior: how it is audited, and how it is fitted and stored for one fit."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from medkdu.cohort import leaks
+from medkdu.cohort.labelled import LabelledCohort
+from medkdu.data.cohort import Cohort
+from medkdu.data.feature_matrix import Features
+from medkdu.data.preprocessing import Modality
+from medkdu.data.scans import Scans
+from medkdu.data.tables.headers import header_key
+from medkdu.errors import InputError, TrainingError
+from medkdu.evaluation.metrics import Target
+from medkdu.priors import Prior
+from medkdu.priors.refine import fit_combination, fit_refinement, nuisance
+from medkdu.recipe.schema import Config
+from medkdu.runs.folder import PRIOR_OF_SCORED_SCANS, PRIOR_OF_TRAINING_SCANS, FitFolder
+from medkdu.study.fits import Fit
+from medkdu.training import distributed
+
+
+@dataclass(frozen=True)
+class StudyPrior:
+    """The prior as a study uses it.
+
+    Attributes:
+        source: What gives the values.
+        columns: The table's columns that are set beside them.
+        supervised: The targets that either contains.
+    """
+
+    source: Prior
+    columns: Prior | None
+    supervised: list[str]
+    modality: Modality
+
+    def given(self, cohort: Cohort) -> list[pd.DataFrame]:
+        """Return the values that the user brought, a row for each sample."""
+        return [prior.given(cohort) for prior in (self.source, self.columns) if prior]
+
+    def column_names(self, cohort: Cohort) -> list[str]:
+        return [name for table in self.given(cohort) for name in table if isinstance(name, str)]
+
+
+def audit_prior(prior: Prior, data: LabelledCohort, fits: Sequence[Fit]) -> tuple[list[str], list[str]]:
+    """Refuse a prior that holds a target, or whose model has seen what is held out.
+
+    Where the recipe allows that, return those targets and those sites.
+    """
+    config, cohort, design, targets = prior.config, data.cohort, data.design, data.targets
+    labels: set[str] = set()
+    sites = []
+    for fit in fits:
+        train = fit.train.cohort
+        if problem := prior.lacks(train):
+            raise InputError(f"{problem} The prior is needed for every scan that is trained on.")
+        seen = prior.seen(train)
+        labels.update(map(header_key, seen.inherited.labels))
+        if seen.subjects:
+            held_out = cohort.take(np.isin(design.folds, fit.folds))
+            leaks.check_prior_subjects(seen.subjects, held_out, config.prior.path)
+            if design.protocol == "sites":
+                sites += leaks.check_prior_sites(seen.sites, held_out, config)
+            labels.update(map(header_key, seen.labels))
+        given = prior.given(train)
+        if len(given.columns) and not any(column.nunique() > 1 for _, column in given.items()):
+            raise InputError(
+                f"{train.source}: the prior is the same for every scan of {fit.name}. Choose one that varies."
+            )
+    given_away = {target.name: "model" for target in targets if header_key(target.name) in labels}
+    given_away |= leaks.targets_given_away(prior.given(cohort), targets)
+    for target, part in given_away.items():
+        if not config.prior.supervised:
+            raise InputError(
+                f'The prior\'s {part} gives away the target "{target}". Take it out of the prior, or '
+                "set prior.supervised=true to pretrain with labels and have the report say so."
+            )
+    return list(given_away), sites
+
+
+def check_removed(config: Config, scans: Scans, targets: list[Target]) -> None:
+    """Refuse a target in `prior.remove`. A held-out row's prior would then carry minus its own label."""
+    for target, part in leaks.targets_given_away(nuisance(scans, config.prior.remove), targets).items():
+        raise InputError(f'prior.remove: the {part} gives away the target "{target}". Take it out of that list.')
+
+
+def fit_prior(prior: StudyPrior, train: Scans, scored: Scans, folder: FitFolder) -> None:
+    """Fit the prior on `train`, and store its values for those scans and, if it covers them, for the scored ones."""
+    source = prior.source
+    if not (source.trained or distributed.leads()):
+        return
+    with nullcontext() if source.trained else distributed.alone():
+        transform = source.fit(train, folder.path / source.folder_name, prior.modality)
+        of_train = transform(train)
+        of_scored = None if source.lacks(scored.cohort) else transform(scored)
+    if not distributed.leads():
+        return
+
+    config = source.config
+    standardise = source.standardise if config.prior.standardise is None else config.prior.standardise
+    refine = fit_refinement(config, train, of_train, standardise)
+    if prior.columns:
+        refine = fit_combination(refine, prior.columns.given, train, of_train, config.prior.column_share)
+    refined = refine(train, of_train)
+    if not (np.ptp(refined, axis=0) > 1e-7 * np.abs(refined).max(0)).any():
+        raise TrainingError(f"{folder.path}: the prior is the same for every scan. Check the prior's settings.")
+
+    seen = source.seen(train.cohort).also(train.cohort, [*prior.supervised, *prior.column_names(train.cohort)])
+    data_folder = str(scored.cohort.data.folder)
+    if of_scored is not None:
+        features = Features(scored.cohort.ids.tolist(), refine(scored, of_scored), data_folder, seen)
+        features.save(folder.path / PRIOR_OF_SCORED_SCANS)
+    Features(train.cohort.ids.tolist(), refined, data_folder, seen).save(folder.path / PRIOR_OF_TRAINING_SCANS)
