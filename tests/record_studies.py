@@ -21,11 +21,18 @@ from pathlib import Path
 import pandas as pd
 from layouts import write_chexpert, write_npz
 from safetensors import safe_open
-from support import TINY, write_cohort
+from support import write_cohort
 
 import medkdu
 from medkdu.methods import METHODS
 
+TINY = {
+    "image": {"shape": 8, "spacing": 2},
+    "model": {"encoder": "convnet", "head_hidden": 16, "head_out": 8},
+    "prior": {"kind": "vae", "dim": 4},
+    "train": {"epochs": 2, "batch_size": 12, "lr": 1e-3, "device": "cpu", "precision": "fp32"},
+    "eval": {"targets": ["diagnosis", "age"], "maps": 0, "save": "encoder"},
+}
 QUICK = {"prior.kind": "pca", "train.epochs": 1, "eval.folds": 2}
 PICTURES = {"image.spacing": 1.5, "image.shape": 16, "prior.kind": "pca", "train.epochs": 1}
 NEW = "new/participants.tsv"

@@ -57,7 +57,7 @@ def _densenet121(config: Config) -> Code:
 
 def _convnet(config: Config) -> Code:
     axes, inputs = _sizes(config)
-    channels, strides = convnet_plan(axes, config.model.stem == "small")
+    channels, strides = convnet_plan(axes, config.model.stem == "small", **checked_options(config.model))
     lines = [
         "import monai",
         "settings = {'act': 'relu', 'norm': 'batch', 'bias': False}",

@@ -32,14 +32,17 @@ def conv_stack(axes: int, inputs: int, channels: Sequence[int], strides: Sequenc
     return stack
 
 
-def convnet_plan(axes: int, small_stem: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Return the channels and the strides."""
-    channels = (16, 32, 64, 128, 256) if axes == 3 else (32, 64, 128, 256, 256)
+def convnet_plan(axes: int, small_stem: bool, width: int | None = None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the channels and the strides of the convnet's five layers. `width` is the channels of the first."""
+    if axes == 3:
+        channels = tuple((width or 16) * factor for factor in (1, 2, 4, 8, 16))
+    else:
+        channels = tuple((width or 32) * factor for factor in (1, 2, 4, 8, 8))
     return channels, (1 if small_stem else 2, 2, 2, 2, 1)
 
 
-def convnet(axes: int, inputs: int, small_stem: bool = False) -> nn.Module:
-    encoder = conv_stack(axes, inputs, *convnet_plan(axes, small_stem))
+def convnet(axes: int, inputs: int, small_stem: bool = False, width: int | None = None) -> nn.Module:
+    encoder = conv_stack(axes, inputs, *convnet_plan(axes, small_stem, width))
     encoder.add_module("pool", _global_pooling(axes))
     encoder.add_module("flatten", nn.Flatten())
     return encoder

@@ -40,7 +40,7 @@ class Architecture:
 
 ENCODERS = {
     "densenet121": Architecture(architectures.densenet121, {"final_norm": bool}, smallest_side=29, multiple=32),
-    "convnet": Architecture(architectures.convnet, has_small_stem=True),
+    "convnet": Architecture(architectures.convnet, {"width": PositiveInt}, has_small_stem=True),
     "resnet18": Architecture(partial(architectures.resnet, depth=18), has_small_stem=True),
     "resnet50": Architecture(partial(architectures.resnet, depth=50), has_small_stem=True),
     "sfcn": Architecture(architectures.sfcn, {"channels": _Channels}, smallest_side=32, multiple=32),

@@ -57,9 +57,9 @@ def test_names_of_different_hospitals(names):
 @pytest.mark.parametrize("folds", [None, "site", 3])
 def test_they_share_every_fold_and_keep_their_names(tmp_path, folds):
     plan = plan_of_sites(tmp_path, ["UM_1", "UM_2", "NYU", "KKI", "Yale"], **{"eval.folds": folds})
-    assert plan.design.groups["UM_1"] == plan.design.groups["UM_2"]
-    assert len(set(plan.folds)) == (3 if folds == 3 else 4)
-    split = plan.split(plan.design.groups["NYU"])
+    assert plan.data.design.groups["UM_1"] == plan.data.design.groups["UM_2"]
+    assert len(set(plan.data.design.folds)) == (3 if folds == 3 else 4)
+    split = plan.data.split(plan.data.design.groups["NYU"])
     for inner in split.inner() if folds != 3 else ():
         assert len(set(inner.held_out[np.char.startswith(split.sites, "UM")])) == 1
     assert sum("UM_1 = UM_2" in warning for warning in plan.warnings) == 1
@@ -69,7 +69,7 @@ def test_they_share_every_fold_and_keep_their_names(tmp_path, folds):
 def test_a_site_file_parts_them(tmp_path, text):
     (tmp_path / "sites.yaml").write_text(text)
     plan = plan_of_sites(tmp_path, ["UM_1", "UM_2", "NYU"], **{"data.sites": str(tmp_path / "sites.yaml")})
-    assert len(set(plan.folds)) == 3
+    assert len(set(plan.data.design.folds)) == 3
     assert not any("one hospital" in warning for warning in plan.warnings)
 
 
@@ -82,6 +82,6 @@ def test_the_site_file_of_init_does_not_part_them(tmp_path):
     root = write_cohort(tmp_path / "data", dict.fromkeys(["Mannheim", "Manheim", "Udine"], (4, 4)))
     init(root, None, tmp_path / "out")
     recipe, sites = tmp_path / "out/recipe.yaml", tmp_path / "out/sites.yaml"
-    assert build_study(load_recipe(recipe, {})).design.groups == {"Manheim": 0, "Mannheim": 0, "Udine": 1}
+    assert build_study(load_recipe(recipe, {})).data.design.groups == {"Manheim": 0, "Mannheim": 0, "Udine": 1}
     sites.write_text(sites.read_text().replace('# - "Manheim"', '- "Manheim"'))
     assert len(set(build_study(load_recipe(recipe, {})).folds)) == 3

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import yaml
 from layouts import write_radiographs
-from support import TINY, editing, plan_tiny, table_of
+from support import TINY, build_tiny, editing, table_of
 
 import medkdu
 from medkdu import InputError
@@ -36,8 +36,8 @@ def initialised(root, tmp_path):
 
 
 def facts(plan):
-    positives = {target.name: np.nansum(target.values) for target in plan.targets}
-    return len(plan.cohort), len(set(plan.cohort.subjects)), len(set(plan.cohort.sites)), positives
+    positives = {target.name: np.nansum(target.values) for target in plan.data.targets}
+    return len(plan.data.cohort), len(set(plan.data.cohort.subjects)), len(set(plan.data.cohort.sites)), positives
 
 
 @pytest.mark.parametrize("name", ARCHIVES)
@@ -54,18 +54,18 @@ def test_init_and_the_docs_give_a_right_recipe_for_each_archive(tmp_path, name):
 
 def test_each_visit_has_its_own_diagnosis_and_age(tmp_path):
     archives.bids(root := tmp_path / "data")
-    plan = plan_tiny(root)
-    rows = np.flatnonzero(plan.cohort.subjects == "sub-02")
-    assert [target.values[rows].tolist() for target in plan.targets] == [[0, 1], [21, 23]]
-    assert [path.parts[-3] for path, _ in plan.cohort.sources(rows)] == ["ses-1", "ses-2"]
+    plan = build_tiny(root)
+    rows = np.flatnonzero(plan.data.cohort.subjects == "sub-02")
+    assert [target.values[rows].tolist() for target in plan.data.targets] == [[0, 1], [21, 23]]
+    assert [path.parts[-3] for path, _ in plan.data.cohort.sources(rows)] == ["ses-1", "ses-2"]
 
 
 def test_a_visits_own_value_replaces_that_of_its_person(tmp_path):
     archives.bids(root := tmp_path / "data")
     with editing(root) as table:
         table[["session", "diagnosis"]] = ["ses-2", "control"]
-    plan = plan_tiny(root)
-    assert plan.targets[0].values[plan.cohort.subjects == "sub-02"].tolist() == [1]
+    plan = build_tiny(root)
+    assert plan.data.targets[0].values[plan.data.cohort.subjects == "sub-02"].tolist() == [1]
     assert any("diagnosis is read from the sessions.tsv files" in warning for warning in plan.warnings)
 
 
@@ -74,15 +74,15 @@ def test_a_join_that_leaves_the_visits_unmatched_must_be_asked_for(root):
         table["session"] = "m24"
     table[["participant_id"]].assign(ID=range(36), VISCODE="bl").to_csv(root / "labels.csv", index=False)
     with pytest.raises(InputError, match='whatever its "VISCODE"'):
-        plan_tiny(root, data__join="labels.csv")
-    plan = plan_tiny(root, data__join=[{"table": "labels.csv", "by": {"participant_id": "participant_id"}}])
-    assert plan.cohort.ids[0] == "p000/m24"
+        build_tiny(root, data__join="labels.csv")
+    plan = build_tiny(root, data__join=[{"table": "labels.csv", "by": {"participant_id": "participant_id"}}])
+    assert plan.data.cohort.ids[0] == "p000/m24"
 
 
 def test_each_adni_row_gets_its_own_image(tmp_path):
     archives.adni(root := tmp_path / "data")
     with pytest.raises(InputError, match=r'data\.columns\.id="Image Data ID"'):
-        plan_tiny(root, eval__targets="Group")
+        build_tiny(root, eval__targets="Group")
     cohort = initialised(root, tmp_path)[1].cohort
     assert [path.parent.name for path, _ in cohort.sources()] == cohort.ids.tolist()
 
@@ -100,7 +100,7 @@ def test_listed_findings_are_trained_resumed_predicted_and_validated(tmp_path):
     assert len(medkdu.predict(tmp_path / "run", root / "theirs.csv")) == 16
     validated = medkdu.validate(tmp_path / "run", root / "theirs.csv", out=tmp_path / "new")
     assert {score["target"] for score in validated["scores"]} == {"Edema", "Mass"}
-    assert [target.name for target in build_study(load_recipe(TINY, keys | {"eval.targets": "Mass"})).targets] == [
+    assert [target.name for target in build_study(load_recipe(TINY, keys | {"eval.targets": "Mass"})).data.targets] == [
         "Mass"
     ]
 
@@ -125,7 +125,7 @@ def test_a_clone_that_was_not_fetched_says_so(root, tmp_path, listed, stand_in):
         if not listed:
             del table["path"]
     with pytest.raises(InputError, match="datalad get"):
-        plan_tiny(root)
+        build_tiny(root)
     with pytest.raises(InputError, match="datalad get"):
         init(root, None, tmp_path / "study")
 
@@ -135,15 +135,15 @@ def test_a_join_gives_what_one_table_does(root, clean_root):
         labels = pd.DataFrame({"Person": table["participant_id"], "diagnosis": table.pop("diagnosis")})
     labels[::-1].to_csv(root / "labels.csv", index=False)
     join = [{"table": "labels.csv", "by": {"participant_id": "Person"}}]
-    assert plan_tiny(root, data__join=join).fingerprint == plan_tiny(clean_root).fingerprint
+    assert build_tiny(root, data__join=join).fingerprint == build_tiny(clean_root).fingerprint
     with pytest.raises(InputError, match="shares no id column"):
-        plan_tiny(root, data__join="labels.csv")
+        build_tiny(root, data__join="labels.csv")
     labels[1:].to_csv(root / "labels.csv", index=False)
     with pytest.raises(InputError, match=r'row 2: .*labels\.csv has no row for "p000"'):
-        plan_tiny(root, data__join=join)
+        build_tiny(root, data__join=join)
     pd.concat([labels, labels[:1].assign(diagnosis="patient")]).to_csv(root / "labels.csv", index=False)
     with pytest.raises(InputError, match="several rows are for p000, and differ in diagnosis"):
-        plan_tiny(root, data__join=join)
+        build_tiny(root, data__join=join)
 
 
 @pytest.mark.parametrize("listed", [True, False])
@@ -158,9 +158,9 @@ def test_a_messy_table(root, tmp_path, listed):
     messy.loc[36] = {"MRID": "Total", "ICV": "50,400.0"}
     messy.to_csv(root / "participants.tsv", sep="\t", index=False)
     said, plan = initialised(root, tmp_path)
-    assert plan.cohort.ids.tolist() == clean["participant_id"].tolist()
-    assert {target.name: len(target.classes) for target in plan.targets} == {"Age at scan (y)": 0, "sex": 2}
-    assert plan.covariates["Age at scan (y)"].iloc[3] == 89
+    assert plan.data.cohort.ids.tolist() == clean["participant_id"].tolist()
+    assert {target.name: len(target.classes) for target in plan.data.targets} == {"Age at scan (y)": 0, "sex": 2}
+    assert plan.data.covariates["Age at scan (y)"].iloc[3] == 89
     assert all(words in said for words in ('"MRID" as the id', '">89" as 89', "row 38: it holds a total"))
 
 
@@ -218,5 +218,5 @@ def test_init_keeps_a_family_together(root, tmp_path):
         table["family_id"] = [row // 2 for row in range(36)]
         table["sub_id"] = table.pop("participant_id")
     said, plan = initialised(root, tmp_path)
-    assert (len(set(plan.cohort.subjects)), len(set(plan.cohort.people))) == (18, 36)
+    assert (len(set(plan.data.cohort.subjects)), len(set(plan.data.cohort.people))) == (18, 36)
     assert "kept in one fold" in said

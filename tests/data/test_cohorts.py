@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from layouts import write_radiographs
-from support import editing, plan_tiny, save, small, snapshot, table_of, tiny, write_cohort
+from support import build_tiny, editing, save, small, snapshot, table_of, tiny, write_cohort
 
 from medkdu import InputError
 from medkdu.images.modalities import modality_named
@@ -22,10 +22,10 @@ def las_array(root, table):
 
 
 def assert_same_scans(root, clean_root, **overrides):
-    plan, clean = plan_tiny(root, **overrides), plan_tiny(clean_root)
-    order = plan.cohort.samples["participant"].argsort().to_numpy()
-    assert plan.scans.digests[order].tolist() == clean.scans.digests.tolist()
-    assert plan.targets[1].values[order].tolist() == clean.targets[1].values.tolist()
+    plan, clean = build_tiny(root, **overrides), build_tiny(clean_root)
+    order = plan.data.cohort.samples["participant"].argsort().to_numpy()
+    assert plan.data.scans.digests[order].tolist() == clean.scans.digests.tolist()
+    assert plan.data.targets[1].values[order].tolist() == clean.targets[1].values.tolist()
     return plan
 
 
@@ -42,24 +42,24 @@ def test_stacks_are_paired_with_their_tables_row_for_row(tmp_path, clean_root):
         part = part.drop(columns="path").assign(study=study, session=1)
         part.to_csv(root / f"{study}_t1mri_mwp1_participants.csv", sep="\t", index=False)
     plan = assert_same_scans(root, clean_root, **STACK)
-    assert re.fullmatch(r"abide1/p\d+/1", plan.cohort.ids[0])
+    assert re.fullmatch(r"abide1/p\d+/1", plan.data.cohort.ids[0])
 
     exclusion = site_file(tmp_path, "exclude: [{column: participant_id, values: [p000], reason: Motion.}]")
-    fewer = plan_tiny(root, data__sites=exclusion, **STACK)
-    assert set(fewer.scans.digests) == set(plan_tiny(clean_root).scans.digests[1:])
+    fewer = build_tiny(root, data__sites=exclusion, **STACK)
+    assert set(fewer.scans.digests) == set(build_tiny(clean_root).data.scans.digests[1:])
     assert any("p000" in warning and "Motion." in warning for warning in fewer.warnings)
 
     with pytest.raises(InputError, match=r"data\.orientation=LAS"):
-        plan_tiny(root)
+        build_tiny(root)
     part[1:].to_csv(root / "abide2_t1mri_mwp1_participants.csv", index=False)
     with pytest.raises(InputError, match=r"has 15 rows.*\(16, 1, 8, 8, 8\)"):
-        plan_tiny(root, **STACK)
+        build_tiny(root, **STACK)
 
 
 def test_a_pickled_stack_is_not_opened(tmp_path, root):
     np.save(root / "stack.npy", np.array([{}] * 36))
     with pytest.raises(InputError, match=r"not a whole \.npy array of numbers"):
-        plan_tiny(root, data__stack="stack.npy", **STACK)
+        build_tiny(root, data__stack="stack.npy", **STACK)
 
 
 def test_openbhb_is_read_as_it_is(tmp_path, clean_root):
@@ -84,30 +84,30 @@ def test_scans_are_found_by_id_without_a_path_column(root, clean_root, layout):
     assert_same_scans(root, clean_root)
     shutil.copy(root / layout.format("03"), root / layout.format("03").replace("T1w", "acq-fast_T1w"))
     with pytest.raises(InputError, match='"03" matches several files'):
-        plan_tiny(root)
+        build_tiny(root)
     assert_same_scans(root, clean_root, data__pattern="**/*[0-9]_T1w.nii.gz")
 
 
 def test_spellings_of_one_site_are_one_site(root):
     with editing(root) as table:
         table.loc[:2, "site"] = [" Alpha", "ALPHA", "ál-pha"]
-    assert plan_tiny(root).design.groups == {"alpha": 0, "beta": 1, "gamma": 2}
+    assert build_tiny(root).data.design.groups == {"alpha": 0, "beta": 1, "gamma": 2}
 
 
 def test_a_misspelt_site_shares_its_fold_or_is_with_a_site_file_an_error(root):
     with editing(root) as table:
         table["site"] = table["site"].map({"alpha": "mannheim", "beta": "udine", "gamma": "San Diego"})
         table.loc[3, "site"] = "Mannhiem"
-    folds = plan_tiny(root).design.groups
+    folds = build_tiny(root).data.design.groups
     assert folds["Mannhiem"] == folds["mannheim"]
     message = 'participants.tsv, row 5: site "Mannhiem" is not in sites/biobd.yaml. Did you mean "mannheim"?'
     for name in ("biobd", "auto"):
         with pytest.raises(InputError, match=re.escape(message)):
-            plan_tiny(root, data__sites=name)
+            build_tiny(root, data__sites=name)
 
 
 def test_auto_leaves_an_unknown_cohort_alone(clean_root):
-    assert plan_tiny(clean_root, data__sites="auto").config.data.sites is None
+    assert build_tiny(clean_root, data__sites="auto").config.data.sites is None
 
 
 def test_a_site_file_declares_names_spellings_and_folds(root, tmp_path):
@@ -117,16 +117,16 @@ def test_a_site_file_declares_names_spellings_and_folds(root, tmp_path):
         table.loc[[6, 7], "diagnosis"] = ["BD I", "bd ii"]
         table["Hospital"] = table.pop("site")
     with pytest.raises(InputError, match="really called NA"):
-        plan_tiny(root, data__columns__site="hospital")
+        build_tiny(root, data__columns__site="hospital")
     text = """
     columns: {site: hospital}
     sites: {NA: , NO: [Oslo], 010: []}
     values: {diagnosis: {patient: [BD I, BD II]}}
     folds: {NA: 1, NO: 1, 010: 2}
     """
-    plan = plan_tiny(root, data__sites=site_file(tmp_path, text))
-    assert plan.design.groups == {"010": 2, "NA": 1, "NO": 1}
-    assert (plan.targets[0].classes, plan.targets[0].values.sum()) == (("control", "patient"), 18)
+    plan = build_tiny(root, data__sites=site_file(tmp_path, text))
+    assert plan.data.design.groups == {"010": 2, "NA": 1, "NO": 1}
+    assert (plan.data.targets[0].classes, plan.data.targets[0].values.sum()) == (("control", "patient"), 18)
 
 
 @pytest.mark.parametrize(
@@ -148,27 +148,27 @@ def test_a_bad_cell_is_refused(root, column, value, message):
     with editing(root) as table:
         table.loc[3, column] = value
     with pytest.raises(InputError, match=re.escape(message)):
-        plan_tiny(root)
+        build_tiny(root)
 
 
 def test_a_declared_code_is_missing(root):
     with editing(root) as table:
         table.loc[3, "age"] = "-9999.0"
-    plan = plan_tiny(root, data__missing=[-9999])
-    assert np.flatnonzero(~plan.targets[1].known).tolist() == [3]
-    assert np.nanmin(plan.targets[1].values) >= 20
+    plan = build_tiny(root, data__missing=[-9999])
+    assert np.flatnonzero(~plan.data.targets[1].known).tolist() == [3]
+    assert np.nanmin(plan.data.targets[1].values) >= 20
 
 
 def test_sessions_stay_one_subject_at_one_site(root):
     with editing(root) as table:
         table["session"] = "1"
         table.loc[1, ["participant_id", "session"]] = ["p000", "2"]
-    cohort = plan_tiny(root).cohort
+    cohort = build_tiny(root).data.cohort
     assert (cohort.ids[:2].tolist(), cohort.subjects[:2].tolist()) == (["p000/1", "p000/2"], ["p000", "p000"])
     with editing(root) as table:
         table.loc[1, "site"] = "beta"
     with pytest.raises(InputError, match='subject "p000" is at several sites'):
-        plan_tiny(root)
+        build_tiny(root)
 
 
 def test_classes_can_be_grouped_ordered_and_ignored(root):
@@ -176,8 +176,8 @@ def test_classes_can_be_grouped_ordered_and_ignored(root):
         table.loc[:3, "diagnosis"] = ["ADHD", "ADHD", "BD", "bd"]
     target = {"column": "Diagnosis", "classes": {"patient": ["BD"], "control": []}}
     with pytest.raises(InputError, match='row 2: "ADHD" is in none of the classes'):
-        plan_tiny(root, eval__targets=[target])
-    values = plan_tiny(root, eval__targets=[{**target, "ignore": "adhd"}]).targets[0].values
+        build_tiny(root, eval__targets=[target])
+    values = build_tiny(root, eval__targets=[{**target, "ignore": "adhd"}]).data.targets[0].values
     np.testing.assert_array_equal(values[:7], [np.nan, np.nan, 0, 0, 1, 1, 0])
 
 
@@ -185,38 +185,40 @@ def test_controls_are_class_zero_and_number_codes_are_not_guessed(root):
     with editing(root) as table:
         table["diagnosis"] = table["diagnosis"].replace("patient", "bipolar")
         table["stage"] = [1, 2, 3] * 12
-    assert plan_tiny(root).targets[0].classes == ("control", "bipolar")
+    assert build_tiny(root).data.targets[0].classes == ("control", "bipolar")
     with pytest.raises(InputError, match="classes or amounts"):
-        plan_tiny(root, eval__targets="stage")
-    assert plan_tiny(root, eval__targets=[{"column": "stage", "kind": "multiclass"}]).targets[0].kind == "multiclass"
+        build_tiny(root, eval__targets="stage")
+    assert (
+        build_tiny(root, eval__targets=[{"column": "stage", "kind": "multiclass"}]).data.targets[0].kind == "multiclass"
+    )
 
 
 def test_the_cache_is_keyed_on_file_and_settings(root, monkeypatch):
     read, original = [], preparing.read_volume
     monkeypatch.setattr(preparing, "read_volume", lambda path, *rest: read.append(path.name) or original(path, *rest))
     before = snapshot(root)
-    first = plan_tiny(root)
+    first = build_tiny(root)
     assert isinstance(first.scans.mapped(0), np.memmap)
     assert (len(read), snapshot(root)) == (36, before)
 
     read.clear()
     save(root / "scans/p005.nii.gz", np.random.default_rng(1).random((9, 8, 8), np.float32))
-    second = plan_tiny(root)
+    second = build_tiny(root)
     assert read == ["p005.nii.gz"]
     second.scans.files[5].write_bytes(b"cut short")
-    assert plan_tiny(root).scans.digests.tolist() == second.scans.digests.tolist()
+    assert build_tiny(root).data.scans.digests.tolist() == second.scans.digests.tolist()
     assert read == ["p005.nii.gz"] * 2
     assert np.flatnonzero(first.scans.digests != second.scans.digests).tolist() == [5]
     assert {facts.voxel_mm for facts in second.scans.facts} == {"2.0×2.0×2.0"}
 
-    assert plan_tiny(root, image__normalise="none").scans[0].mean() > 9
+    assert build_tiny(root, image__normalise="none").data.scans[0].mean() > 9
 
 
 def test_all_unreadable_scans_are_listed_together(root):
     for name in ("p001", "p020"):
         (root / f"scans/{name}.nii.gz").write_bytes(b"not a scan")
     with pytest.raises(InputError, match=r"(?s)p001\.nii\.gz.*p020\.nii\.gz"):
-        plan_tiny(root)
+        build_tiny(root)
 
 
 class TestSeparatePretraining:
@@ -229,7 +231,7 @@ class TestSeparatePretraining:
         with editing(healthy) as table:
             table.loc[0, "participant_id"] = name
         with pytest.raises(InputError, match=r"1 subject\(s\) overlap.*p004"):
-            plan_tiny(clean_root, pretrain_data__root=healthy)
+            build_tiny(clean_root, pretrain_data__root=healthy)
 
     def test_studies_set_equal_ids_apart_and_bhb_drops_biobd(self, root, healthy):
         with editing(root) as table:
@@ -238,33 +240,33 @@ class TestSeparatePretraining:
             table["study"] = ["biobd"] + ["HCP"] * 13
             table.loc[:1, "participant_id"] = ["p000", "p001"]
         with pytest.raises(InputError, match=r"\(BIOBD/p000\)"):
-            plan_tiny(root, pretrain_data__root=healthy)
-        plan = plan_tiny(root, pretrain_data__root=healthy, pretrain_data__sites="bhb")
+            build_tiny(root, pretrain_data__root=healthy)
+        plan = build_tiny(root, pretrain_data__root=healthy, pretrain_data__sites="bhb")
         assert [(fit.name, len(fit.train), fit.folds) for fit in plan.fits] == [("pretrain", 13, (0, 1, 2))]
         assert any("BIOBD/p001" in warning for warning in plan.warnings)
 
     def test_a_shared_image_is_refused(self, clean_root, healthy):
         shutil.copy(clean_root / "scans/p009.nii.gz", healthy / "scans/h002.nii.gz")
         with pytest.raises(InputError, match="the same image"):
-            plan_tiny(clean_root, pretrain_data__root=healthy)
+            build_tiny(clean_root, pretrain_data__root=healthy)
 
     def test_a_shared_site_is_opt_in(self, clean_root, healthy):
         with editing(healthy) as table:
             table.loc[0, "site"] = "Beta"
         with pytest.raises(InputError, match=r"scans from beta.*eval\.allow_shared_sites"):
-            plan_tiny(clean_root, pretrain_data__root=healthy)
-        assert plan_tiny(clean_root, pretrain_data__root=healthy, eval__allow_shared_sites=True).shared_sites == [
+            build_tiny(clean_root, pretrain_data__root=healthy)
+        assert build_tiny(clean_root, pretrain_data__root=healthy, eval__allow_shared_sites=True).shared_sites == [
             "beta"
         ]
 
 
 @pytest.mark.slow
 def test_real_ixi_is_read_whole(real_data):
-    plan = plan_tiny(
+    plan = build_tiny(
         real_data / "ixi", data__sites="ixi", image__shape=(20, 24, 20), image__spacing=8.4, eval__targets="age,sex"
     )
-    assert pd.Series(plan.cohort.sites).value_counts().to_dict() == {"Guys": 249, "HH": 145, "IOP": 60}
-    assert [int(target.known.sum()) for target in plan.targets] == [438, 441]
+    assert pd.Series(plan.data.cohort.sites).value_counts().to_dict() == {"Guys": 249, "HH": 145, "IOP": 60}
+    assert [int(target.known.sum()) for target in plan.data.targets] == [438, 441]
     assert not [warning for warning in plan.warnings if "missing" not in warning]
 
 

@@ -11,7 +11,7 @@ from nibabel.processing import resample_from_to, resample_to_output
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 from sklearn.neighbors import KNeighborsClassifier
-from support import command, editing, plan_tiny, run_tiny, save, small, table_of, write_cohort
+from support import build_tiny, command, editing, run_tiny, save, small, table_of, write_cohort
 
 from medkdu import InputError
 from medkdu.data import near_copies, sketches
@@ -104,7 +104,7 @@ def test_each_kind_of_copy_at_another_site_is_refused_and_nothing_else(brains, p
     for original, change in enumerate(CHANGES.values()):
         copy_scan(brains, original, 24 + original, change)
     with pytest.raises(ProblemsError) as refusal:
-        plan_tiny(brains, **BRAINS, **preparation)
+        build_tiny(brains, **BRAINS, **preparation)
     leaks = [problem for problem in refusal.value.problems if problem.kind == "Leaks between folds"]
     found = {tuple(int(where.rpartition(" ")[2]) - 2 for where in leak.rows) for leak in leaks}
     assert found == {(original, 24 + original) for original in range(len(CHANGES))}
@@ -114,8 +114,8 @@ def test_the_refusal_names_both_files_the_likeness_and_the_ways_on(root):
     copy_scan(root, 3, 30, AS_INT16)
     named = r"row 5 \(.*p003.nii.gz\), .*row 32 \(.*copy30.nii.gz\): these are near-copies \(likeness 1.00 of 1\)"
     with pytest.raises(InputError, match=rf"(?s){named}.*Keep one.*allow_near_copies=true.*skip_bad=true"):
-        plan_tiny(root)
-    skipped = plan_tiny(root, data__skip_bad=True)
+        build_tiny(root)
+    skipped = build_tiny(root, data__skip_bad=True)
     assert set(table_of(root)["participant_id"]) - set(skipped.cohort.ids) == {"p003", "p030"}
     assert any("allow_near_copies=true would keep" in warning for warning in skipped.warnings)
 
@@ -123,8 +123,8 @@ def test_the_refusal_names_both_files_the_likeness_and_the_ways_on(root):
 @pytest.mark.parametrize("change", [AS_INT16, lambda scan: scan], ids=["near", "identical"])
 def test_a_copy_within_one_fold_is_scored_once(root, change):
     copy_scan(root, 3, 7, change)
-    plan = plan_tiny(root)
-    assert set(table_of(root)["participant_id"]) - set(plan.cohort.ids) == {"p007"}
+    plan = build_tiny(root)
+    assert set(table_of(root)["participant_id"]) - set(plan.data.cohort.ids) == {"p007"}
     (warning,) = [warning for warning in plan.warnings if "1 row(s) repeat" in warning]
     assert ("p007" in warning, "p007" in shareable(warning)) == (True, False)
 
@@ -133,8 +133,8 @@ def test_a_copy_in_the_pretraining_cohort_is_refused(clean_root, tmp_path):
     healthy = write_cohort(tmp_path / "healthy", {"lake": (12, 0)}, prefix="h", seed=5)
     nib.save(AS_INT16(nib.load(clean_root / "scans/p009.nii.gz")), healthy / "scans/h002.nii.gz")
     with pytest.raises(InputError, match=r"p009.nii.gz.*h002.nii.gz.*near-copies"):
-        plan_tiny(clean_root, pretrain_data__root=healthy)
-    allowed = plan_tiny(clean_root, pretrain_data__root=healthy, pretrain_data__allow_near_copies=True)
+        build_tiny(clean_root, pretrain_data__root=healthy)
+    allowed = build_tiny(clean_root, pretrain_data__root=healthy, pretrain_data__allow_near_copies=True)
     assert len(allowed.pretrain) == 12
     assert any("the scores are too high" in warning for warning in allowed.warnings)
 
@@ -159,11 +159,11 @@ def test_a_persons_rescan_is_no_copy_but_under_another_id_it_is_a_leak(brains):
     noise = np.random.default_rng(2).normal(0, 7, (24, 24, 24)).astype(np.float32)
     copy_scan(brains, 3, 30, revalued(lambda x: x + noise * (x > 0)))
     with pytest.raises(InputError, match="near-copies"):
-        plan_tiny(brains, **BRAINS)
+        build_tiny(brains, **BRAINS)
     with editing(brains) as table:
         table["session"] = "1"
         table.loc[30, ["participant_id", "session"]] = ["p003", "2"]
-    assert not any("copies" in x for x in plan_tiny(brains, eval__protocol="subjects", **BRAINS).warnings)
+    assert not any("copies" in x for x in build_tiny(brains, eval__protocol="subjects", **BRAINS).warnings)
 
 
 def test_stripped_brains_on_a_coarse_grid_are_no_copies_for_their_outline(tmp_path):
@@ -178,13 +178,13 @@ def test_stripped_brains_on_a_coarse_grid_are_no_copies_for_their_outline(tmp_pa
         voxels = registered.get_fdata() * (1 + 0.08 * texture(random, registered.shape))
         save(root / f"s{number}.nii", voxels.astype(np.float32), registered.affine)
     keys = {"eval__targets": "sex", "prior__kind": "pca", "image__shape": 16, "image__spacing": 12}
-    scans = plan_tiny(root, **keys).scans
+    scans = build_tiny(root, **keys).data.scans
     assert len(scans) == 8
     assert [0, 1] in pairs_among(list(scans.stored(range(8)).numpy()))  # by their sketches alone
 
     nib.save(resample_to_output(AS_INT16(nib.load(root / "s0.nii")), 3, order=1), root / "s1.nii")
     with pytest.raises(InputError, match=r"s0.nii.*s1.nii.*near-copies"):
-        plan_tiny(root, **keys)
+        build_tiny(root, **keys)
 
 
 def test_a_recompressed_and_resized_radiograph_is_refused(tmp_path):
@@ -193,7 +193,7 @@ def test_a_recompressed_and_resized_radiograph_is_refused(tmp_path):
         layouts.put(root / f"images/{number}.png", pixels)
     Image.open(root / "images/0.png").resize((96, 96)).save(root / "images/47.png", "JPEG", quality=75)
     with pytest.raises(ProblemsError, match=r"images/0.png.*images/47.png.*near-copies") as refusal:
-        plan_tiny(**small("xray", root, image__shape=48))
+        build_tiny(**small("xray", root, image__shape=48))
     assert len(refusal.value.problems) == 1
 
 
@@ -211,10 +211,10 @@ def split_with_copies(root, copies, train=48, test=24):
 
 
 def test_random_labels_score_at_chance_when_half_of_a_test_split_is_copies(tmp_path):
-    plan = plan_tiny(**split_with_copies(tmp_path, 60, train=120, test=120))
-    tested, labels = plan.design.tested, plan.targets[0].values
+    plan = build_tiny(**split_with_copies(tmp_path, 60, train=120, test=120))
+    tested, labels = plan.data.design.tested, plan.data.targets[0].values
     assert (tested.sum(), (~tested).sum()) == (60, 120)
-    pixels = plan.scans.stored(range(len(tested))).flatten(1).numpy()
+    pixels = plan.data.scans.stored(range(len(tested))).flatten(1).numpy()
     nearest = KNeighborsClassifier(1).fit(pixels[~tested], labels[~tested])
     assert nearest.score(pixels[tested], labels[tested]) < 0.5  # with the copies, 0.67 is expected
     assert sum("60 row(s) repeat" in warning for warning in plan.warnings) == 1
@@ -222,21 +222,21 @@ def test_random_labels_score_at_chance_when_half_of_a_test_split_is_copies(tmp_p
 
 def test_a_test_split_that_is_mostly_copies_is_refused(tmp_path):
     with pytest.raises(InputError, match="in training and test at once"):
-        plan_tiny(**split_with_copies(tmp_path, 20))
+        build_tiny(**split_with_copies(tmp_path, 20))
 
 
 @pytest.mark.parametrize(
     ("layout", "copies", "scored"), [("cifar100", 10, 100), ("cifar100", 20, 80), ("auto", 1, 100), ("auto", 3, 97)]
 )
 def test_a_published_split_is_scored_whole_with_as_many_copies_as_it_is_known_to_have(tmp_path, layout, copies, scored):
-    plan = plan_tiny(**split_with_copies(tmp_path, copies, test=100), data__layout=layout)
-    assert len(plan.tested) == scored
+    plan = build_tiny(**split_with_copies(tmp_path, copies, test=100), data__layout=layout)
+    assert len(plan.data.tested) == scored
     assert any("is scored whole" in warning for warning in plan.warnings) == (scored == 100)
 
 
 def test_pictures_in_folds_keep_one_of_each_copy(tmp_path):
-    plan = plan_tiny(**split_with_copies(tmp_path, 10), eval__protocol="subjects")
-    assert len(plan.tested) == 48 + 24 - 10
+    plan = build_tiny(**split_with_copies(tmp_path, 10), eval__protocol="subjects")
+    assert len(plan.data.tested) == 48 + 24 - 10
 
 
 def test_a_published_splits_test_images_may_not_be_pretrained_on(tmp_path):
@@ -245,7 +245,7 @@ def test_a_published_splits_test_images_may_not_be_pretrained_on(tmp_path):
     (tmp_path / "other").mkdir()
     np.savez(tmp_path / "other/more.npz", x_train=arrays["x_test"] // 2, y_train=arrays["y_test"])
     with pytest.raises(InputError, match="these are near-copies"):
-        plan_tiny(**keys, pretrain_data__root=tmp_path / "other")
+        build_tiny(**keys, pretrain_data__root=tmp_path / "other")
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 40])
@@ -287,8 +287,8 @@ def test_the_order_of_rows_their_ids_and_the_seed_change_nothing(brains, tmp_pat
     copy_scan(brains, 3, 30, CHANGES["voxel size"])
 
     def found(cache, seed):
-        plan = plan_tiny(brains, data__allow_near_copies=True, cache=cache, seed=seed, **BRAINS)
-        return near_copies.find_near_copies([plan.scans], cache)
+        plan = build_tiny(brains, data__allow_near_copies=True, cache=cache, seed=seed, **BRAINS)
+        return near_copies.find_near_copies([plan.data.scans], cache)
 
     before = found(tmp_path / "a", 0)
     with editing(brains) as table:
@@ -298,20 +298,20 @@ def test_the_order_of_rows_their_ids_and_the_seed_change_nothing(brains, tmp_pat
 
 
 def test_a_shard_is_read_once_and_a_cohort_searched_once(root, tmp_path, monkeypatch):
-    plan_tiny(root, cache=tmp_path / "cache")
+    build_tiny(root, cache=tmp_path / "cache")
     monkeypatch.delattr(sketches, "open_array")
     table_of(root)[1:].to_csv(root / "participants.tsv", sep="\t", index=False)
-    plan_tiny(root, cache=tmp_path / "cache")
+    build_tiny(root, cache=tmp_path / "cache")
     monkeypatch.delattr(near_copies, "search")
-    plan_tiny(root, cache=tmp_path / "cache")
+    build_tiny(root, cache=tmp_path / "cache")
 
 
 def test_damaged_sketches_and_results_are_made_again(root, tmp_path):
     copy_scan(root, 3, 30, AS_INT16)
-    before = plan_tiny(root, cache=tmp_path / "cache", data__allow_near_copies=True).warnings
+    before = build_tiny(root, cache=tmp_path / "cache", data__allow_near_copies=True).warnings
     for file in (tmp_path / "cache").rglob("*.safetensors"):
         file.write_bytes(file.read_bytes()[:-3])
-    assert plan_tiny(root, cache=tmp_path / "cache", data__allow_near_copies=True).warnings == before
+    assert build_tiny(root, cache=tmp_path / "cache", data__allow_near_copies=True).warnings == before
 
 
 @pytest.mark.parametrize("crowd", [0, 6000])

@@ -1,7 +1,7 @@
 """Builds any objective's training step on a small cohort."""
 
 import torch
-from support import plan_tiny, small
+from support import build_tiny, small
 
 from medkdu.methods import METHODS
 from medkdu.networks.from_recipe import random_network
@@ -19,13 +19,13 @@ SGD = {"optimizer": "sgd", "lr": 1e-3, "precision": "fp32", "workers": 0}
 
 def plan_pictures(root):
     augment = ["all-strong", "RandomRotation", "Cutout"]
-    return plan_tiny(**small("natural", root, augment=augment, train__batch_size=6, loss__queue=12))
+    return build_tiny(**small("natural", root, augment=augment, train__batch_size=6, loss__queue=12))
 
 
 def stepper(plan, name, **settings):
-    config, scans = plan.config, plan.scans
+    config, scans = plan.config, plan.data.scans
     method = METHODS.get(name, METHODS["vae"])
-    batches = method.batches(scans, config, plan.training.augmentation)
+    batches = method.batches(scans, config, plan.pretraining.augmentation)
     with seeded(0):
         if name == "dcgan":
             objective = DCGAN(scans.plain(range(6)))

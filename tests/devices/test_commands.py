@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pretend_gpu import pretending
-from support import TINY, command, plan_tiny, small, stored_fit, write_cohort
+from support import TINY, build_tiny, command, small, stored_fit, write_cohort
 
 from medkdu.commands import bench
 from medkdu.priors import PRIORS
@@ -40,7 +40,7 @@ def prior_options(tmp_path_factory):
 @pytest.mark.parametrize("prior", WITH_A_NETWORK)
 def test_a_priors_network_runs_on_the_device(prior_options, tmp_path, monkeypatch, prior):
     def values(name):
-        plan = plan_tiny(**prior_options(prior), cache=tmp_path / f"cache-{name}")
+        plan = build_tiny(**prior_options(prior), cache=tmp_path / f"cache-{name}")
         return stored_fit(plan, tmp_path / name, 0, "prior").training_prior().values
 
     encodings, encode = [], PretrainedPrior.encode

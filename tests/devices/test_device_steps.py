@@ -7,7 +7,7 @@ import torch
 from layouts import write_npz
 from objectives import OBJECTIVES, SGD, plan_pictures, stepper, two_steps
 from pretend_gpu import pretending
-from support import plan_tiny, same_tensors, small
+from support import build_tiny, same_tensors, small
 from torch import nn
 
 from medkdu import KernelDecoupledUniformity
@@ -26,7 +26,7 @@ def pictures(tmp_path_factory):
 @pytest.fixture(scope="module")
 def volumes(clean_root):
     augment = ["Crop", "Contrast", "Shading", "Blur", "Mirror", "Shift", "Cutout"]
-    return plan_tiny(clean_root, augment=augment, train__batch_size=6)
+    return build_tiny(clean_root, augment=augment, train__batch_size=6)
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
@@ -78,8 +78,8 @@ def test_a_cohort_is_kept_on_the_device_only_if_it_fits(pictures, monkeypatch):
 
 
 def test_augmenting_a_batch_takes_few_launches(pictures):
-    plan = plan_tiny(**small("natural", pictures.config.data.root, augment="all-strong"))
-    batches = Batches(plan.scans, 18, 0, 2, plan.training.augmentation)
+    plan = build_tiny(**small("natural", pictures.config.data.root, augment="all-strong"))
+    batches = Batches(plan.data.scans, 18, 0, 2, plan.pretraining.augmentation)
     loaded, key = replace(batches, views=1)[0, list(range(18))]
     with pretending() as gpu:
         batches.augment(loaded.to("cuda"), key)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from pretend_gpu import pretending
-from support import plan_tiny, run_tiny
+from support import build_tiny, run_tiny
 from torch import nn
 
 from medkdu import files
@@ -95,7 +95,7 @@ class Failing(Batches):
 
 def test_no_worker_outlives_a_loaders_error(clean_root):
     before = set(multiprocessing.active_children())
-    batches = Failing(plan_tiny(clean_root).scans, 4, 0)
+    batches = Failing(build_tiny(clean_root).data.scans, 4, 0)
     with pytest.raises(OSError, match="the disk is gone") as kept_alive:  # as a traceback keeps the loader
         list(batches.load(range(4), Hardware(CPU, "fp32", workers=2)))
     assert set(multiprocessing.active_children()) == before, kept_alive
@@ -110,7 +110,7 @@ def test_a_small_shared_memory_gets_fewer_workers(monkeypatch, capsys):
 def test_a_cache_that_cannot_be_written_costs_only_time(clean_root, tmp_path, monkeypatch, capsys):
     """Permissions do not stop root, so the writes themselves are refused."""
     settings = {"cache": tmp_path / "cache", "prior__kind": "pca", "train__epochs": 1, "eval__folds": 2}
-    plan_tiny(clean_root, **settings)
+    build_tiny(clean_root, **settings)
     scratch_beside = files._scratch_beside
 
     def refused(path):
@@ -125,14 +125,14 @@ def test_a_cache_that_cannot_be_written_costs_only_time(clean_root, tmp_path, mo
 
 
 def test_what_a_killed_run_left_in_the_cache_is_removed(clean_root, tmp_path):
-    shard = plan_tiny(clean_root, cache=tmp_path).scans.files[0]
+    shard = build_tiny(clean_root, cache=tmp_path).data.scans.files[0]
     (tmp_path / "priors").mkdir()
     old, new = (tmp_path / f"priors/.{name}{files.PARTIAL}" for name in ("old", "new"))
     leftovers = [shard.with_name("no-index.npy"), shard.with_name(f".cut.npy.0{files.PARTIAL}"), old]
     for path in (*leftovers, new):
         path.write_bytes(b"half")
     os.utime(old, (0, time.time() - 2 * cache._SECONDS_UNTIL_ABANDONED))
-    assert plan_tiny(clean_root, cache=tmp_path).scans.files[0] == shard
+    assert build_tiny(clean_root, cache=tmp_path).data.scans.files[0] == shard
     assert [path for path in (*leftovers, new) if path.exists()] == [new]
 
 

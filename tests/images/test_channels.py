@@ -9,7 +9,7 @@ import pytest
 import torch
 from nibabel.affines import from_matvec
 from nibabel.orientations import axcodes2ornt, ornt_transform
-from support import editing, plan_tiny, run_tiny, save, score, table_of, tiny, write_cohort
+from support import build_tiny, editing, run_tiny, save, score, table_of, tiny, write_cohort
 
 from medkdu import InputError
 from medkdu.data import sketches
@@ -249,7 +249,7 @@ def test_a_copy_of_one_channel_is_found(root, tmp_path):
     scans = scans_of(root)
     assert set(find_near_copies([scans], tmp_path).index) == set(scans.digests[[0, 30]].tolist())
     with pytest.raises(InputError, match="near-copies"):
-        plan_tiny(root, **BOTH)
+        build_tiny(root, **BOTH)
 
 
 def test_three_volumes_are_not_taken_for_red_green_and_blue():

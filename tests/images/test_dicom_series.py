@@ -8,7 +8,7 @@ import pydicom
 import pytest
 import torch
 from layouts import write_series
-from support import editing, plan_tiny, save
+from support import build_tiny, editing, save
 
 from medkdu import InputError, read_image
 from medkdu.images.mri.volumes import read_volume
@@ -68,11 +68,11 @@ def test_a_cohort_of_series_equals_its_niftis(root, clean_root, listed):
         if listed:
             table["path"] = "dicom/" + table["participant_id"]
     shutil.rmtree(root / "scans")
-    found, expected = (plan_tiny(x).scans.plain(range(36)) for x in (root, clean_root))
+    found, expected = (build_tiny(x).data.scans.plain(range(36)) for x in (root, clean_root))
     torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
     (root / "dicom/p004/T1/IM3").write_bytes((root / "dicom/p004/T1/IM3").read_bytes()[:-9])
     with pytest.raises(InputError, match="p004"):
-        plan_tiny(root)
+        build_tiny(root)
 
 
 @pytest.mark.parametrize("name", ["sagittal-series", "enhanced-t1"])

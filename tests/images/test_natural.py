@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from support import dotted, plan_tiny, run_tiny, score, small
+from support import build_tiny, dotted, run_tiny, score, small
 
 from medkdu import InputError
 from medkdu.images.natural.arrays import cifar_batch
@@ -22,8 +22,8 @@ def plan_of(recipe, root, **overrides):
 
 
 def in_order(plan):
-    rows = plan.cohort.samples["order"].to_numpy().argsort()
-    return plan.scans.stored(rows).permute(0, 2, 3, 1).numpy(), plan.targets[0].values[rows]
+    rows = plan.data.cohort.samples["order"].to_numpy().argsort()
+    return plan.data.scans.stored(rows).permute(0, 2, 3, 1).numpy(), plan.data.targets[0].values[rows]
 
 
 @pytest.mark.parametrize("name", ["cifar10", "cifar100"])
@@ -32,7 +32,11 @@ def test_cifar_in_each_of_its_forms(tmp_path, name, form):
     images = layouts.write_cifar(tmp_path, name, **form)
     plan = plan_of(name, tmp_path)
     np.testing.assert_equal(in_order(plan), (images, layouts.labels_of(42)))
-    assert (plan.targets[0].classes, len(plan.fits[0].train), len(plan.tested)) == (("cat", "dog", "ship"), 30, 12)
+    assert (plan.data.targets[0].classes, len(plan.fits[0].train), len(plan.data.tested)) == (
+        ("cat", "dog", "ship"),
+        30,
+        12,
+    )
 
 
 def test_python_2s_pickles_are_read_and_nothing_in_them_is_run(tmp_path):
@@ -70,49 +74,49 @@ def test_stl10_is_upright_and_pretrains_on_its_unlabelled_images(tmp_path):
 def test_imagenet100_is_chosen_from_imagenet_whatever_its_files_really_are(tmp_path):
     options = {"prior__kind": "pca", "image__shape": 16, "image__resize": 20}
     plan = plan_of("imagenet100", layouts.write_imagenet(tmp_path), **options)
-    assert (len(plan.targets[0].classes), len(plan.cohort), len(plan.tested)) == (100, 203, 100)
-    cmyk, grey, original, _ = plan.scans.stored(range(4)).float()
+    assert (len(plan.data.targets[0].classes), len(plan.data.cohort), len(plan.data.tested)) == (100, 203, 100)
+    cmyk, grey, original, _ = plan.data.scans.stored(range(4)).float()
     assert (cmyk - original).abs().mean() < 5
     assert (grey - original.mean(0)).abs().mean() < 5
-    assert (plan.scans.shape, plan.scans[0].shape) == ((3, 20, 20), (3, 16, 16))
+    assert (plan.data.scans.shape, plan.data.scans[0].shape) == ((3, 20, 20), (3, 16, 16))
     assert len(plan_of("imagenet100", tmp_path, data__classes=None, **options).targets[0].classes) == 101
 
 
 def test_a_tree_without_splits_is_cross_validated(tmp_path):
-    plan = plan_tiny(
+    plan = build_tiny(
         **small(
             "natural",
             layouts.write_imagenet(tmp_path) / "train",
             eval__targets=[{"column": "label", "kind": "multiclass"}],
         )
     )
-    assert (plan.design.protocol, len(plan.fits)) == ("subjects", 6)
+    assert (plan.data.design.protocol, len(plan.fits)) == ("subjects", 6)
 
 
 def test_cubs_attributes_are_each_images_own(tmp_path):
     attributes = layouts.write_cub(tmp_path)
     for root in (tmp_path, tmp_path / "CUB_200_2011"):
         plan = plan_of("cub200", root)
-        given = plan.prior.source.given(plan.cohort)
+        given = plan.prior.source.given(plan.data.cohort)
         assert dict(zip(given.index, given.to_numpy().tolist(), strict=True)) == attributes
-        assert (given.columns[311], len(plan.tested)) == ("has_part::311", 12)
+        assert (given.columns[311], len(plan.data.tested)) == ("has_part::311", 12)
 
 
 def test_utzappos_keeps_the_label_out_of_the_prior_and_a_product_on_one_side(tmp_path):
     plan = plan_of("utzappos", layouts.write_utzappos(tmp_path))
-    assert (plan.prior.source.given(plan.cohort).shape, plan.targets[0].classes) == (
+    assert (plan.prior.source.given(plan.data.cohort).shape, plan.data.targets[0].classes) == (
         (60, 126),
         ("Ankle", "Flats", "Heels"),
     )
-    assert not set(plan.tested.subjects) & set(plan.fits[0].train.cohort.subjects)
+    assert not set(plan.data.tested.subjects) & set(plan.fits[0].train.cohort.subjects)
     with pytest.raises(InputError, match="gives away the target"):
         plan_of("utzappos", tmp_path, prior__kind="columns", prior__columns="label")
 
 
 def test_bits_are_fixed_for_an_image_and_untouched_by_augmentation(tmp_path):
-    plan = plan_tiny(**small("natural", layouts.write_npz(tmp_path), image__bits=20))
-    views = Batches(plan.scans, 8, 5, 3, plan.training.augmentation).draw(7, list(range(72)))
-    bits = torch.tensor(plan.scans.bits(range(72)))
+    plan = build_tiny(**small("natural", layouts.write_npz(tmp_path), image__bits=20))
+    views = Batches(plan.data.scans, 8, 5, 3, plan.pretraining.augmentation).draw(7, list(range(72)))
+    bits = torch.tensor(plan.data.scans.bits(range(72)))
     assert torch.equal(views[:, :, 3:], bits[:, None, :, None, None].expand(-1, 3, -1, 16, 16))
     assert (len(bits.unique(dim=0)), bits.unique().tolist()) == (72, [0, 1])
     assert bits.mean().item() == pytest.approx(0.5, abs=0.05)
@@ -140,12 +144,12 @@ def test_numbered_folders_are_classes_and_split_folders_are_not(tmp_path, splits
         layouts.put(tmp_path / splits[at // 12] / str(at % 12) / "a.png", image)
     if message:
         with pytest.raises(InputError, match=message):
-            plan_tiny(**small("natural", tmp_path))
+            build_tiny(**small("natural", tmp_path))
     else:
-        assert plan_tiny(**small("natural", tmp_path)).targets[0].classes == tuple(map(str, range(12)))
+        assert build_tiny(**small("natural", tmp_path)).data.targets[0].classes == tuple(map(str, range(12)))
 
 
 def test_pretraining_on_a_copy_of_the_test_split_is_refused(tmp_path):
     shutil.copy(layouts.write_npz(tmp_path / "a") / "set.npz", layouts.write_npz(tmp_path / "b") / "copy.npz")
     with pytest.raises(InputError, match="the same image"):
-        plan_tiny(**small("natural", tmp_path / "a", pretrain_data__table=tmp_path / "b/copy.npz"))
+        build_tiny(**small("natural", tmp_path / "a", pretrain_data__table=tmp_path / "b/copy.npz"))

@@ -86,4 +86,4 @@ def test_init_asks(root, tmp_path, suffix):
     recipe = tmp_path / "study/recipe.yaml"
     with pytest.raises(InputError, match=r"data\.orientation"):
         build_study(load_recipe(recipe, {}))
-    assert len(build_study(load_recipe(recipe, {"data.orientation": "RAS", "data.voxel_mm": 1.5})).cohort) == 36
+    assert len(build_study(load_recipe(recipe, {"data.orientation": "RAS", "data.voxel_mm": 1.5})).data.cohort) == 36

@@ -11,7 +11,7 @@ import pytest
 import SimpleITK as sitk
 import torch
 from scipy.io import netcdf_file
-from support import editing, plan_tiny, save
+from support import build_tiny, editing, save
 
 from medkdu import InputError, limits, read_image
 from medkdu.data.cache import file_stamp
@@ -188,7 +188,7 @@ def test_a_cohort_of_nrrd_files_equals_its_niftis_and_a_segmentation_is_passed_o
         sitk.WriteImage(sitk.ReadImage(root / path), root / path.replace(".nii.gz", ".nrrd"))
         (root / path).unlink()
     sitk.WriteImage(sitk.GetImageFromArray(VOXELS), root / "scans/p030.seg.nrrd")
-    assert plan_tiny(root).scans.digests.tolist() == plan_tiny(clean_root).scans.digests.tolist()
+    assert build_tiny(root).data.scans.digests.tolist() == build_tiny(clean_root).data.scans.digests.tolist()
 
 
 def test_millimetres_called_microns_are_refused(root):
@@ -196,13 +196,13 @@ def test_millimetres_called_microns_are_refused(root):
     scan.header.set_xyzt_units("micron")
     nib.Nifti1Image(scan.get_fdata(), scan.affine, scan.header).to_filename(root / "scans/p003.nii.gz")
     with pytest.raises(InputError, match=r"p003\.nii\.gz: by its header the scan is 0\.016 mm wide"):
-        plan_tiny(root)
+        build_tiny(root)
 
 
 @pytest.mark.parametrize("offset", [-60, 1024])
 def test_a_scan_is_padded_with_its_own_background(root, offset):
     head = np.pad(VOXELS[:4, :4, :4] / 10, 1)
     save(root / "scans/p000.nii.gz", head)
-    expected = plan_tiny(root, image__shape=10).scans.plain([0])
+    expected = build_tiny(root, image__shape=10).data.scans.plain([0])
     save(root / "scans/p000.nii.gz", head + offset)
-    torch.testing.assert_close(plan_tiny(root, image__shape=10).scans.plain([0]), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(build_tiny(root, image__shape=10).data.scans.plain([0]), expected, atol=1e-3, rtol=0)

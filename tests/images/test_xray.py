@@ -8,7 +8,7 @@ import torchvision
 from layouts import CHEXPERT_LAYOUTS, FINDINGS, put, write_chexpert, write_gloria, write_radiographs
 from PIL import Image
 from sklearn.metrics import roc_auc_score
-from support import dotted, plan_tiny, run_tiny, score, small
+from support import build_tiny, dotted, run_tiny, score, small
 
 import medkdu
 from medkdu import InputError
@@ -63,9 +63,9 @@ def test_views_are_chosen(tree, views, count):
 def test_each_label_policy(tree, uncertain, unmentioned, expected):
     policies = {"eval__uncertain": uncertain, "eval__unmentioned": unmentioned}
     plan = chexpert(tree, data__views="frontal", eval__folds=2, **policies)
-    assert [target.name for target in plan.targets] == FINDINGS
-    np.testing.assert_array_equal(plan.targets[0].values[:4], [0, *expected, 1])
-    assert np.isnan(plan.tested_targets[0].values[1])
+    assert [target.name for target in plan.data.targets] == FINDINGS
+    np.testing.assert_array_equal(plan.data.targets[0].values[:4], [0, *expected, 1])
+    assert np.isnan(plan.data.tested_targets[0].values[1])
 
 
 @pytest.mark.parametrize("policy", ["uncertain", "unmentioned"])
@@ -86,10 +86,10 @@ def test_a_missing_or_blank_image_is_named(tmp_path):
 
 def test_a_table_needs_patients_and_keeps_their_studies_together(tmp_path):
     table = pd.read_csv(write_radiographs(tmp_path) / "labels.csv")
-    assert len(set(plan_tiny(**small("xray", tmp_path)).cohort.subjects)) == 24
+    assert len(set(build_tiny(**small("xray", tmp_path)).data.cohort.subjects)) == 24
     table.drop(columns="patient_id").to_csv(tmp_path / "labels.csv", index=False)
     with pytest.raises(InputError, match="no column names the patient"):
-        plan_tiny(**small("xray", tmp_path))
+        build_tiny(**small("xray", tmp_path))
 
 
 def test_a_repeated_finding_does_not_narrow_the_means_interval(tmp_path):
@@ -130,27 +130,27 @@ def test_an_images_id_is_never_taken_for_its_patient(tmp_path, header, message):
     table.to_csv(tmp_path / "labels.csv", index_label="id")
     if message:
         with pytest.raises(InputError, match=message):
-            plan_tiny(**small("xray", tmp_path))
+            build_tiny(**small("xray", tmp_path))
     else:
-        assert len(set(plan_tiny(**small("xray", tmp_path)).cohort.subjects)) == 24
+        assert len(set(build_tiny(**small("xray", tmp_path)).data.cohort.subjects)) == 24
 
 
 def test_a_policy_fills_what_is_unmentioned_and_leaves_unlabelled_rows_alone(tmp_path):
     table = pd.read_csv(write_radiographs(tmp_path) / "labels.csv", dtype=str)
     table.loc[:2, "Edema"], table.loc[:1, "split"] = "", "unlabelled"
     table.to_csv(tmp_path / "labels.csv", index=False)
-    plan = plan_tiny(**small("xray", tmp_path, eval__unmentioned="negative"))
-    assert (~plan.targets[0].known).sum() == 2
-    assert plan.targets[0].values[plan.cohort.samples["order"] == 2].tolist() == [0]
+    plan = build_tiny(**small("xray", tmp_path, eval__unmentioned="negative"))
+    assert (~plan.data.targets[0].known).sum() == 2
+    assert plan.data.targets[0].values[plan.data.cohort.samples["order"] == 2].tolist() == [0]
 
 
 def test_three_means_repeat_the_grey_for_weights_made_in_colour(tmp_path):
     mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
     recipe = small("xray", write_radiographs(tmp_path))
-    grey = plan_tiny(**recipe, image__mean=0, image__std=1)
-    colour = plan_tiny(**recipe, image__mean=mean, image__std=std)
+    grey = build_tiny(**recipe, image__mean=0, image__std=1)
+    colour = build_tiny(**recipe, image__mean=mean, image__std=std)
     assert (colour.config.input_shape, colour.scans.shape) == ((3, 16, 16), (1, 16, 16))
     expected = torchvision.transforms.Normalize(mean, std)(grey.scans.plain(range(4)).repeat(1, 3, 1, 1))
     torch.testing.assert_close(colour.scans.plain(range(4)), expected)
     assert colour.scans.coarse(256).shape == grey.scans.coarse(256).shape
-    assert plan_tiny(**recipe, image__std=std).scans[0].shape == (3, 16, 16)
+    assert build_tiny(**recipe, image__std=std).data.scans[0].shape == (3, 16, 16)

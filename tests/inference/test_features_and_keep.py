@@ -6,7 +6,7 @@ import layouts
 import numpy as np
 import pandas as pd
 import pytest
-from support import editing, plan_tiny, run_tiny, small, snapshot, table_of
+from support import build_tiny, editing, run_tiny, small, snapshot, table_of
 
 from medkdu import InputError
 from medkdu.data.feature_matrix import Features
@@ -91,7 +91,7 @@ def test_ids_and_subjects_are_those_of_training(finished, root):
         table["Session ID"] = "V1"
         table.loc[1, ["participant_id", "Session ID"]] = ["p000", "V2"]
     kept = predict(finished, [root / "participants.tsv"], None, keep=["id", "subject", "session"]).table
-    samples = plan_tiny(root).cohort.samples.sort_values("order")
+    samples = build_tiny(root).data.cohort.samples.sort_values("order")
     assert kept["id"][:2].tolist() == ["cohort/p000/V1", "cohort/p000/V2"]
     for role in ("id", "subject", "session"):
         assert kept[role].tolist() == samples[role].tolist()

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
-from support import TINY, command, plan_tiny, run_tiny, write_cohort
+from support import TINY, build_tiny, command, run_tiny, write_cohort
 
 from medkdu import Embedder, InputError
 from medkdu.data.feature_matrix import Features
@@ -59,7 +59,7 @@ def test_the_table_with_its_ids_is_a_prior(pretrained, clean_root, tmp_path):
     assert any("does not record all that it was fitted on" in warning for warning in results["warnings"])
 
     table = pd.read_csv(out).set_index("id").filter(like="feature_")
-    given = plan_tiny(clean_root, prior__kind="file", prior__path=out)
+    given = build_tiny(clean_root, prior__kind="file", prior__path=out)
     np.testing.assert_allclose(given.prior.source.given(given.cohort), table.loc[given.cohort.ids], rtol=1e-6)
 
 

@@ -16,7 +16,7 @@ from sklearn.base import clone
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
-from support import command, editing, plan_tiny, run_tiny, save, small, table_of, write_cohort
+from support import build_tiny, command, editing, run_tiny, save, small, table_of, write_cohort
 
 import medkdu
 from medkdu import Embedder, InputError, LeaveSiteOut, read_image
@@ -162,7 +162,7 @@ def test_the_export_matches_without_medkdu(model, clean_root, tmp_path, monkeypa
     expected = predicted(model, clean_root / "participants.tsv", out=tmp_path / "p.csv")
     assert [command("export", model, "--out", tmp_path / "export") for _ in range(2)] == [0, 2]
     monkeypatch.chdir(tmp_path / "export")
-    images, card = plan_tiny(clean_root).scans.plain(range(36)), (tmp_path / "export/README.md").read_text()
+    images, card = build_tiny(clean_root).data.scans.plain(range(36)), (tmp_path / "export/README.md").read_text()
     features, diagnosis, age = onnxruntime.InferenceSession("model.onnx").run(None, {"image": images.numpy()})
     np.testing.assert_allclose(diagnosis[:, 1], expected["diagnosis"], atol=1e-3)
     np.testing.assert_allclose(age[:, 0], expected["age"], atol=0.02)

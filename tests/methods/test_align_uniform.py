@@ -2,7 +2,7 @@ from itertools import combinations
 
 import pytest
 import torch
-from support import plan_tiny, tiny
+from support import build_tiny, tiny
 from test_methods import SAMPLES, Z, assert_same, loss_of, mean_over_pairs_of_views
 
 from medkdu import InputError
@@ -50,4 +50,4 @@ def test_the_name_may_be_written_with_a_separator(spelling):
 @pytest.mark.parametrize("name", ["alpha", "align_weight", "uniform_weight"])
 def test_an_option_of_zero_is_refused(clean_root, name):
     with pytest.raises(InputError, match=f"{name} is 0. It should be greater than 0"):
-        plan_tiny(clean_root, method="alignuniform", loss__options={name: 0})
+        build_tiny(clean_root, method="alignuniform", loss__options={name: 0})

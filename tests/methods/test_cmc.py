@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 from stripes import write_stripes
-from support import command, plan_tiny, run_tiny, save, small, tiny, trained_network
+from support import build_tiny, command, run_tiny, save, small, tiny, trained_network
 from test_methods import SAMPLES, assert_resumes, assert_same, score
 from torch import nn
 
@@ -127,7 +127,7 @@ def test_the_joined_network_takes_rgb_and_each_half_sees_one_view(settings, enco
 
 def test_it_resumes_in_chunks_with_recomputed_activations(settings, tmp_path, monkeypatch):
     changes = {"train__epochs": 2, "train__micro_batch": 32, "train__checkpointing": True, "train__optimizer": "lars"}
-    assert_resumes(plan_tiny(**settings | changes), tmp_path, monkeypatch)
+    assert_resumes(build_tiny(**settings | changes), tmp_path, monkeypatch)
 
 
 def test_a_run_saves_and_exports_an_ordinary_network(settings, tmp_path):
@@ -146,12 +146,12 @@ def test_each_channel_of_a_volume_is_a_view_with_its_own_features(root, tmp_path
         volumes = nib.load(path).get_fdata()[..., None] + random.normal(size=(8, 8, 8, 3))
         save(path, volumes.astype(np.float32))
     channels = {"data__volumes": "gm,wm,csf", "image__channels": "gm,wm,csf"}
-    plan = plan_tiny(root, method="cmc", prior__kind="none", train__epochs=6, train__micro_batch=6, **channels)
+    plan = build_tiny(root, method="cmc", prior__kind="none", train__epochs=6, train__micro_batch=6, **channels)
     network = trained_network(plan, tmp_path / "run").eval()
     losses = [row["loss"] for row in read_log(tmp_path / "run/fits/fold-0/cmc")]
     assert losses[-1] < losses[0]
 
-    scans = plan.scans.plain(range(4))
+    scans = plan.data.scans.plain(range(4))
     for channel in range(3):
         changed = scans.clone()
         changed[:, channel] = 0
@@ -160,7 +160,7 @@ def test_each_channel_of_a_volume_is_a_view_with_its_own_features(root, tmp_path
 
 
 def test_grey_pictures_are_refused_before_training(settings, tmp_path):
-    plan = plan_tiny(**settings | {"root": write_stripes(tmp_path / "grey")})
+    plan = build_tiny(**settings | {"root": write_stripes(tmp_path / "grey")})
     with pytest.raises(InputError, match="64 pictures that were checked are grey"):
         trained_network(plan, tmp_path / "run")
 

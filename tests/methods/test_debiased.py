@@ -3,7 +3,7 @@ from itertools import permutations, product
 
 import pytest
 import torch
-from support import plan_tiny
+from support import build_tiny
 from test_methods import SAMPLES, Z, assert_same, loss_of, score
 
 from medkdu import InputError
@@ -51,4 +51,4 @@ def test_float32_follows_float64_at_a_low_temperature(spread):
 @pytest.mark.parametrize("value", [-0.1, 1, True, "much"])
 def test_a_tau_plus_that_is_no_chance_is_refused(clean_root, value):
     with pytest.raises(InputError, match=r"loss\.options.*tau_plus is"):
-        plan_tiny(clean_root, method="debiased", loss__options__tau_plus=value)
+        build_tiny(clean_root, method="debiased", loss__options__tau_plus=value)

@@ -2,7 +2,7 @@ from itertools import permutations, product
 
 import pytest
 import torch
-from support import plan_tiny
+from support import build_tiny
 from test_methods import KEYS, QUEUE, SAMPLES, assert_same, objective_of
 
 from medkdu import InputError
@@ -52,4 +52,4 @@ def test_without_the_perturbation_it_is_moco_v2(name):
 )
 def test_bad_settings_are_refused(clean_root, settings, message):
     with pytest.raises(InputError, match=message):
-        plan_tiny(clean_root, method="ifm", **settings)
+        build_tiny(clean_root, method="ifm", **settings)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torchvision
 from stripes import write_stripes
-from support import plan_tiny, small, stored_fit, tiny, trained_network, untrained_embedding
+from support import build_tiny, small, stored_fit, tiny, trained_network, untrained_embedding
 
 from medkdu.evaluation.sources import fit_on
 from medkdu.losses import contrastive
@@ -274,12 +274,12 @@ def test_every_method_learns(tmp_path, method):
         "model__head_out": 32,
     }
     stripes = write_stripes(tmp_path / "data", coloured=method == "cmc")
-    plan, run = plan_tiny(**small("natural", stripes, **options)), RunFolder(tmp_path)
-    target, tested = plan.targets[0], plan.design.tested
+    plan, run = build_tiny(**small("natural", stripes, **options)), RunFolder(tmp_path)
+    target, tested = plan.data.targets[0], plan.data.design.tested
 
     def accuracy(features):
-        values = features.rows(plan.cohort.ids)
-        probe = fit_on(plan.split(0).only(np.arange(384) >= 352), target, values)
+        values = features.rows(plan.data.cohort.ids)
+        probe = fit_on(plan.data.split(0).only(np.arange(384) >= 352), target, values)
         return (probe.predict(values[tested]).argmax(1) == target.values[tested]).mean()
 
     trained, untrained = accuracy(stored_fit(plan, run.path).embedding()), accuracy(untrained_embedding(plan, run.path))
@@ -312,4 +312,4 @@ def assert_resumes(plan, tmp_path, monkeypatch):
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "cmc"])  # test_cmc.py has it, in colour
 def test_every_method_resumes(clean_root, tmp_path, monkeypatch, method):
     settings = {"prior__kind": "pca", "train__batch_size": 8, "train__micro_batch": 4, "loss__queue": 12}
-    assert_resumes(plan_tiny(clean_root, method=method, **settings), tmp_path, monkeypatch)
+    assert_resumes(build_tiny(clean_root, method=method, **settings), tmp_path, monkeypatch)

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from support import editing, plan_tiny, run_tiny, small, stored_fit, write_cohort
+from support import build_tiny, editing, run_tiny, small, stored_fit, write_cohort
 from torch.nn.functional import interpolate
 from torchvision.transforms import v2
 
@@ -22,7 +22,7 @@ def pictures(tmp_path_factory):
 
 
 def prior_of(folder, **options):
-    plan = plan_tiny(**options)
+    plan = build_tiny(**options)
     return plan, stored_fit(plan, folder, 0, "prior").training_prior()
 
 
@@ -82,11 +82,11 @@ def test_clip_from_a_folder_gives_its_image_embedding(pictures, tmp_path):
     np.testing.assert_allclose(prior_of(tmp_path, **options)[1].values, expected, atol=1e-4)
 
     with pytest.raises(InputError, match=r"may not take prior\.size"):
-        plan_tiny(**options, prior__size=32)
+        build_tiny(**options, prior__size=32)
     (tmp_path / "clip/model.safetensors").unlink()
     torch.save(model.state_dict(), tmp_path / "clip/pytorch_model.bin")
     with pytest.raises(InputError, match="safetensors"):
-        plan_tiny(**options)
+        build_tiny(**options)
 
 
 @pytest.mark.parametrize(("side", "width"), [(32, 256 * 16), (40, 512 * 16)])
@@ -122,7 +122,7 @@ def test_the_authors_files_are_taken_only_in_the_right_order(pictures, tmp_path)
     for arrays, message in (((values, np.sort(labels)), "order differs"), ((values[1:], labels[1:]), "11 rows")):
         np.savez(tmp_path / "f.npz", prior=arrays[0], labels=arrays[1])
         with pytest.raises(InputError, match=message):
-            plan_tiny(**options)
+            build_tiny(**options)
     np.savez(tmp_path / "f.npz", prior=values, labels=labels)
     results = run_tiny(out=tmp_path / "run", **options)
     np.testing.assert_array_equal(Features.load(tmp_path / "run/fits/train/prior-train.safetensors").values, values)
@@ -130,39 +130,39 @@ def test_the_authors_files_are_taken_only_in_the_right_order(pictures, tmp_path)
 
 
 def test_a_label_spread_over_columns_is_refused(tmp_path):
-    ids = plan_tiny(**small("natural", layouts.write_npz(tmp_path / "data"))).cohort.ids
+    ids = build_tiny(**small("natural", layouts.write_npz(tmp_path / "data"))).data.cohort.ids
     by_class = np.random.default_rng(0).normal(size=(3, 5))[layouts.labels_of(72)]
     np.savez(tmp_path / "f.npz", ids=ids, features=np.column_stack([np.arange(72) % 7, by_class]))
     with pytest.raises(InputError, match='gives away the target "label"'):
-        plan_tiny(**small("natural", tmp_path / "data", prior__kind="file", prior__path=tmp_path / "f.npz"))
+        build_tiny(**small("natural", tmp_path / "data", prior__kind="file", prior__path=tmp_path / "f.npz"))
 
 
 def test_another_run_gives_each_fold_the_encoder_that_did_not_see_it(clean_root, finished, tmp_path):
     options = {"root": clean_root, "prior__kind": "run", "prior__path": finished}
-    plan = plan_tiny(**options)
+    plan = build_tiny(**options)
     for number, fit in enumerate(plan.fits):
         theirs = Features.load(finished / "fits" / fit.name / "embedding.safetensors")
         np.testing.assert_array_equal(stored_fit(plan, tmp_path, number, "prior").scored_prior().values, theirs.values)
     with pytest.raises(InputError, match="held-out subject"):
-        plan_tiny(eval__protocol="subjects", **options)
+        build_tiny(eval__protocol="subjects", **options)
 
 
 def test_a_supervised_runs_embedding_holds_its_target(clean_root, tmp_path):
     run_tiny(clean_root, tmp_path, method="supervised", prior__kind="none", eval__targets="age")
     with pytest.raises(InputError, match='model gives away the target "age"'):
-        plan_tiny(clean_root, prior__kind="run", prior__path=tmp_path)
+        build_tiny(clean_root, prior__kind="run", prior__path=tmp_path)
 
 
 def test_the_site_and_a_column_are_regressed_out_and_the_rest_whitened(root, tmp_path):
     with editing(root) as table:
         table["site"] = table["site"].map({"alpha": 1, "beta": 2, "gamma": 4})
-    plan = plan_tiny(root, prior__kind="pca", prior__remove="site,volume", prior__whiten=True)
+    plan = build_tiny(root, prior__kind="pca", prior__remove="site,volume", prior__whiten=True)
     values = stored_fit(plan, tmp_path, -1, "prior").training_prior().values
     np.testing.assert_allclose(np.cov(values.T, bias=True), np.eye(4), atol=1e-4)
     np.testing.assert_allclose(pd.DataFrame(values).groupby(table["site"]).mean(), 0, atol=1e-4)
     np.testing.assert_allclose(table["volume"].astype(float) @ values / 1400, 0, atol=1e-3)
     with pytest.raises(InputError, match=r'prior\.remove.*gives away the target "age"'):
-        plan_tiny(root, prior__remove="age")
+        build_tiny(root, prior__remove="age")
 
 
 def test_bits_can_be_hidden_from_a_prior_or_regressed_out(tmp_path):
@@ -187,14 +187,14 @@ def test_a_run_remembers_the_columns_and_sites_that_it_saw(clean_root, tmp_path)
         "eval__targets": "sex",
         "eval__allow_shared_sites": True,
     }
-    plan = plan_tiny(clean_root, pretrain_data__root=healthy, **options)
+    plan = build_tiny(clean_root, pretrain_data__root=healthy, **options)
     stored_fit(plan, tmp_path / "run").embedding()
     options = {"prior__kind": "run", "prior__path": tmp_path / "run"}
     with pytest.raises(InputError, match="has seen scans from beta"):
-        plan_tiny(clean_root, **options)
+        build_tiny(clean_root, **options)
     with pytest.raises(InputError, match='gives away the target "age"'):
-        plan_tiny(clean_root, eval__allow_shared_sites=True, **options)
-    other = plan_tiny(
+        build_tiny(clean_root, eval__allow_shared_sites=True, **options)
+    other = build_tiny(
         write_cohort(tmp_path / "b", seed=2), eval__allow_shared_sites=True, eval__targets="sex", **options
     )
     assert other.shared_sites == ["beta"]

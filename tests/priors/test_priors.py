@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.decomposition import PCA
-from support import editing, plan_tiny, run_tiny, score, stored_fit, table_of, write_cohort
+from support import build_tiny, editing, run_tiny, score, stored_fit, table_of, write_cohort
 
 from medkdu import InputError
 from medkdu.data.feature_matrix import Features
@@ -16,7 +16,7 @@ VALUES = np.random.default_rng(0).normal(size=(36, 3)).round(4)
 
 def prior_of(root, tmp_path, **overrides):
     """The whole cohort's prior, fitted without the first site."""
-    plan = plan_tiny(root, **overrides)
+    plan = build_tiny(root, **overrides)
     return stored_fit(plan, tmp_path / "run", 0, "prior").scored_prior()
 
 
@@ -35,7 +35,7 @@ def test_columns_are_coded_and_scaled_by_the_training_sites(root, tmp_path):
 
 
 def test_principal_components_match_an_exact_pca(clean_root, tmp_path):
-    scans = plan_tiny(clean_root).scans
+    scans = build_tiny(clean_root).data.scans
     voxels = np.stack([scans[row].flatten() for row in range(36)])
     expected = PCA(2, svd_solver="full").fit(voxels[12:]).transform(voxels)
     found = prior_of(clean_root, tmp_path, prior__kind="pca", prior__dim=2).values
@@ -99,7 +99,7 @@ def test_a_bad_file_is_refused(clean_root, tmp_path, arrays, message):
 
 def test_features_fitted_on_the_scored_subjects_are_refused(clean_root, finished):
     with pytest.raises(InputError, match="fitted on 12 held-out subject"):
-        plan_tiny(clean_root, prior__kind="file", prior__path=finished / "fits/fold-0/embedding.safetensors")
+        build_tiny(clean_root, prior__kind="file", prior__path=finished / "fits/fold-0/embedding.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_prior_that_holds_the_target_is_refused(root, column, target):
         table["years"] = (table["diagnosis"] == "patient") * np.arange(1, 37) ** 2
         table["grade"] = table["sex"].where(table["diagnosis"] == "patient", "n/a")
     with pytest.raises(InputError, match=f'"{column}".* gives away the target "{target}"'):
-        plan_tiny(root, prior__kind="columns", prior__columns=["volume", column])
+        build_tiny(root, prior__kind="columns", prior__columns=["volume", column])
 
 
 def test_supervision_and_shared_sites_are_marked_wherever_the_score_is(clean_root, tmp_path):
@@ -132,7 +132,7 @@ def test_columns_coded_differently_in_the_two_cohorts_are_refused(clean_root, tm
     with editing(healthy := write_cohort(tmp_path / "healthy", {"far": (14, 0)}, prefix="h", seed=1)) as table:
         table["sex"] = table["sex"].map({"F": 1, "M": 0})
     with pytest.raises(InputError, match='"sex" is coded unlike'):
-        plan_tiny(clean_root, pretrain_data__root=healthy, prior__kind="columns", prior__columns="sex")
+        build_tiny(clean_root, pretrain_data__root=healthy, prior__kind="columns", prior__columns="sex")
 
 
 @pytest.mark.parametrize(("sigma", "message"), [(1e-4, "almost no effect"), (1e5, "nearly merge")])

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from support import plan_tiny, stored_fit, table_of
+from support import build_tiny, stored_fit, table_of
 
 from medkdu.study.stages import stages_of
 
@@ -19,11 +19,11 @@ def plan_with(root, folder, values, names, **keys):
         np.savez(path := folder / "prior.npz", ids=ids.to_numpy(str), features=values)
     else:
         pd.DataFrame(values, ids, names).to_csv(path := folder / "prior.csv")
-    return plan_tiny(root, prior__kind="file", prior__path=path, **keys)
+    return build_tiny(root, prior__kind="file", prior__path=path, **keys)
 
 
 def prior_of(plan, folder):
-    return stored_fit(plan, folder / "run", fit=-1, until="prior").training_prior().values
+    return stored_fit(plan, folder / "run", fit=-1, step="prior").training_prior().values
 
 
 @pytest.mark.parametrize("names", [list("abcdefghij"), [f"roi_{number}" for number in range(10)], None])
@@ -52,5 +52,5 @@ def test_real_thicknesses_count_beside_the_volume_of_the_head(real_data, root):
     table = pd.read_csv(real_data / "tables/ixi_thickness.csv")[:36]
     table["participant_id"] = table_of(root)["participant_id"]
     table.to_csv(path := root.parent / "thickness.csv", index=False)
-    variances = prior_of(plan_tiny(root, prior__kind="file", prior__path=path), root.parent).var(0)
+    variances = prior_of(build_tiny(root, prior__kind="file", prior__path=path), root.parent).var(0)
     assert variances.max() / variances.sum() < 0.02

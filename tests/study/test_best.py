@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from medkdu.study.fitting import probe_source
-from support import plan_tiny, run_tiny, score, write_cohort
+from support import build_tiny, run_tiny, score, write_cohort
 
 import medkdu
 from medkdu.data.feature_matrix import Features
@@ -48,14 +48,14 @@ def test_where_the_folds_choose_differently_the_headline_is_their_choices(clean_
 
 def test_on_random_labels_the_chosen_model_scores_at_chance_and_the_luckiest_does_not(tmp_path):
     root = write_cohort(tmp_path / "data", effect=0)
-    plan = plan_tiny(root, **DEFAULT)
-    lineup, (target,), split = model_choices(plan), plan.targets, plan.split(0)
+    plan = build_tiny(root, **DEFAULT)
+    lineup, (target,), split = model_choices(plan), plan.data.targets, plan.data.split(0)
     random = np.random.default_rng(0)
     chosen, luckiest = [], []
     for _ in range(40):
         outcomes = []
         for model in lineup.contenders:
-            noise = random.normal(size=(len(plan.cohort), 3))
+            noise = random.normal(size=(len(plan.data.cohort), 3))
             source = FeatureSource(model, lambda split, noise=noise: noise, [target])
             outcomes += probe_source(plan, source, split, {ALL_LABELS: split}, is_judged=False)
         areas = {each.model: auc(target.values[split.held_out], each.predicted) for each in outcomes}
@@ -66,12 +66,12 @@ def test_on_random_labels_the_chosen_model_scores_at_chance_and_the_luckiest_doe
 
 
 def test_an_encoder_that_learns_the_labels_is_judged_without_them(clean_root):
-    plan = plan_tiny(clean_root, **DEFAULT | {"method": "supervised", "prior__kind": "none"})
+    plan = build_tiny(clean_root, **DEFAULT | {"method": "supervised", "prior__kind": "none"})
     assert plan.inner_fits
     assert model_choices(plan).judged == set(model_choices(plan).contenders)
 
 
 @pytest.mark.parametrize("keys", [{"eval__save": "encoder"}, {"eval__finetune_epochs": 1}])
 def test_a_recipe_that_asks_for_the_encoder_gets_it(clean_root, keys):
-    lineup = model_choices(plan_tiny(clean_root, **DEFAULT | keys))
+    lineup = model_choices(build_tiny(clean_root, **DEFAULT | keys))
     assert (lineup.saved.base, lineup.contenders) == ("kdu", [])

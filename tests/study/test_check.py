@@ -9,7 +9,7 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
-from support import TINY, command, editing, plan_tiny, run_tiny, save, snapshot, table_of, write_cohort
+from support import TINY, build_tiny, command, editing, run_tiny, save, snapshot, table_of, write_cohort
 
 from medkdu import InputError
 from medkdu.images.mri import volumes as preparing
@@ -51,7 +51,7 @@ def test_every_problem_is_listed_at_once_and_each_scan_read_once(messy, tmp_path
 
 def test_faults_of_the_recipe_are_listed_with_those_of_the_data(messy):
     with pytest.raises(InputError, match=r'(?s)Cutuot.*gone\.nii.*p026.*no column "agee".*no column "iq"'):
-        plan_tiny(messy, augment="Cutuot", eval__targets="agee,iq", data__skip_bad=True)
+        build_tiny(messy, augment="Cutuot", eval__targets="agee,iq", data__skip_bad=True)
 
 
 def test_skipped_rows_are_reported_and_count_as_if_removed(messy, tmp_path):
@@ -70,7 +70,7 @@ def test_the_design_shows_what_predicts_the_target_without_an_image(tmp_path, ca
     root = write_cohort(tmp_path / "data", {"a": (15, 5), "b": (5, 15), "c": (3, 0)})
     with editing(root) as table:
         table["age"] = 30 + 20 * (table["diagnosis"] == "patient") + table.index / 10
-    found = {x["by"]: x["value"] for x in data_check.confounds(plan_tiny(root, eval__targets="diagnosis"))}
+    found = {x["by"]: x["value"] for x in data_check.confounds(build_tiny(root, eval__targets="diagnosis"))}
     assert found["site"] == pytest.approx((15 * 18 + 5 * 3 + (15 * 5 + 5 * 15) / 2) / (20 * 23))
     assert (found["age"], found["sex"]) == (1, pytest.approx(0.5, abs=0.25))
     assert command("check", TINY, f"data.root={root}") == 0
@@ -96,7 +96,7 @@ def test_a_row_without_a_file_is_told_its_near_match(root):
         del table["path"]
         table.loc[3, "participant_id"] = "p0003"
     with pytest.raises(InputError, match=r'"p0003" matches no file.*Did you mean "p003"'):
-        plan_tiny(root)
+        build_tiny(root)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_row_never_takes_another_persons_scan_or_another_contrast(root, other,
         for name, path in zip(table["participant_id"], table.pop("path"), strict=True):
             (root / path).rename(root / (other if name == "002" else f"{name}_T1.nii.gz"))
     with pytest.raises(InputError, match=f"(?s)^1 problem.*row 4: .*{cause}"):
-        plan_tiny(root)
+        build_tiny(root)
 
 
 def test_plain_folders_of_visits_are_matched_by_session(root):
@@ -118,10 +118,10 @@ def test_plain_folders_of_visits_are_matched_by_session(root):
         for (name, visit), path in zip(table[["participant_id", "session"]].to_numpy(), table.pop("path"), strict=True):
             (root / name / visit).mkdir(parents=True)
             (root / path).rename(root / name / visit / "t1.nii.gz")
-    assert [path.parent.name for path, _ in plan_tiny(root).cohort.sources()][:3] == ["V1", "V2", "V1"]
+    assert [path.parent.name for path, _ in build_tiny(root).data.cohort.sources()][:3] == ["V1", "V2", "V1"]
     (root / "p005/V1").rename(root / "p005/V2")
     with pytest.raises(InputError, match='"p005/V1" matches no file'):
-        plan_tiny(root)
+        build_tiny(root)
 
 
 def test_init_takes_neither_a_path_for_a_patient_nor_a_lesion_for_a_site(tmp_path):
@@ -129,7 +129,7 @@ def test_init_takes_neither_a_path_for_a_patient_nor_a_lesion_for_a_site(tmp_pat
     table.insert(0, "lesion_site", list("LR" * 24))
     table.rename(columns={"patient_id": "mrn"}).to_csv(tmp_path / "data/labels.csv", index=False)
     assert command("init", tmp_path / "data", "--out", tmp_path / "new") == 0
-    cohort = build_study(load_recipe(tmp_path / "new/recipe.yaml")).cohort
+    cohort = build_study(load_recipe(tmp_path / "new/recipe.yaml")).data.cohort
     assert (len(set(cohort.subjects)), set(cohort.sites)) == (24, set("abc"))
 
 
@@ -154,7 +154,7 @@ def test_bids_sessions_of_one_row_stay_one_subject(root):
         table["participant_id"] = "sub-" + table.pop("path").str[6:10]
     as_bids(root, table["participant_id"][1:])
     as_bids(root, ["sub-p000"], ["a", "b"])
-    cohort = plan_tiny(root).cohort
+    cohort = build_tiny(root).data.cohort
     assert cohort.ids[:3].tolist() == ["sub-p000/ses-a", "sub-p000/ses-b", "sub-p001"]
     assert (len(cohort), len(set(cohort.subjects))) == (37, 36)
     assert all(path.parent.name == "anat" for path, _ in cohort.sources())
@@ -167,7 +167,7 @@ def test_cat12s_grey_matter_is_taken_from_among_its_other_maps(root, clean_root)
             shutil.copy(path, root / "scans/mri" / f"mwp1{path.name}")
             for other in (path, root / "scans/mri" / f"mwp2{path.name}"):
                 other.write_bytes(b"never read")
-    assert plan_tiny(root).scans.digests.tolist() == plan_tiny(clean_root).scans.digests.tolist()
+    assert build_tiny(root).data.scans.digests.tolist() == build_tiny(clean_root).data.scans.digests.tolist()
 
 
 def test_bipolar_against_controls_by_scanner_needs_only_a_recipe(real_data, tmp_path):
@@ -182,9 +182,9 @@ def test_bipolar_against_controls_by_scanner_needs_only_a_recipe(real_data, tmp_
     plain |= {"image.modulate": False, "image.smooth_mm": None, "image.shape": 32, "image.spacing": 2}
     plain |= {"eval.regions": False, "eval.covariates": "age,gender"}
     plan = build_study(load_recipe(tmp_path / "recipe.yaml", plain))
-    assert (len(plan.cohort), len(plan.faults), len(plan.design.groups)) == (265, 7, 2)
-    assert plan.targets[0].classes == ("CONTROL", "BIPOLAR")
-    assert np.bincount(plan.targets[0].values[plan.targets[0].known].astype(int)).tolist() == [125, 49]
+    assert (len(plan.data.cohort), len(plan.faults), len(plan.data.design.groups)) == (265, 7, 2)
+    assert plan.data.targets[0].classes == ("CONTROL", "BIPOLAR")
+    assert np.bincount(plan.data.targets[0].values[plan.data.targets[0].known].astype(int)).tolist() == [125, 49]
 
 
 def test_init_finds_odd_headers_and_keeps_odd_names(root, tmp_path):
@@ -195,8 +195,8 @@ def test_init_finds_odd_headers_and_keeps_odd_names(root, tmp_path):
     before = snapshot(root)
     assert command("init", root, "--out", tmp_path / "new") == 0
     plan = build_study(load_recipe(tmp_path / "new/recipe.yaml"))
-    assert set(plan.design.groups) == set(names.values())
-    assert ([x.name for x in plan.targets], plan.config.image.shape, plan.config.image.spacing) == (
+    assert set(plan.data.design.groups) == set(names.values())
+    assert ([x.name for x in plan.data.targets], plan.config.image.shape, plan.config.image.spacing) == (
         ["DX"],
         (8,) * 3,
         (2,) * 3,

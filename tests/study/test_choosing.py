@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from support import command, editing, plan_tiny, run_tiny, same_tensors, save, score, tiny, write_cohort
+from support import build_tiny, command, editing, run_tiny, same_tensors, save, score, tiny, write_cohort
 
 import medkdu
 from medkdu import InputError
@@ -109,9 +109,9 @@ def test_labels_that_were_learned_through_pretrain_data_cannot_judge_the_encoder
     table[:24].to_csv(root / "train.csv", index=False)
     keys = {"prior__kind": "columns", "prior__columns": "age", "prior__supervised": True, "eval__protocol": "split"}
     keys |= {"pretrain_data__table": root / "train.csv"}
-    assert plan_tiny(root, **keys).pretrain
+    assert build_tiny(root, **keys).pretrain
     with pytest.raises(InputError, match="through pretrain_data, has learned"):
-        plan_tiny(root, **keys, eval__stack=True)
+        build_tiny(root, **keys, eval__stack=True)
 
 
 def test_only_finalists_are_trained_in_full(clean_root, tmp_path):
@@ -169,4 +169,4 @@ def test_select_is_written_as_a_sweep_is(tmp_path):
 )
 def test_what_cannot_work_is_refused_before_training(clean_root, keys, message):
     with pytest.raises(InputError, match=message):
-        plan_tiny(clean_root, **keys)
+        build_tiny(clean_root, **keys)

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 import torch
 from support import (
+    build_tiny,
     editing,
-    plan_tiny,
     run_tiny,
     same_tensors,
     score,
@@ -87,12 +87,12 @@ def test_held_out_labels_and_the_order_of_rows_change_nothing_fitted(study, tmp_
 def test_a_subject_on_both_sides_of_a_split_is_refused(study):
     rewrite(study[1], lambda x: x.assign(split=["test", *x["split"][1:]]))
     with pytest.raises(InputError, match='subject "0" is in several splits'):
-        plan_tiny(eval__protocol="split", **study[0])
+        build_tiny(eval__protocol="split", **study[0])
 
 
 def test_views_follow_from_the_id_and_not_from_the_batch(study):
-    plan = plan_tiny(**study[0])
-    batches = Batches(plan.scans, 8, 0, 2, plan.training.augmentation)
+    plan = build_tiny(**study[0])
+    batches = Batches(plan.data.scans, 8, 0, 2, plan.pretraining.augmentation)
     views = batches.draw(1, list(range(8)))
     assert views.shape == (8, 2, *plan.config.input_shape)
     torch.testing.assert_close(batches.draw(1, [5])[0], views[5])
@@ -101,7 +101,7 @@ def test_views_follow_from_the_id_and_not_from_the_batch(study):
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "cmc"])  # CMC needs several channels
 def test_every_method_trains_in_3d_and_in_chunks(clean_root, tmp_path, method):
-    plan = plan_tiny(
+    plan = build_tiny(
         clean_root, method=method, prior__kind="pca", train__epochs=3, train__micro_batch=6, loss__queue=12
     )
     trained, untrained = (
@@ -111,7 +111,7 @@ def test_every_method_trains_in_3d_and_in_chunks(clean_root, tmp_path, method):
     assert len(read_log(next(tmp_path.glob("fits/fold-0/*/metrics.csv")).parent)) == 3
     assert not np.array_equal(trained.values, untrained.values)
     assert np.array_equal(
-        embed(trained_network(plan, tmp_path), plan.scans, plan.config.train, ""),
+        embed(trained_network(plan, tmp_path), plan.data.scans, plan.config.train, ""),
         trained.values,
     )
 

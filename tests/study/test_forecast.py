@@ -1,7 +1,7 @@
 """The forecast counts the work that the study then does. How near its times come is a benchmark's question."""
 
 import pytest
-from support import TINY, command, plan_tiny, run_tiny, same_tensors, stored_fit, write_cohort
+from support import TINY, build_tiny, command, run_tiny, same_tensors, stored_fit, write_cohort
 
 import medkdu
 from medkdu.runs.folder import RunFolder
@@ -25,7 +25,7 @@ STUDIES = {
 @pytest.mark.parametrize("keys", STUDIES.values(), ids=STUDIES)
 def test_the_forecast_has_each_training_of_the_study(clean_root, tmp_path, monkeypatch, keys):
     keys = {"train__epochs": 1, "eval__targets": "diagnosis", **keys}
-    plan = plan_tiny(clean_root, **keys)
+    plan = build_tiny(clean_root, **keys)
     costs = whole.costs_of(plan, RunFolder(tmp_path), plan.fits, evaluates=True)
     assert not list(tmp_path.iterdir())
 
@@ -37,7 +37,7 @@ def test_the_forecast_has_each_training_of_the_study(clean_root, tmp_path, monke
 
 
 def test_the_disk_is_forecast_and_a_finished_stage_is_left_out(clean_root, finished, tmp_path):
-    plan = plan_tiny(clean_root)
+    plan = build_tiny(clean_root)
     assert 1 / 1.5 < whole.forecast(plan).loc["The study", "disk"] / bytes_in(finished) < 1.5
     stored_fit(plan, tmp_path)
     costs = whole.costs_of(plan, RunFolder(tmp_path), plan.fits, evaluates=False)
@@ -47,8 +47,8 @@ def test_the_disk_is_forecast_and_a_finished_stage_is_left_out(clean_root, finis
 def test_given_weights_that_are_fine_tuned_or_trained_by_a_candidate_are_counted(clean_root, finished, tmp_path):
     new_cohort = write_cohort(tmp_path / "data", {"delta": (6, 6), "eta": (6, 6)}, prefix="q", seed=1)
     frozen = {"model__weights": finished, "train__epochs": 0, "prior__kind": "pca"}
-    assert "Fine-tuning" in whole.forecast(plan_tiny(new_cohort, **frozen, eval__finetune_epochs=1)).index
-    assert "Pretraining" in whole.forecast(plan_tiny(new_cohort, **frozen, select={"train.epochs": [0, 2]})).index
+    assert "Fine-tuning" in whole.forecast(build_tiny(new_cohort, **frozen, eval__finetune_epochs=1)).index
+    assert "Pretraining" in whole.forecast(build_tiny(new_cohort, **frozen, select={"train.epochs": [0, 2]})).index
 
 
 def needs_a_whole_batch(z):

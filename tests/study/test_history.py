@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from safetensors import safe_open
-from support import TINY, editing, plan_tiny, save, tiny, write_cohort
+from support import TINY, build_tiny, editing, save, tiny, write_cohort
 
 import medkdu
 from medkdu import InputError
@@ -63,20 +63,20 @@ def test_weights_are_audited_by_their_images_wherever_they_are_copied(handed_on,
         table["participant_id"] = "other-" + table["participant_id"]
         table["site"] = "other-" + table["site"]
     with pytest.raises(InputError, match="are copies of images"):
-        plan_tiny(root, model__weights=handed_on / name, train__epochs=0)
+        build_tiny(root, model__weights=handed_on / name, train__epochs=0)
 
 
 def test_an_export_is_audited_on_another_grid_too(handed_on, clean_root):
     with pytest.raises(InputError, match=r"36 scan.* are copies of images"):
-        plan_tiny(clean_root, model__weights=handed_on / "export", train__epochs=0, image__shape=10)
+        build_tiny(clean_root, model__weights=handed_on / "export", train__epochs=0, image__shape=10)
 
 
 def test_in_its_run_an_encoder_knows_its_people_and_elsewhere_says_that_it_does_not(finished, handed_on, follow_up):
     for weights in (finished, finished / "model", finished / "fits/all-sites/encoder.safetensors"):
         with pytest.raises(InputError, match=r"24 scan.* have the ids of people"):
-            plan_tiny(follow_up, model__weights=weights, train__epochs=0)
+            build_tiny(follow_up, model__weights=weights, train__epochs=0)
     for weights in ("model", "export"):
-        assert NO_IDS in plan_tiny(follow_up, model__weights=handed_on / weights, train__epochs=0).warnings
+        assert NO_IDS in build_tiny(follow_up, model__weights=handed_on / weights, train__epochs=0).warnings
 
 
 def test_one_seen_image_takes_the_persons_other_scans_with_it(handed_on, clean_root, follow_up):
@@ -84,14 +84,14 @@ def test_one_seen_image_takes_the_persons_other_scans_with_it(handed_on, clean_r
     with editing(follow_up) as table:
         table["session"] = "1"
         table.loc[1, ["participant_id", "session", "sex"]] = ["p000", "2", table["sex"][0]]
-    plan = plan_tiny(follow_up, model__weights=handed_on / "model", train__epochs=0, data__skip_bad=True)
-    assert "p000" not in set(plan.cohort.samples["participant"])
-    assert len(plan.cohort) == 22
+    plan = build_tiny(follow_up, model__weights=handed_on / "model", train__epochs=0, data__skip_bad=True)
+    assert "p000" not in set(plan.data.cohort.samples["participant"])
+    assert len(plan.data.cohort) == 22
 
 
 def test_a_checkpoint_is_no_way_round(finished, clean_root):
     with pytest.raises(InputError, match="the checkpoint of a training"):
-        plan_tiny(clean_root, model__weights=finished / "fits/fold-0/kdu/checkpoint.safetensors")
+        build_tiny(clean_root, model__weights=finished / "fits/fold-0/kdu/checkpoint.safetensors")
 
 
 def test_no_id_can_be_guessed_from_what_is_shared(finished, handed_on, clean_root, follow_up, tmp_path):
@@ -104,7 +104,7 @@ def test_no_id_can_be_guessed_from_what_is_shared(finished, handed_on, clean_roo
     second = medkdu.pretrain(TINY, tmp_path / "second", keys)
     assert gives_away(second / "model", PEOPLE) == []
     with pytest.raises(InputError, match=r"36 scan.* are copies of images"):
-        plan_tiny(clean_root, model__weights=shutil.copy(second / "model/encoder.safetensors", tmp_path))
+        build_tiny(clean_root, model__weights=shutil.copy(second / "model/encoder.safetensors", tmp_path))
 
 
 @pytest.mark.parametrize("columns", [3, 12])
@@ -143,7 +143,7 @@ def test_a_table_of_features_is_refused_in_every_place_where_a_study_takes_it(ha
     with editing(root) as table:
         table["flag"] = "fine"
     with pytest.raises(InputError, match='are flagged "a training scan"'):
-        plan_tiny(root, eval__features_table=path)
+        build_tiny(root, eval__features_table=path)
 
 
 def test_features_flag_near_copies_people_and_sites(finished, clean_root, follow_up, tmp_path):
@@ -157,11 +157,11 @@ def test_features_flag_near_copies_people_and_sites(finished, clean_root, follow
     with pytest.raises(
         InputError, match=r"""(?s)\(p000\) are flagged "a training scan".*\(p001\) are flagged "has a"""
     ):
-        plan_tiny(follow_up, eval__features_table=path)
+        build_tiny(follow_up, eval__features_table=path)
     with pytest.raises(InputError, match="has seen scans from Alpha"):
-        plan_tiny(follow_up, eval__features_table=path, data__skip_bad=True)
-    plan = plan_tiny(follow_up, eval__features_table=path, data__skip_bad=True, eval__allow_shared_sites=True)
-    assert (len(plan.cohort), plan.shared_sites) == (22, ["Alpha"])
+        build_tiny(follow_up, eval__features_table=path, data__skip_bad=True)
+    plan = build_tiny(follow_up, eval__features_table=path, data__skip_bad=True, eval__allow_shared_sites=True)
+    assert (len(plan.data.cohort), plan.shared_sites) == (22, ["Alpha"])
 
 
 def test_features_of_new_people_are_taken_with_any_id(finished, follow_up, tmp_path):
@@ -169,10 +169,10 @@ def test_features_of_new_people_are_taken_with_any_id(finished, follow_up, tmp_p
         table["participant_id"] = [f"{'-=+@'[number % 4]}x{number}" for number in range(24)]
     path = tmp_path / "features.csv"
     values = features(finished, [follow_up / "participants.tsv"], path, keep=["id"]).table.set_index("id")
-    plan = plan_tiny(follow_up, prior__kind="file", prior__path=path, eval__features_table=path)
-    expected = values.loc[plan.cohort.ids, "feature_0"]
-    np.testing.assert_allclose(plan.prior.source.given(plan.cohort)["feature_0"], expected, rtol=1e-6)
-    np.testing.assert_allclose(plan.columns.features["feature_0"], expected, rtol=1e-6)
+    plan = build_tiny(follow_up, prior__kind="file", prior__path=path, eval__features_table=path)
+    expected = values.loc[plan.data.cohort.ids, "feature_0"]
+    np.testing.assert_allclose(plan.prior.source.given(plan.data.cohort)["feature_0"], expected, rtol=1e-6)
+    np.testing.assert_allclose(plan.data.columns.features["feature_0"], expected, rtol=1e-6)
     assert not plan.prior.source.standardise
 
 

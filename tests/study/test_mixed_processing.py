@@ -5,7 +5,7 @@ from dataclasses import replace
 import heads
 import numpy as np
 import pytest
-from support import plan_tiny, save, table_of
+from support import build_tiny, save, table_of
 
 from medkdu import InputError
 from medkdu.cohort.processing import check_processed_alike
@@ -15,15 +15,15 @@ from medkdu.errors import ProblemsError
 
 @pytest.fixture(scope="module")
 def plan(clean_root):
-    return plan_tiny(clean_root, eval__targets="diagnosis,age")
+    return build_tiny(clean_root, eval__targets="diagnosis,age")
 
 
 def refused(plan, trait, values, **image):
     """Return how many rows are refused, when the scans have these values of a trait."""
     facts = np.fromiter((Facts(**{trait: value}) for value in values.tolist()), object)
-    scans = replace(plan.scans, facts=facts, image=plan.scans.image.model_copy(update=image))
+    scans = replace(plan.data.scans, facts=facts, image=plan.data.scans.image.model_copy(update=image))
     try:
-        check_processed_alike(scans, plan.targets)
+        check_processed_alike(scans, plan.data.targets)
     except ProblemsError as error:
         return len({row for problem in error.problems for row in problem.rows})
     return 0
@@ -36,12 +36,12 @@ def test_heads_among_stripped_brains_are_refused_or_left_out(tmp_path):
     keys = {"eval__targets": "sex", "eval__protocol": "subjects", "eval__folds": 2, "prior__kind": "pca"}
     keys |= {"image__shape": 28, "image__spacing": 8}
     with pytest.raises(InputError, match=r"9 without a skull, 3 with a skull \(s1, s3, s5\).*allow_mixed_processing"):
-        plan_tiny(root, **keys)
-    assert {facts.has_skull for facts in plan_tiny(root, data__skip_bad=True, **keys).scans.facts} == {False}
+        build_tiny(root, **keys)
+    assert {facts.has_skull for facts in build_tiny(root, data__skip_bad=True, **keys).data.scans.facts} == {False}
 
 
 def test_a_site_with_its_own_masks_passes_only_once_the_others_are_stripped_too(plan):
-    has_skull = plan.cohort.sites != "alpha"
+    has_skull = plan.data.cohort.sites != "alpha"
     assert refused(plan, "has_skull", has_skull) == 12
     assert refused(plan, "has_skull", has_skull, brain_mask=True) == 0
     has_skull[0] = True
@@ -49,14 +49,14 @@ def test_a_site_with_its_own_masks_passes_only_once_the_others_are_stripped_too(
 
 
 def test_tissue_maps_of_two_tools_are_refused(plan):
-    assert refused(plan, "is_our_map", plan.cohort.sites == "beta") == 12
+    assert refused(plan, "is_our_map", plan.data.cohort.sites == "beta") == 12
 
 
 def test_a_space_is_refused_only_where_it_tells_a_target_within_sites(plan):
-    diagnosis, age = (target.values for target in plan.targets)
+    diagnosis, age = (target.values for target in plan.data.targets)
     assert refused(plan, "in_template", diagnosis == 1) == 6 + 5 + 5
     assert refused(plan, "in_template", age > 50) > 0
-    assert refused(plan, "in_template", plan.cohort.sites == "beta") == 0
+    assert refused(plan, "in_template", plan.data.cohort.sites == "beta") == 0
     random = np.random.default_rng(0)
     assert [refused(plan, "in_template", random.random(36) < 0.3) for _ in range(10)] == [0] * 10
     assert refused(plan, "voxel_mm", np.arange(36).astype(str)) == 0
@@ -67,6 +67,6 @@ def test_patients_with_other_voxels_than_their_sites_controls_are_refused(root):
     for path in table_of(root).query("diagnosis == 'patient'")["path"]:
         save(root / path, random.normal(10, 1, (8, 8, 6)).astype(np.float32), np.diag([2.0, 2, 2.6, 1]))
     with pytest.raises(InputError, match=r"at beta differ: 7 with voxels of 2.0×2.0×2.0 mm.*predicts diagnosis"):
-        plan_tiny(root)
-    allowed = plan_tiny(root, data__allow_mixed_processing=True)
+        build_tiny(root)
+    allowed = build_tiny(root, data__allow_mixed_processing=True)
     assert any("The scores may come from that alone" in warning for warning in allowed.warnings)

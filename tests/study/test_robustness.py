@@ -9,7 +9,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from support import command, editing, plan_tiny, run_tiny, same_tensors, save, score, stored_fit, write_cohort
+from support import build_tiny, command, editing, run_tiny, same_tensors, save, score, stored_fit, write_cohort
 from torch.nn.functional import adaptive_avg_pool3d
 
 from medkdu import InputError
@@ -66,22 +66,22 @@ def test_the_new_transforms_at_known_draws():
 
 
 def test_paired_batches_hold_like_scans_of_other_sites(clean_root, tmp_path):
-    plan = plan_tiny(clean_root, prior__kind="columns", prior__columns="volume", train__pair_sites=True)
+    plan = build_tiny(clean_root, prior__kind="columns", prior__columns="volume", train__pair_sites=True)
     fit = plan.fits[-1]
-    rows = stages.batches_of(stored_fit(plan, tmp_path, -1, "prior"), plan.training, fit).rows
-    volume = plan.cohort.values("volume", "").to_numpy()
+    rows = stages.batches_of(stored_fit(plan, tmp_path, -1, "prior"), plan.pretraining, fit).rows
+    volume = plan.data.cohort.values("volume", "").to_numpy()
     pairs = np.array([rows(epoch)[0][:2] for epoch in range(30)])
-    assert (plan.cohort.sites[pairs[:, 0]] != plan.cohort.sites[pairs[:, 1]]).all()
+    assert (plan.data.cohort.sites[pairs[:, 0]] != plan.data.cohort.sites[pairs[:, 1]]).all()
     assert np.abs(np.diff(volume[pairs])).mean() < 0.5 * np.abs(volume[:, None] - volume).mean()
     assert {len(set(batch)) for batch in rows(0)} == {12}
 
 
 def test_columns_beside_a_prior_take_their_share_and_are_audited(clean_root, tmp_path):
-    plan = plan_tiny(clean_root, prior__kind="pca", prior__with_columns="volume", prior__column_share=0.3)
+    plan = build_tiny(clean_root, prior__kind="pca", prior__with_columns="volume", prior__column_share=0.3)
     variances = stored_fit(plan, tmp_path, 0, "prior").training_prior().values.var(0)
     assert (variances[:4].sum(), *variances[4:]) == pytest.approx((0.7, 0.3))
     with pytest.raises(InputError, match='gives away the target "age"'):
-        plan_tiny(clean_root, prior__with_columns="age")
+        build_tiny(clean_root, prior__with_columns="age")
 
 
 def test_regional_volumes_are_in_ml_and_serve_as_prior_and_baseline(clean_root, tmp_path):

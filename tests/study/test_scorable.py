@@ -1,13 +1,13 @@
 """What weakens the targets' scores is said in one line, and what the tables show in none."""
 
-from support import editing, plan_tiny, write_cohort
+from support import build_tiny, editing, write_cohort
 
 from medkdu.cohort.targets import check_targets
 
 
 def warnings_of(root, targets):
-    plan = plan_tiny(root, eval__targets=targets, prior__kind="pca")
-    return check_targets(plan.targets, plan.cohort, plan.design)
+    plan = build_tiny(root, eval__targets=targets, prior__kind="pca")
+    return check_targets(plan.data.targets, plan.data.cohort, plan.data.design)
 
 
 def test_tiny_sites_and_missing_labels_give_no_warning(tmp_path):

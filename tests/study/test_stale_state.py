@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import editing, plan_tiny, stored_fit
+from support import build_tiny, editing, stored_fit
 
 from medkdu import InputError, plugins
 from medkdu.data import cache
@@ -26,20 +26,20 @@ def zero(file, start=None, count=256):
 
 
 def images_of(plan):
-    return plan.scans.stored(range(len(plan.scans))).numpy()
+    return plan.data.scans.stored(range(len(plan.data.scans))).numpy()
 
 
 @pytest.mark.parametrize("start", [0, None], ids=["header", "images"])
 @pytest.mark.parametrize("leaves_a_trace", [True, False])
 def test_a_zeroed_shard_is_made_again(clean_root, tmp_path, monkeypatch, capsys, start, leaves_a_trace):
-    first = plan_tiny(clean_root, cache=tmp_path)
+    first = build_tiny(clean_root, cache=tmp_path)
     expected = images_of(first)
     zero(first.scans.files[0], start, 64)
     if leaves_a_trace:  # as in a cache that is too large to be read at each start
         monkeypatch.setattr(cache, "_CHECKED_BYTES", 0)
     else:
         os.utime(first.scans.files[0].with_suffix(".checked"), (2**32, 2**32))
-    np.testing.assert_array_equal(images_of(plan_tiny(clean_root, cache=tmp_path)), expected)
+    np.testing.assert_array_equal(images_of(build_tiny(clean_root, cache=tmp_path)), expected)
     assert capsys.readouterr().err.count("is damaged") == 1
 
 
@@ -47,11 +47,11 @@ def test_the_shards_of_a_large_cache_are_checked_in_turn(clean_root, tmp_path, m
     monkeypatch.setattr(cache, "_SHARD_IMAGES", 12)
     monkeypatch.setattr(cache, "_CHECKED_BYTES", 1)
     for _ in range(2):
-        shards = set(plan_tiny(clean_root, cache=tmp_path).scans.files)
+        shards = set(build_tiny(clean_root, cache=tmp_path).data.scans.files)
     checked = []
     monkeypatch.setattr(cache, "_is_intact", lambda shard: checked.append(shard) or True)
     for _ in shards:
-        plan_tiny(clean_root, cache=tmp_path)
+        build_tiny(clean_root, cache=tmp_path)
     assert sorted(checked) == sorted(shards)
 
 
@@ -62,25 +62,25 @@ def test_a_disk_that_fills_while_caching_is_named(clean_root, tmp_path, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
         with pytest.raises(InputError, match=r"cannot be written \(No space left on device\). Make room.*cache=DIR"):
-            plan_tiny(clean_root, cache=tmp_path)
-    assert len(plan_tiny(clean_root, cache=tmp_path).scans) == 36
+            build_tiny(clean_root, cache=tmp_path)
+    assert len(build_tiny(clean_root, cache=tmp_path).data.scans) == 36
 
 
 @pytest.mark.parametrize("name", ["values.safetensors", "checkpoint.safetensors"])
 def test_a_damaged_cached_prior_is_computed_again(clean_root, tmp_path, capsys, name):
-    plan = plan_tiny(clean_root, cache=tmp_path / "cache")
-    first = stored_fit(plan, tmp_path / "first", until="prior").training_prior()
+    plan = build_tiny(clean_root, cache=tmp_path / "cache")
+    first = stored_fit(plan, tmp_path / "first", step="prior").training_prior()
     (file,) = tmp_path.glob(f"cache/priors/*/{name}")
     zero(file, file.stat().st_size - 256)
-    second = stored_fit(plan, tmp_path / "second", until="prior").training_prior()
+    second = stored_fit(plan, tmp_path / "second", step="prior").training_prior()
     np.testing.assert_array_equal(second.values, first.values)
     assert "the prior is computed again" in capsys.readouterr().err
 
 
 def test_reuse_names_a_damaged_file_and_does_not_copy_it(clean_root, tmp_path, capsys):
-    plan = plan_tiny(clean_root, prior__kind="pca", train__epochs=1)
+    plan = build_tiny(clean_root, prior__kind="pca", train__epochs=1)
     source, target = RunFolder(tmp_path / "source"), RunFolder(tmp_path / "target")
-    store = stored_fit(plan, source.path, until="pretrain")
+    store = stored_fit(plan, source.path, step="pretrain")
     reuse.record_stages(source, stages_of(plan))
     zero(store.folder / ENCODER)
     reuse.take_stages(target, plan.config, stages_of(plan), [reuse.silent_donor(source)])
@@ -91,7 +91,7 @@ def test_reuse_names_a_damaged_file_and_does_not_copy_it(clean_root, tmp_path, c
 def finish(run, plan, as_released=False):
     """Leave what marks a run as finished."""
     with run.claim(plan.config, plan.about, [], whole=True):
-        write_json(run.results, {"provenance": {"columns": {"features": list(plan.columns.features)}}})
+        write_json(run.results, {"provenance": {"columns": {"features": list(plan.data.columns.features)}}})
         for path in (run.report, run.model, run.path / "predictions.csv"):
             path.touch()
     if as_released:
@@ -114,7 +114,7 @@ def test_corrected_headers_make_a_different_run(root, tmp_path, as_released):
 
 
 def test_an_earlier_releases_finished_run_opens_unplanned_until_a_file_changes(root, tmp_path):
-    plan, run = plan_tiny(root), RunFolder(tmp_path / "run")
+    plan, run = build_tiny(root), RunFolder(tmp_path / "run")
     finish(run, plan)
     assert not run.opens_as_it_is(plan.config)
     finish(run, plan, as_released=True)

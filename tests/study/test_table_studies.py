@@ -65,7 +65,7 @@ def test_residualising_on_controls_learns_nothing_from_patients_or_from_the_held
         keys = {"data.table": tmp_path / "table.csv", "eval.targets": "diagnosis", "eval.residualise": "age"}
         plan = build_study(load_recipe("table", keys | {"eval.controls.diagnosis": "control"}))
         slopes.append(
-            probed_features(plan, all_sources(plan, RunFolder(tmp_path), None)[0], plan.split(0)).removed.slopes
+            probed_features(plan, all_sources(plan, RunFolder(tmp_path), None)[0], plan.data.split(0)).removed.slopes
         )
     np.testing.assert_allclose(*slopes)
     assert slopes[0].mean() == pytest.approx(-10, abs=2)
@@ -76,7 +76,7 @@ def test_a_separate_table_is_joined_by_id_whatever_its_order(tmp_path):
     table.loc[3, "volume_2"] = np.nan
     measures = table.filter(regex="participant_id|volume|age")
     joined = run(table.iloc[:, :5], tmp_path / "b", **{"eval.features_table": measures[::-1]})
-    features = build_study(load_recipe(tmp_path / "b/config.yaml")).columns.features
+    features = build_study(load_recipe(tmp_path / "b/config.yaml")).data.columns.features
     np.testing.assert_allclose(features, table.filter(like="volume"))
     assert score(joined, "features", "diagnosis", "auc")["ci95"][0] > 0.6
     with pytest.raises(InputError, match='has no row for "p000"'):
@@ -127,7 +127,7 @@ def test_combat_keeps_covariates_as_neurocombat_does(tmp_path):
     table.to_csv(tmp_path / "table.csv", index=False)
     keys = {"data.table": tmp_path / "table.csv", "eval.targets": "diagnosis", "eval.harmonise": "combat"}
     plan = build_study(load_recipe("table", keys | {"eval.harmonise_keep": "age,sex"}))
-    ours = probed_features(plan, all_sources(plan, RunFolder(tmp_path), None)[0], plan.final_split()).values
+    ours = probed_features(plan, all_sources(plan, RunFolder(tmp_path), None)[0], plan.data.final_split()).values
     theirs = combat(table.filter(like="volume").T, table[["site", "age", "sex"]], "site", ["sex"], ["age"])["data"]
     np.testing.assert_allclose(ours, theirs.T, atol=0.1)
 

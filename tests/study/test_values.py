@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import editing, plan_tiny
+from support import build_tiny, editing
 
 from medkdu import InputError
 
@@ -17,8 +17,8 @@ def with_column(root, name, first_cells, others=None):
 def test_small_negative_codes_are_named_and_can_be_declared(root):
     with_column(root, "MMSE", ["-1", "-4"], range(15, 31))
     with pytest.raises(InputError, match=r'(?s)-1 in column "MMSE" looks like a code.*-4 in column'):
-        plan_tiny(root, eval__targets="MMSE")
-    assert plan_tiny(root, eval__targets="MMSE", data__missing="-1,-4").targets[0].known.sum() == 34
+        build_tiny(root, eval__targets="MMSE")
+    assert build_tiny(root, eval__targets="MMSE", data__missing="-1,-4").data.targets[0].known.sum() == 34
 
 
 @pytest.mark.parametrize(
@@ -35,16 +35,16 @@ def test_small_negative_codes_are_named_and_can_be_declared(root):
 def test_a_value_that_nobody_measured_is_refused_in_a_target_and_missing_in_a_covariate(root, name, cell, others):
     with_column(root, name, [cell], others)
     with pytest.raises(InputError, match=f'row 2: {cell} in column "{name}" looks like a code'):
-        plan_tiny(root, eval__targets=name)
-    plan = plan_tiny(root, eval__targets="diagnosis", eval__covariates=name)
-    assert np.flatnonzero(plan.covariates[name].isna()).tolist() == [0]
+        build_tiny(root, eval__targets=name)
+    plan = build_tiny(root, eval__targets="diagnosis", eval__covariates=name)
+    assert np.flatnonzero(plan.data.covariates[name].isna()).tolist() == [0]
     assert any(f'{cell} in "{name}" (1 row(s))' in warning for warning in plan.warnings)
 
 
 def test_such_a_value_can_be_ignored_or_vouched_for(root):
     with_column(root, "MMSE", ["88"], range(15, 31))
-    assert plan_tiny(root, eval__targets=[{"column": "MMSE", "ignore": [88]}]).targets[0].known.sum() == 35
-    assert plan_tiny(root, eval__targets="MMSE", data__unchecked="MMSE").targets[0].values[0] == 88
+    assert build_tiny(root, eval__targets=[{"column": "MMSE", "ignore": [88]}]).data.targets[0].known.sum() == 35
+    assert build_tiny(root, eval__targets="MMSE", data__unchecked="MMSE").data.targets[0].values[0] == 88
 
 
 @pytest.mark.parametrize(
@@ -52,29 +52,31 @@ def test_such_a_value_can_be_ignored_or_vouched_for(root):
     [("age", "77", range(18, 30)), ("stay", "88", [1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7, 9, 14, 21, 40])],
 )
 def test_a_true_value_far_above_the_rest_is_scored(root, name, cell, others):
-    assert plan_tiny(with_column(root, name, [cell], others), eval__targets=name).targets[0].values[0] == int(cell)
+    assert build_tiny(with_column(root, name, [cell], others), eval__targets=name).data.targets[0].values[0] == int(
+        cell
+    )
 
 
 def test_an_age_in_another_unit_is_converted_and_named(root):
-    plan = plan_tiny(with_column(root, "age", ["18 months"], range(1, 9)), eval__targets="age")
-    assert plan.targets[0].values[0] == 1.5
+    plan = build_tiny(with_column(root, "age", ["18 months"], range(1, 9)), eval__targets="age")
+    assert plan.data.targets[0].values[0] == 1.5
     assert any('"18 months" as 1.5' in warning for warning in plan.warnings)
 
 
 def test_a_signed_score_is_left_alone(root):
-    plan = plan_tiny(with_column(root, "change", ["-1"], range(-9, 9)), eval__targets="change")
+    plan = build_tiny(with_column(root, "change", ["-1"], range(-9, 9)), eval__targets="change")
     assert not any("code" in warning for warning in plan.warnings)
 
 
 @pytest.mark.parametrize("header", ["Age at scan (y)", "PatientAge", "AGE_AT_SCAN", "PTAGE"])
 def test_an_age_is_checked_whatever_its_header(root, header):
     with pytest.raises(InputError, match="412 in column"):
-        plan_tiny(with_column(root, header, ["412"]), eval__targets=header)
+        build_tiny(with_column(root, header, ["412"]), eval__targets=header)
 
 
 def test_a_capped_age_is_continuous_with_a_note(root):
-    plan = plan_tiny(with_column(root, "age", ["89+", "058Y"]), eval__targets="age")
-    assert plan.targets[0].values[:2].tolist() == [89, 58]
+    plan = build_tiny(with_column(root, "age", ["89+", "058Y"]), eval__targets="age")
+    assert plan.data.targets[0].values[:2].tolist() == [89, 58]
     assert any('"89+" as 89' in warning for warning in plan.warnings)
 
 
@@ -89,27 +91,27 @@ def test_a_capped_age_is_continuous_with_a_note(root):
     ],
 )
 def test_a_covariate_that_nobody_named_blocks_nothing(root, first_cells, others, known):
-    plan = plan_tiny(with_column(root, "age", first_cells, others), eval__targets="diagnosis")
-    assert len(plan.cohort) == 36
-    assert plan.covariates.filter(["age"]).count().sum() == known
+    plan = build_tiny(with_column(root, "age", first_cells, others), eval__targets="diagnosis")
+    assert len(plan.data.cohort) == 36
+    assert plan.data.covariates.filter(["age"]).count().sum() == known
 
 
 def test_a_covariate_that_is_named_must_be_right(root):
     with pytest.raises(InputError, match="412 in column"):
-        plan_tiny(with_column(root, "age", ["412"]), eval__targets="diagnosis", eval__covariates="age")
+        build_tiny(with_column(root, "age", ["412"]), eval__targets="diagnosis", eval__covariates="age")
 
 
 def test_spellings_of_a_sex_are_one_class(root):
-    plan = plan_tiny(with_column(root, "sex", ["F"], ["F", "M", "Female", "male", "F", "M"]), eval__targets="sex")
-    assert plan.targets[0].classes == ("F", "M")
-    assert plan.targets[0].values[:4].tolist() == [0, 1, 0, 1]
+    plan = build_tiny(with_column(root, "sex", ["F"], ["F", "M", "Female", "male", "F", "M"]), eval__targets="sex")
+    assert plan.data.targets[0].classes == ("F", "M")
+    assert plan.data.targets[0].values[:4].tolist() == [0, 1, 0, 1]
 
 
 def test_spellings_of_a_control_are_one_class_and_unknown_is_none(root):
     with_column(root, "diagnosis", ["control"], ["control", "patient", "HC", "patient", "control", "unknown"])
-    plan = plan_tiny(root, eval__targets="diagnosis")
-    assert plan.targets[0].classes == ("control", "patient")
-    np.testing.assert_array_equal(plan.targets[0].values[:6], [0, 1, 0, 1, 0, np.nan])
+    plan = build_tiny(root, eval__targets="diagnosis")
+    assert plan.data.targets[0].classes == ("control", "patient")
+    np.testing.assert_array_equal(plan.data.targets[0].values[:6], [0, 1, 0, 1, 0, np.nan])
     assert any('"HC" as "control", "unknown" as missing' in warning for warning in plan.warnings)
 
 
@@ -124,6 +126,6 @@ def test_spellings_of_a_control_are_one_class_and_unknown_is_none(root):
 def test_classes_that_may_be_one_are_refused_until_the_recipe_decides(root, first_cells, others):
     with_column(root, "diagnosis", first_cells, others)
     with pytest.raises(InputError, match="may be one"):
-        plan_tiny(root, eval__targets="diagnosis")
+        build_tiny(root, eval__targets="diagnosis")
     target = {"column": "diagnosis", "kind": "multiclass"}
-    assert set(plan_tiny(root, eval__targets=[target]).targets[0].classes) == {*first_cells, *others}
+    assert set(build_tiny(root, eval__targets=[target]).data.targets[0].classes) == {*first_cells, *others}

@@ -12,7 +12,7 @@ import pytest
 import torch
 from filelock import FileLock
 from launching import free_port, torchrun
-from support import TINY, command, plan_tiny, same_tensors, tiny
+from support import TINY, build_tiny, command, same_tensors, tiny
 from two_processes import CASES, gradient
 
 from medkdu.data.feature_matrix import Features
@@ -67,11 +67,13 @@ def test_a_slurm_job_saves_on_its_warning_and_the_next_one_finishes(clean_root, 
 
     assert torchrun("-m", "medkdu", *words).stdout.count("Report, with") == 1
     assert [row["processes"] for row in read_log(out / "fits/fold-0/kdu")] == [2] * 12
-    encoder, plan = random_network(tiny()), plan_tiny(clean_root)
+    encoder, plan = random_network(tiny()), build_tiny(clean_root)
     load_weights(out / "model/encoder.safetensors", encoder)
     stored = Features.load(out / "fits/all-sites/embedding.safetensors")
-    assert stored.ids == plan.cohort.ids.tolist()
-    np.testing.assert_allclose(stored.values, embedding.embed(encoder, plan.scans, plan.config.train, ""), atol=1e-5)
+    assert stored.ids == plan.data.cohort.ids.tolist()
+    np.testing.assert_allclose(
+        stored.values, embedding.embed(encoder, plan.data.scans, plan.config.train, ""), atol=1e-5
+    )
 
 
 def test_folds_run_as_separate_jobs_into_one_study(clean_root, finished, tmp_path, capsys):

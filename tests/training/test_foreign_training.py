@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torchvision
-from support import plan_tiny, same_tensors
+from support import build_tiny, same_tensors
 from test_training import CHECKPOINT, contrastive, interrupt, settings, spoil
 from torch import nn
 
@@ -36,12 +36,12 @@ VOLUME = (1, 8, 8, 8)
 
 @pytest.fixture(scope="module")
 def plan(clean_root):
-    return plan_tiny(clean_root)
+    return build_tiny(clean_root)
 
 
 @pytest.fixture(scope="module")
 def batches(plan):
-    return Batches(plan.scans, 12, 0, 2, plan.training.augmentation)
+    return Batches(plan.data.scans, 12, 0, 2, plan.pretraining.augmentation)
 
 
 def built(encoder, shape=VOLUME, **options):
@@ -72,8 +72,8 @@ def test_every_method_trains_a_vit_in_chunks_and_with_checkpointing(plan, method
     encoder = built("monai/ViT", **VIT)
     before = state_of(encoder)
     method = METHODS[method]
-    guidance = torch.rand(len(plan.scans), 1) if method.needs_prior or method.needs_labels else None
-    batches = method.batches(plan.scans, config, plan.training.augmentation)
+    guidance = torch.rand(len(plan.data.scans), 1) if method.needs_prior or method.needs_labels else None
+    batches = method.batches(plan.data.scans, config, plan.pretraining.augmentation)
     method.train(method.parts(config, encoder, classes=(0,)), batches, guidance, tmp_path)
     assert "network.patch_embedding.patch_embeddings.weight" in changed(encoder, before)
 
@@ -155,7 +155,7 @@ def test_frozen_layers_keep_their_weights_and_statistics(plan, batches, method, 
         objective = FineTuned(copy.deepcopy(encoder), [nn.Linear(256, 1)])
     else:
         objective = METHODS[method].build(METHODS[method].parts(plan.config, copy.deepcopy(encoder)))
-    labels = torch.rand(len(plan.scans), 1) if method == "finetune" else None
+    labels = torch.rand(len(plan.data.scans), 1) if method == "finetune" else None
     train(objective, batches, settings(epochs=1, micro_batch=4, weight_decay=0.1), tmp_path, labels)
     for trained in filter(None, (objective.encoder, getattr(objective, "slow_encoder", None))):
         assert {name.partition(".")[0] for name in changed(trained, before)} == {"encode_2", "encode_3", "encode_4"}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import TINY, command, plan_tiny, same_tensors
+from support import TINY, build_tiny, command, same_tensors
 from test_training import CHECKPOINT, contrastive, gradient, settings, spoil
 
 from medkdu import TrainingError
@@ -26,8 +26,8 @@ from medkdu.training.loop import train
 
 @pytest.fixture(scope="module")
 def batches(clean_root):
-    plan = plan_tiny(clean_root)
-    return Batches(plan.scans, 12, 0, 2, plan.training.augmentation)
+    plan = build_tiny(clean_root)
+    return Batches(plan.data.scans, 12, 0, 2, plan.pretraining.augmentation)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 import torch
-from support import plan_tiny, same_tensors
+from support import build_tiny, same_tensors
 from torch import nn
 
 from medkdu import KernelDecoupledUniformity, TrainingError
@@ -28,8 +28,8 @@ CHECKPOINT = "checkpoint.safetensors"
 
 @pytest.fixture(scope="module")
 def batches(clean_root):
-    plan = plan_tiny(clean_root)
-    return Batches(plan.scans, 16, 0, 2, plan.training.augmentation)
+    plan = build_tiny(clean_root)
+    return Batches(plan.data.scans, 16, 0, 2, plan.pretraining.augmentation)
 
 
 def contrastive(norm=nn.BatchNorm3d):
