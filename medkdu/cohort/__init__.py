@@ -1,1 +1,1 @@
-"""A study's cohort: who is who, and which sites are one hospital."""
+"""Reads a cohort's people, sites, targets and folds, and refuses whatever would leak between folds."""

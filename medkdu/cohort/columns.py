@@ -22,8 +22,6 @@ from medkdu.images.modalities import modality_named
 from medkdu.recipe.schema import Config
 
 _MOST_COLUMNS_AUDITED = 300
-
-_KEY = "eval.covariates"
 _MOST_UNREADABLE = 0.2
 
 
@@ -82,6 +80,7 @@ def with_features_table(cohort: Cohort, config: Config) -> Cohort:
 
 
 def read_columns(config: Config, cohort: Cohort, targets: Sequence[Target], covariates: pd.DataFrame) -> StudyColumns:
+    """Read the columns that the recipe's `eval` names, and refuse any that gives a target away."""
     settings = config.eval
     groups, controls = _controls(config, cohort)
     others = [*(target.name for target in targets), *covariates, *settings.residualise, *settings.harmonise_keep]
@@ -163,12 +162,12 @@ def on_controls_alone(columns: StudyColumns, targets: list[Target]) -> tuple[Stu
 def read_covariates(config: Config, cohort: Cohort, warnings: list[str]) -> pd.DataFrame:
     """Return the covariates that the recipe names, or else age and sex. Those two never stand in a study's way."""
     if config.eval.covariates is not None:
-        return named_covariates(cohort, config.eval.covariates, _KEY, warnings)
+        return named_covariates(cohort, config.eval.covariates, "eval.covariates", warnings)
 
-    table = cohort.attributes((), _KEY)
+    table = cohort.attributes((), "eval.covariates")
     lost = []
     for name in filter(cohort.has, ("age", "sex" if cohort.has("sex") else "gender")):
-        text = cohort.text(name, _KEY)
+        text = cohort.text(name, "eval.covariates")
         values = _readable_values(cohort, text)
         faulty = text[values.isna()].dropna()
         if len(faulty) > _MOST_UNREADABLE * text.count():
@@ -246,8 +245,10 @@ def with_head_size(cohort: Cohort, config: Config) -> Cohort:
 
 
 def with_stand_in_head_size(cohort: Cohort, config: Config) -> Cohort:
-    """Fill the column with arbitrary numbers, so that the table can be checked before any scan is read."""
-    return _with_volumes(cohort, range(len(cohort))) if needs_head_size(cohort, config) else cohort
+    """Fill the column with plausible volumes, so that the table can be checked before any scan is read."""
+    if not needs_head_size(cohort, config):
+        return cohort
+    return _with_volumes(cohort, np.random.default_rng(0).uniform(1300, 1700, len(cohort)).tolist())
 
 
 def _with_volumes(cohort: Cohort, volumes: Iterable[float]) -> Cohort:

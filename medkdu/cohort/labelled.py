@@ -198,12 +198,14 @@ class CohortReader:
             self.columns, self.targets = on_controls_alone(self.columns, self.targets)
 
     def read_scans(self) -> None:
-        """Prepare every image into the cache, if there are images."""
+        """Prepare every image into the cache, if there are images. Each cohort gains the warnings of its readers."""
         if not self.config.traits.has_images:
             return
-        for cohort in self.cohorts:
+        for position, cohort in enumerate(self.cohorts):
             with self.problems.noting("Unusable scans"):
-                self.scans.append(prepare(cohort, modality_named(self.config.modality), self.config))
+                scans = prepare(cohort, modality_named(self.config.modality), self.config)
+                self.scans.append(scans)
+                self.cohorts[position] = scans.cohort
 
     def check_scans(self, data: LabelledCohort) -> None:
         """Look for samples that are copies of each other, and for scans that were processed differently."""

@@ -33,11 +33,6 @@ class Problems(list[Problem]):
     def of_rows(self) -> list[Problem]:
         return [problem for problem in self if problem.rows]
 
-    @property
-    def is_fatal(self) -> bool:
-        """Whether a problem remains however many rows are left out."""
-        return len(self) > len(self.of_rows)
-
 
 def without_bad_rows(
     cohorts: list[Cohort], attempt: Callable[[list[Cohort], Problems], Result | None], earlier: Sequence[Problem] = ()

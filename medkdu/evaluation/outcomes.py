@@ -74,8 +74,8 @@ def _save(path: Path, outcomes: list[Outcome]) -> None:
 def _load(path: Path) -> list[Outcome]:
     tensors, header = read_tensors(path)
     outcomes = []
-    for number, (target, base, variant, share, draw) in enumerate(header["outcomes"]):
-        model = ModelId(base, Variant(variant) if variant else None, share)
+    for number, (target, base, variant, budget, draw) in enumerate(header["outcomes"]):
+        model = ModelId(base, Variant(variant) if variant else None, budget)
         probe = probe_from(tensors, str(number)) if f"{number}/weight" in tensors else None
         predicted, inner = tensors[f"{number}/predicted"], tensors.get(f"{number}/inner")
         threshold, merits = tensors[f"{number}/cut"].item(), tensors[f"{number}/merits"]

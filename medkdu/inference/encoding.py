@@ -57,6 +57,10 @@ class Reading:
         return flags + self.notes
 
 
+# For each scan its reading, or why it is unusable.
+Readings = list[Reading | InputError]
+
+
 def flag_summary(scans: Iterable[tuple[str, Sequence[str]]]) -> dict[str, str]:
     """Take each scan's name and flags, and return for each flag a sentence that counts and names its scans."""
     flagged: dict[str, list[str]] = {}
@@ -66,9 +70,7 @@ def flag_summary(scans: Iterable[tuple[str, Sequence[str]]]) -> dict[str, str]:
     return {flag: f'Flagged "{flag}": {len(names)} scan(s) ({listing(names, 3)}).' for flag, names in flagged.items()}
 
 
-def with_seen_ids(
-    seen: SeenHashes, sources: Sequence[Source], readings: Sequence[Reading | InputError]
-) -> list[Reading | InputError]:
+def with_seen_ids(seen: SeenHashes, sources: Sequence[Source], readings: Sequence[Reading | InputError]) -> Readings:
     """Flag the other scans of people who were trained on."""
     people = pd.DataFrame([source.subject.rpartition("/")[::2] for source in sources], columns=["study", "participant"])
     flagged = []
@@ -79,7 +81,7 @@ def with_seen_ids(
     return flagged
 
 
-def read_all(encoder: Encoder, sources: Sequence[Source]) -> list[Reading | InputError]:
+def read_all(encoder: Encoder, sources: Sequence[Source]) -> Readings:
     """Return a reading for each source, or why there is none."""
     (readings,) = encode_all([encoder], prepare_each(encoder, sources), len(sources))
     return readings
@@ -97,9 +99,7 @@ def prepare_each(encoder: Encoder, sources: Iterable[Source]) -> Iterator[Prepar
 
 
 @torch.no_grad()
-def encode_all(
-    encoders: Sequence[Encoder], scans: Iterator[Prepared | InputError], total: int
-) -> list[list[Reading | InputError]]:
+def encode_all(encoders: Sequence[Encoder], scans: Iterator[Prepared | InputError], total: int) -> list[Readings]:
     """Return each encoder's readings of the same `total` scans. An unusable scan's error stays in its place."""
     hardware = choose_hardware(Train(precision="fp32"))
     for encoder in encoders:
@@ -108,7 +108,7 @@ def encode_all(
     batch_size = _VALUES_IN_A_BATCH // encoders[0].reference["template"].size
     batch_size = min(_LARGEST_BATCH, max(2, batch_size))
 
-    by_encoder: list[list[Reading | InputError]] = [[] for _ in encoders]
+    by_encoder: list[Readings] = [[] for _ in encoders]
     with progress(f"Reading {total} scans", total) as advance:
         while batch := list(islice(scans, batch_size)):
             for encoder, readings in zip(encoders, by_encoder, strict=True):
@@ -118,9 +118,7 @@ def encode_all(
     return by_encoder
 
 
-def _encode_batch(
-    encoder: Encoder, batch: Sequence[Prepared | InputError], device: torch.device
-) -> list[Reading | InputError]:
+def _encode_batch(encoder: Encoder, batch: Sequence[Prepared | InputError], device: torch.device) -> Readings:
     prepared = [scan for scan in batch if isinstance(scan, Prepared)]
     readings = iter(_encode(encoder, prepared, device))
     return [scan if isinstance(scan, InputError) else next(readings) for scan in batch]
@@ -159,9 +157,6 @@ def require_all(readings: Sequence[Reading | InputError], ending: str = "") -> l
     return usable(readings)
 
 
-Readings = list[Reading | InputError]
-
-
 def read_for(models: Sequence[Model], sources: Sequence[Source]) -> list[Readings]:
     """Return each model's readings. They must prepare scans alike, and take the same columns."""
     encoders = [model for model in models if isinstance(model, SavedModel)]
@@ -187,14 +182,14 @@ def for_probes(model: Model, sources: Sequence[Source], readings: Readings) -> R
 
 def _with_table_inputs(model: Model, sources: Sequence[Source], readings: Readings) -> Readings:
     rows = [row for row, reading in enumerate(readings) if isinstance(reading, Reading)]
-    usable = [reading for reading in readings if isinstance(reading, Reading)]
+    sound = usable(readings)
     if not model.predictor.encodings or not rows:
         return readings
     cells = pd.DataFrame([sources[row].cells for row in rows], columns=given_columns(model), index=rows)
-    table = table_inputs(model, cells, [reading.tiv_ml for reading in usable])
+    table = table_inputs(model, cells, [reading.tiv_ml for reading in sound])
 
     completed = list(readings)
-    for position, (row, reading) in enumerate(zip(rows, usable, strict=True)):
+    for position, (row, reading) in enumerate(zip(rows, sound, strict=True)):
         if table.faults[position]:
             completed[row] = InputError(f"{sources[row].name}: {table.faults[position]}")
         else:

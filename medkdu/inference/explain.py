@@ -146,14 +146,16 @@ def _flags(sources: Sequence[Source], readings: Sequence[Reading]) -> list[str]:
 def _write_contributions(
     model: Model, targets: Sequence[str], sources: Sequence[Source], readings: Sequence[Reading], folder: Path
 ) -> None:
-    if listed_inputs(model):
+    if _listed_inputs(model):
         scans = zip(sources, readings, strict=True)
-        rows = (contributions(model, target, source.name, reading) for source, reading in scans for target in targets)
+        rows = (
+            _contribution_rows(model, target, source.name, reading) for source, reading in scans for target in targets
+        )
         write_csv(folder / "contributions.csv", _CONTRIBUTIONS_HEADER, chain.from_iterable(rows))
 
 
 def _contributions_note(model: Model, out: Path) -> list[str]:
-    if not listed_inputs(model):
+    if not _listed_inputs(model):
         return []
     return [f"What regions and table columns add to each score is in no map, but in {out / 'contributions.csv'}"]
 
@@ -206,7 +208,7 @@ class Explainer:
         towards = []
         first_column = 0
         for target in self.targets:
-            explained, toward = explained_class(self.model, target, reading)
+            explained, toward = _explained_class(self.model, target, reading)
             count = len(self.model.info.classes(target))
             columns.append(first_column + (explained if count > 2 else 0))
             towards.append(toward)
@@ -276,12 +278,13 @@ def _note_summary(records: list[dict[str, Any]]) -> list[str]:
     return [f'Noted "{note}": {len(names)} map(s) ({listing(names, 3)}).' for note, names in noted.items()]
 
 
-def listed_inputs(model: Model) -> list[str]:
+def _listed_inputs(model: Model) -> list[str]:
+    """Return the inputs that are no image, and so get rows of contributions.csv in place of a map."""
     predictor = model.predictor
     return [name for name in predictor.inputs if name == str(REGIONS) or name in predictor.encodings]
 
 
-def explained_class(model: Model, target: str, reading: Reading) -> tuple[int, str]:
+def _explained_class(model: Model, target: str, reading: Reading) -> tuple[int, str]:
     """Return the class that is explained and its name: of many the predicted one, and of two the second."""
     classes = model.info.classes(target)
     if len(classes) > 2:
@@ -290,11 +293,11 @@ def explained_class(model: Model, target: str, reading: Reading) -> tuple[int, s
     return (1, classes[1]) if classes else (0, "a higher value")
 
 
-def contributions(model: Model, target: str, name: str, reading: Reading) -> Iterator[list[object]]:
+def _contribution_rows(model: Model, target: str, name: str, reading: Reading) -> Iterator[list[object]]:
     """Yield a row for each column: how far the score falls when it is replaced by its training mean."""
     predictor = model.predictor
-    output, toward = explained_class(model, target, reading)
-    for input_name in listed_inputs(model):
+    output, toward = _explained_class(model, target, reading)
+    for input_name in _listed_inputs(model):
         if input_name not in predictor.probes[target]:
             continue
         values = predictor.probed(input_name, stacked_inputs([reading]))[0]

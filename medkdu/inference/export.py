@@ -27,8 +27,7 @@ from medkdu.networks.readout import encoder_of
 from medkdu.networks.weight_files import METADATA_KEY, describe_encoder
 
 _NO_LOADING_CODE = "# The VAE is no network of MONAI's or torchvision's. Use model.onnx."
-
-IMAGE = "image"
+_IMAGE = "image"
 _TOLERANCE = 1e-3
 
 
@@ -59,8 +58,8 @@ def export(folder: Path, out: Path, trust_code: bool = False) -> str:
         difference = None
         try:
             if whole.input_names:
-                examples = example_inputs(model, predictor, whole.input_names)
-                difference = write_onnx(whole, examples, scratch / "model.onnx", list(outputs))
+                examples = _example_inputs(model, predictor, whole.input_names)
+                difference = _write_onnx(whole, examples, scratch / "model.onnx", list(outputs))
                 outcome += f"ONNX matches PyTorch to {difference:.0e}. "
         except Exception as error:
             if not foreign_networks(whole):
@@ -100,11 +99,11 @@ class WholeModel(nn.Module):
             layer.bias.data = torch.tensor(-effect.centre @ effect.slopes).float()
             self.effects[name] = layer
         given = [name for name in predictor.inputs if name not in readers]
-        self.input_names = [*([IMAGE] if readers else []), *given, *([NUISANCE] if predictor.removed else [])]
+        self.input_names = [*([_IMAGE] if readers else []), *given, *([NUISANCE] if predictor.removed else [])]
 
     def forward(self, given: Sequence[Tensor]) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.input_names, given, strict=True))
-        inputs |= {name: reader(inputs[IMAGE]) for name, reader in self.readers.items()}
+        inputs |= {name: reader(inputs[_IMAGE]) for name, reader in self.readers.items()}
         outputs = [inputs[ENCODER]] if self.readers else []
         inputs |= {name: inputs[name] - effect(inputs[NUISANCE]) for name, effect in self.effects.items()}
         for heads in self.heads:
@@ -113,12 +112,12 @@ class WholeModel(nn.Module):
         return tuple(outputs)
 
 
-def example_inputs(model: Encoder | TableModel, predictor: Predictor, names: Sequence[str]) -> list[Tensor]:
+def _example_inputs(model: Encoder | TableModel, predictor: Predictor, names: Sequence[str]) -> list[Tensor]:
     """Return five rows of each input, near the training mean."""
     generator = torch.Generator().manual_seed(0)
     examples = []
     for name in names:
-        if name == IMAGE and isinstance(model, Encoder):
+        if name == _IMAGE and isinstance(model, Encoder):
             mean = torch.tensor(model.reference["template"])
             spread = torch.ones(())
         elif name == NUISANCE:
@@ -132,8 +131,8 @@ def example_inputs(model: Encoder | TableModel, predictor: Predictor, names: Seq
     return examples
 
 
-def write_onnx(whole: WholeModel, examples: list[Tensor], path: Path, outputs: list[str]) -> float:
-    """Return the largest relative error, on other inputs and another batch size than it was traced with."""
+def _write_onnx(whole: WholeModel, examples: list[Tensor], path: Path, outputs: list[str]) -> float:
+    """Write the graph, and return its largest relative error on other inputs than it was traced with."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 

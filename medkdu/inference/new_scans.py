@@ -272,7 +272,7 @@ def _identifiers(table: Path, cells: pd.DataFrame, columns: Columns, role: str) 
         subject_column = role_column(table, cells, columns, "subject", "data") or id_column
     else:
         subject_column = _need_role(table, cells, columns, "subject", asked=role)
-    # With the subject's column named, `identify` does not ask whether another one names the people.
+    # With the subject's column named, `identify_rows` does not ask whether another one names the people.
     samples = identify_rows(table, cells, columns.model_copy(update={"subject": subject_column}), "data")
     return samples[role].tolist()
 

@@ -23,10 +23,10 @@ from medkdu.files import read_tensors, write_tensors
 from medkdu.recipe.schema import Config
 
 FILE = "reference.safetensors"
-_SCANS_FOR_TEMPLATE = 1000
-
+# A scan is compared with the mean training image as so many block means.
 COARSE = 2048
 
+_SCANS_FOR_TEMPLATE = 1000
 _SCANS_MEASURED = 300
 _LONGEST_SIDE = 48
 # The rim of a volume's tissue, and the width of its shading, as a share of a side.

@@ -1,4 +1,4 @@
-"""The model `raw`: its features in a study, and the layers that give them for a new scan."""
+"""Opens a saved model that predicts: its probes, and every network or layer that gives them their inputs."""
 
 import tempfile
 from collections.abc import Iterable
@@ -26,8 +26,8 @@ from medkdu.networks.heads import Scorer
 from medkdu.recipe.schema import Config
 from medkdu.training.checkpoints import load_weights
 
+# The model `raw` takes a picture as at most so many block means.
 MOST_PIXELS = 1024
-
 ATLAS = "atlas.nii.gz"
 
 

@@ -28,7 +28,6 @@ from medkdu.runs.folder import SCORE_AGAIN, RunFolder
 COLUMNS = ("id", "subject", "site", "fold", "model", "target", "truth", "prediction")
 CHECKSUMS = "checksums.json"
 _TABLES = ("predictions.csv", "probabilities.csv", "log_odds.csv")
-
 SCAN_COLUMNS = ["subject", "site", "fold", "truth"]
 
 

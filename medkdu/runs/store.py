@@ -1,5 +1,6 @@
 """The outputs of stages, by key. Whatever has been computed once is copied, so that each run is whole by itself."""
 
+import filecmp
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -45,9 +46,9 @@ class Output:
 
 
 class _Copy(NamedTuple):
-    """A folder that may hold an output. `owner` is what a message calls its run."""
+    """A fit's folder that may hold an output, and how far its training goes."""
 
-    owner: Path | str
+    run: Path
     folder: Path
     epochs: int
 
@@ -62,12 +63,13 @@ class Store:
 
     def __init__(self, outputs: Sequence[Output] = (), others: Sequence[RunFolder] = ()) -> None:
         self._outputs = outputs
-        self._copies: dict[str, list[_Copy]] = defaultdict(list)
+        self._own: dict[str, list[_Copy]] = defaultdict(list)
+        for output in outputs:
+            self._own[output.key].append(_Copy(output.run.path, output.folder, output.epochs))
+        self._others: dict[str, list[_Copy]] = defaultdict(list)
         for run in [each for other in others for each in (other, *other.candidates()) if each.stages.exists()]:
             for stage in read_json(run.stages)["stages"]:
-                self._copies[stage["key"]].append(_Copy(run.path, run.fit(stage["fit"]).path, stage["epochs"]))
-        for output in outputs:
-            self._copies[output.key].append(_Copy(output.run.path, output.folder, output.epochs))
+                self._others[stage["key"]].append(_Copy(run.path, run.fit(stage["fit"]).path, stage["epochs"]))
 
     def write_keys(self, run: RunFolder) -> None:
         """Write the run's stages.json and each candidate's, by which other runs know the study's outputs."""
@@ -75,13 +77,16 @@ class Store:
             own = [output for output in self._outputs if output.run == folder]
             write_json(folder.stages, {"stages": [{"fit": x.fit, "key": x.key, "epochs": x.epochs} for x in own]})
 
-    def fetch(self, outputs: Iterable[Output]) -> None:
-        """Copy what is missing of these outputs from wherever it lies, and say what was taken."""
+    def fetch(self, outputs: Iterable[Output], from_own_folders: bool = True) -> None:
+        """Copy what is missing of these outputs from wherever it lies, and say what was taken.
+
+        The study's own folders serve only when a stage's turn has come. Until then they may hold half a training.
+        """
         taken: dict[Path | str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for output in outputs:
-            for copy in self._copies_of(output):
-                if _copy_missing(copy.folder, output.folder, output.files):
-                    taken[copy.owner][output.kind].append(output.fit)
+            copies = [*self._others[output.key], *(self._own[output.key] if from_own_folders else ())]
+            for owner in _take(output, copies):
+                taken[owner][output.kind].append(output.fit)
         for owner, by_kind in taken.items():
             parts = [f"the {kind} of {listing(dict.fromkeys(fits))}" for kind, fits in by_kind.items()]
             say(f"Reused from {owner}: {'; '.join(parts)}.")
@@ -91,28 +96,36 @@ class Store:
         for output in outputs:
             if output.cache and not output.cache.exists():
                 with if_writable(output.cache.parents[1]), atomic_folder(output.cache) as scratch:
-                    _copy_missing(output.folder, scratch, output.files)
-
-    def _copies_of(self, output: Output) -> list[_Copy]:
-        """Return the places that may hold an output, the furthest training first."""
-        copies = [copy for copy in self._copies[output.key] if copy.epochs <= output.epochs]
-        if output.cache and _is_kept(output.cache):
-            copies.append(_Copy("the cache", output.cache, output.epochs))
-        return sorted(copies, key=lambda copy: -copy.epochs)
+                    _copy_files(output.folder, scratch, output.files)
 
 
-def _copy_missing(source: Path, target: Path, patterns: Sequence[str]) -> bool:
-    """Return whether any file was copied. If one is damaged, none is."""
-    files = [file for pattern in patterns for file in sorted(source.glob(pattern))]
-    missing = [file for file in files if not (target / file.relative_to(source)).exists()]
-    damaged = [file for file in missing if not is_whole(file)]
+def _take(output: Output, copies: Iterable[_Copy]) -> list[Path | str]:
+    """Fill an output from these copies, the furthest training first, or else from the cache. Return who gave files."""
+    owners: list[Path | str] = []
+    for copy in sorted(copies, key=lambda copy: -copy.epochs):
+        if copy.epochs <= output.epochs and _copy_files(copy.folder, output.folder, output.files):
+            owners.append(copy.run)
+    if owners or not (output.cache and _is_kept(output.cache)):
+        return owners
+    # The cache holds finished trainings alone, so its files take the place of an interrupted one's.
+    return ["the cache"] if _copy_files(output.cache, output.folder, output.files, overwrite=True) else []
+
+
+def _copy_files(source: Path, target: Path, patterns: Sequence[str], overwrite: bool = False) -> bool:
+    """Copy the files that `target` lacks, and return whether there were any. If one is damaged, none is copied."""
+    wanted = {}
+    for file in [file for pattern in patterns for file in sorted(source.glob(pattern))]:
+        copy = target / file.relative_to(source)
+        if not copy.exists() or (overwrite and not filecmp.cmp(file, copy, shallow=False)):
+            wanted[file] = copy
+    damaged = [file for file in wanted if not is_whole(file)]
     if damaged:
         say(f"{damaged[0]} is damaged, so that stage is not reused.", style="yellow")
         return False
-    for file in missing:
-        with atomic(target / file.relative_to(source)) as scratch:
+    for file, copy in wanted.items():
+        with atomic(copy) as scratch:
             shutil.copyfile(file, scratch)
-    return bool(missing)
+    return bool(wanted)
 
 
 def _is_kept(folder: Path) -> bool:

@@ -1,1 +1,1 @@
-"""A study from recipe to report: plan, prior, pretrain, embed, evaluate."""
+"""A study from recipe to report. Start with run.py, stages.py and study.py."""

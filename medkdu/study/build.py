@@ -52,6 +52,8 @@ def build_study(config: Config, needs_targets: bool = True) -> Study:
 def build_without_bad_rows(config: Config, needs_targets: bool = True) -> Study:
     """Return the same, and leave its bad rows out whether the recipe allows that or not."""
     study = _Builder(config, needs_targets or not config.traits.has_images).build()
+    if with_bad_rows(study.cohorts):  # it will be refused, and may lack the `model.weights` that the checks below need
+        return study
     if not study.data.targets:
         if config.select:
             raise InputError("select chooses by the targets, and there are none. Set select=null.")
@@ -133,6 +135,7 @@ class _Builder:
             early.add_columns()
             if not early.problems:
                 early.read_labels()
+                _audit_separate_cohort(early)
             self._check_before_the_scans(early)
         return without_bad_rows(cohorts, self._attempt, self.problems)
 

@@ -37,7 +37,7 @@ _ROWS_OF_NOISE = 200
 
 
 def check_training(config: Config, method: Method) -> None:
-    """Refuse settings of the training that do not go together."""
+    """Refuse settings of the training that do not go together, and an augmentation that cannot be built."""
     choose_hardware(config.train)
     method.check_recipe(config)
     trains_on_labels = method.needs_labels or (config.prior.supervised and config.train.epochs)
@@ -47,14 +47,14 @@ def check_training(config: Config, method: Method) -> None:
         )
     if config.train.tensorboard and not find_spec("tensorboard"):
         raise InputError("train.tensorboard needs a package that is not installed. Run: pip install tensorboard")
+    modality_named(config.modality).augmentation(config)
     if not config.eval.targets:
         _check_pretraining_alone(config, method)
 
 
 def check_encoder(config: Config, method: Method) -> list[str]:
-    """Refuse a network or an augmentation that does not fit the images or the GPU, and return warnings."""
+    """Refuse a network that does not fit the images or the GPU, and return warnings."""
     check_network(config)
-    modality_named(config.modality).augmentation(config)
     require_gpu_memory(config, method, choose_hardware(config.train))
     return list(check_shape(config.model, config.image.shape))
 

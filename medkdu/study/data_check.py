@@ -27,7 +27,6 @@ from medkdu.training.batches import Batches
 
 _MOST_THUMBNAILS = 1200
 _FEWEST_PEERS = 8
-
 _MOST_SITES_PICTURED = 6
 
 

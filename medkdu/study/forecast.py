@@ -27,6 +27,7 @@ _WITH_THE_ENCODER = 7 / 6
 _PANELS_OF_A_REPORT = 8
 _PANELS_OF_A_TARGET = 9
 _BYTES_A_PANEL = 100_000
+_FEWEST_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -88,15 +89,17 @@ def evaluation_costs(study: Study, run: RunFolder, trials: Trials) -> Iterator[C
     splits = [data.split(fold) for fold in data.tested_folds]
     rows = int(np.mean([split.train.sum() for split in splits]))
     sites = len(np.unique(data.cohort.sites[splits[0].train]))
-    leaves = choices.leaves(study.model if choices.saved.variant == Variant.FINETUNED else choices.saved)
+    saves_fine_tuned = choices.saved.variant == Variant.FINETUNED
+    leaves = choices.leaves(study.model if saves_fine_tuned else choices.saved)
 
     def probing(source: StudySource, split: Split, draw: Draw, times: int = 1) -> Iterator[Cost]:
         fitted_rows = split.train.sum()
         if source.model in choices.judged or source.model == SELECTED:
             fitted_rows += sum(inner.train.sum() for inner in split.for_weighing())
         width = _width(source, rows, trials)
+        labelled = max(min(rows, _labelled_rows(draw, rows)), _FEWEST_ROWS)
         for target in source.targets:
-            usage = trials.probe(max(min(rows, _labelled_rows(draw, rows)), 10), width, sites, target, source.learner)
+            usage = trials.probe(labelled, width, sites, target, source.learner)
             memory = usage.memory + len(data.cohort) * width * BYTES_A_FEATURE
             stored = (2 + max(1, len(target.classes))) * width * np.float64().nbytes if draw.number == 0 else 0
             yield Cost("Probes", times * fitted_rows / rows * usage.seconds, memory, stored)
@@ -111,11 +114,7 @@ def evaluation_costs(study: Study, run: RunFolder, trials: Trials) -> Iterator[C
             if study.candidates:
                 times = len(study.candidates) + (settings.finalists if settings.trial_epochs else 0)
                 yield from probing(replace(sources[0], model=SELECTED), split, draw, times)
-            if (
-                study.pretraining
-                and settings.finetune_epochs
-                and (not is_final or choices.saved.variant == Variant.FINETUNED)
-            ):
+            if study.pretraining and settings.finetune_epochs and (saves_fine_tuned or not is_final):
                 yield from _fine_tuning_costs(study.pretraining, split, draw, run, trials)
 
     for source in sources:
@@ -144,9 +143,8 @@ def _width(source: StudySource, rows: int, trials: Trials) -> int:
         return (timed.untrained_embedding if source.baseline else timed.embedding).width
     if isinstance(source, PriorSource) and study.prior:
         encoding, settings = trials.of(source.pretraining).prior_encoding, study.config.prior
-        width = (
-            encoding.width if encoding else len(study.prior.source.given(study.data.cohort).columns)
-        ) or settings.dim
+        width = encoding.width if encoding else len(study.prior.source.given(study.data.cohort).columns)
+        width = width or settings.dim
         return min(width, settings.dim) if settings.whiten else width
     if source.model == REGIONS and study.regions is not None:
         return study.regions.shape[1]

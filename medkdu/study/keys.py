@@ -76,14 +76,21 @@ class FitOutputs:
         self._features = cache_key(self._encoder, _features_inputs(pretraining))
 
     def prior(self) -> list[Output]:
+        """Return the prior's checkpoint if it is trained, and then its values."""
         assert self._pretraining.prior is not None
         assert self._prior is not None
-        source = self._pretraining.prior.source
-        files = {self._prior.learned: _checkpoint_files(source.folder_name)} if source.trained else {}
-        files[self._prior.stored] = (PRIOR_OF_SCORED_SCANS, PRIOR_OF_TRAINING_SCANS)
-        return [self._output("prior", key, names, cache=_place_in_cache(source, key)) for key, names in files.items()]
+        source, keys = self._pretraining.prior.source, self._prior
+        outputs = []
+        if source.trained:
+            cache = _place_in_cache(source, keys.learned)
+            outputs.append(self._output("prior", keys.learned, _checkpoint_files(source.folder_name), cache=cache))
+        # The files of values name their data folder, which a key leaves out.
+        cache = _place_in_cache(source, keys.stored, str(self._pretraining.scans.cohort.data.folder))
+        files = (PRIOR_OF_SCORED_SCANS, PRIOR_OF_TRAINING_SCANS)
+        return [*outputs, self._output("prior", keys.stored, files, cache=cache)]
 
     def encoder(self) -> list[Output]:
+        """Return the training's checkpoint, and then the finished encoder."""
         config, method = self._pretraining.config, self._pretraining.method
         files = (KERNEL, *_checkpoint_files(method.folder_name(config)))
         return [
@@ -192,11 +199,11 @@ def _prior_inputs(prior: StudyPrior, scans: Scans) -> str:
     return digest(*tables, [list(map(str, table.columns)) for table in tables])
 
 
-def _place_in_cache(prior: Prior, key: str) -> Path | None:
+def _place_in_cache(prior: Prior, *inputs: str) -> Path | None:
     """Return where a learned prior is kept. Runs take it unasked, so it must be what this machine would compute."""
     if not isinstance(prior, LearnedPrior):
         return None
-    parts: list[object] = [key, version("medkdu"), torch.__version__]
+    parts: list[object] = [*inputs, version("medkdu"), torch.__version__]
     if prior.trained:
         hardware = choose_hardware(training_settings(prior.config, lr=1))
         parts += [distributed.size(), hardware.device.type, hardware.precision]

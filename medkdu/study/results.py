@@ -42,7 +42,7 @@ from medkdu.study.study import Study
 from medkdu.training.hardware import choose_hardware
 
 _PACKAGES = ("medkdu", "torch", "monai", "torchio", "nibabel", "scikit-learn", "numpy")
-
+# The site is probed in at most so many scans of each site, and of all.
 _SCANS_A_SITE = 300
 _MOST_SCANS = 3000
 
@@ -191,10 +191,8 @@ def _site_probes(study: Study, sources: Sequence[StudySource], scores: list[Scor
         own_scores = [score for score in scores if score["model"] == str(model)]
         openbhb = None
         for score in own_scores:
-            if study.data.design.protocol == "sites" and (header_key(score["target"]), score["metric"]) == (
-                "age",
-                "mae",
-            ):
+            is_the_error_of_age = header_key(score["target"]) == "age" and score["metric"] == "mae"
+            if is_the_error_of_age and study.data.design.protocol == "sites":
                 openbhb = openbhb_score(score["value"], max(mean["linear"], mean["chance"]))
         marks = sorted({mark for score in own_scores for mark in score["marks"]})
         records.append({"model": str(model), "marks": marks, **mean, "openbhb": openbhb})
@@ -202,6 +200,7 @@ def _site_probes(study: Study, sources: Sequence[StudySource], scores: list[Scor
 
 
 def rows_for_site_probes(cohort: Cohort) -> np.ndarray:
+    """Return an equal sample of each site, which does not depend on the order of the rows."""
     sites = cohort.sites
     names = np.unique(sites)
     order = id_keys(cohort.ids).argsort()

@@ -117,19 +117,17 @@ def _set_up(study: Study, run: RunFolder, stages: Sequence[Stage], store: Store,
         findings = write_data_check(study, run.data_check)
         say("\n".join([*findings, f"Thumbnails: {run.data_check}"]))
     store.write_keys(run)
-    outputs = [output for stage in stages if not stage.is_done() for output in stage.outputs]
-    store.fetch(outputs)
-    explain_untrained([output for output in outputs if output.run == run], reused, study.config)
+    # A candidate's outputs wait for their stage, since its trial may still put it out.
+    outputs = [output for stage in stages if not stage.is_done() for output in stage.outputs if output.run == run]
+    store.fetch(outputs, from_own_folders=False)
+    explain_untrained(outputs, reused, study.config)
 
 
 def _showing_time_left(study: Study, stages: Sequence[Stage]) -> AbstractContextManager[None]:
     """Return a context in which each training shows how long the whole command will still take."""
-    config = study.config
-    epochs = sum(output.epochs for stage in stages if not stage.is_done() for output in stage.outputs)
-    scans = max((len(fit.train) for fit in study.fits), default=0)
-    views = scans * epochs * config.train.views + len(study.data.cohort) * config.eval.finetune_epochs
+    images = sum(stage.images for stage in stages if not stage.is_done())
     costs = []
-    if distributed.leads() and views and views * math.prod(config.input_shape) >= _WORTH_A_FORECAST:
+    if distributed.leads() and images and images * math.prod(study.config.input_shape) >= _WORTH_A_FORECAST:
         say("Trying each stage in small, to tell the time left")
         with distributed.alone():
             costs = costs_of(stages)

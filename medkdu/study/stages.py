@@ -40,6 +40,7 @@ class Stage:
         is_done: Whether nothing is left for it to do.
         work: Every process calls it, unless `in_main_process`.
         costs: What the work is forecast to take.
+        images: About how many images it trains on, over all epochs.
         heading: What is said before the work, where its own messages would not tell whose it is.
     """
 
@@ -50,6 +51,7 @@ class Stage:
     work: Callable[[], None]
     in_main_process: bool = False
     costs: Callable[[Trials], Iterable[Cost]] = lambda trials: ()
+    images: int = 0
     heading: str = ""
 
 
@@ -73,18 +75,21 @@ def fit_stages(study: Study, job: Fit, run: RunFolder) -> list[Stage]:
     """Return the prior, pretraining and embedding of one fit, and then those of its inner fits."""
     pretraining = study.pretraining
     assert pretraining is not None
+    config = study.config
     stages = []
     for fit in pretraining.with_inner_fits(job):
         folder, outputs = run.fit(fit.name), FitOutputs(pretraining, fit, run)
         if pretraining.prior:
             is_scored = PRIOR in study.baselines
             unless_trained_with: tuple[Step, ...] = ("evaluate",) if is_scored else ()
+            epochs = (config.prior.epochs or config.train.epochs) if pretraining.prior.source.trained else 0
             prior = Stage(
                 steps=("prior", *(_FROM_PRETRAIN if pretraining.uses_prior else unless_trained_with)),
                 outputs=outputs.prior(),
                 is_done=(folder.path / PRIOR_OF_TRAINING_SCANS).exists,
                 work=partial(fit_prior, pretraining.prior, fit.train, pretraining.scans, folder),
                 costs=partial(forecast.prior_costs, pretraining, fit, folder),
+                images=len(fit.train) * epochs,
             )
             stages.append(prior)
         training = Stage(
@@ -93,6 +98,7 @@ def fit_stages(study: Study, job: Fit, run: RunFolder) -> list[Stage]:
             is_done=(folder.path / ENCODER).exists,
             work=partial(pretraining.train, fit, folder),
             costs=partial(forecast.pretraining_costs, pretraining, fit, folder),
+            images=len(fit.train) * config.train.epochs * config.train.views,
         )
         stages.append(training)
         # An encoder that is pretrained alone is saved with what its features are like.
@@ -182,6 +188,7 @@ def _evaluation_stage(study: Study, run: RunFolder) -> Stage:
         work=partial(evaluate_study, study, run),
         in_main_process=True,
         costs=partial(forecast.evaluation_costs, study, run),
+        images=len(study.data.cohort) * study.config.eval.finetune_epochs,
     )
 
 

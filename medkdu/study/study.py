@@ -70,7 +70,7 @@ class Study:
         """What a sentence calls that model."""
         return self.pretraining.method.label if self.pretraining else "the model on the table's features"
 
-    @property
+    @cached_property
     def baselines(self) -> list[ModelId]:
         """The other models that have probes of their own, in the order of the tables."""
         config, pretraining = self.config, self.pretraining
