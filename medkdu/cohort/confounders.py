@@ -6,10 +6,10 @@ import pandas as pd
 from medkdu.cohort.labelled import LabelledCohort
 from medkdu.data.tables.headers import header_key
 from medkdu.data.tables.values import encode_columns
+from medkdu.evaluation.feature_source import fit_on
 from medkdu.evaluation.metrics import Target, measure
 from medkdu.evaluation.records import Confound
 from medkdu.evaluation.scores import Scored
-from medkdu.evaluation.sources import fit_on
 
 
 def find_confounds(data: LabelledCohort) -> list[Confound]:

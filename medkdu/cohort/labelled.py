@@ -8,7 +8,11 @@ import numpy as np
 import pandas as pd
 
 from medkdu.cohort import leaks
-from medkdu.cohort.columns import (
+from medkdu.cohort.folds import Design, make_design, pretraining_design
+from medkdu.cohort.hospitals import hospital_of_each_scan
+from medkdu.cohort.problems import Problems
+from medkdu.cohort.processing import check_processed_alike
+from medkdu.cohort.study_columns import (
     StudyColumns,
     on_controls_alone,
     read_columns,
@@ -16,10 +20,6 @@ from medkdu.cohort.columns import (
     with_features_table,
     with_head_size,
 )
-from medkdu.cohort.folds import Design, make_design, pretraining_design
-from medkdu.cohort.hospitals import hospital_of_each_scan
-from medkdu.cohort.problems import Problems
-from medkdu.cohort.processing import check_processed_alike
 from medkdu.cohort.targets import check_targets, check_together, read_target
 from medkdu.data.cache import cache_folder, digest, prepare
 from medkdu.data.cohort import Cohort

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from medkdu.evaluation.feature_source import FeatureSource
 from medkdu.evaluation.linear_models import take_rows
 from medkdu.evaluation.metrics import Merit, Target
 from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, SELECTED, STACK, ModelId, Variant
 from medkdu.evaluation.nonlinear_probes import knn_log_odds
 from medkdu.evaluation.outcomes import Outcome, cached_outcomes
 from medkdu.evaluation.scores import Predictions
-from medkdu.evaluation.sources import FeatureSource
 from medkdu.evaluation.splits import ALL_LABELS, Draw, Split
 from medkdu.evaluation.stacking import fit_stack
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from medkdu import upgrade
 from medkdu.cohort.audit import check_image_kind, check_unseen, seen_sites, unknown_sites
-from medkdu.cohort.columns import StudyColumns, control_mask
 from medkdu.cohort.confounders import find_confounds
 from medkdu.cohort.folds import Design, external_design
 from medkdu.cohort.labelled import CohortReader, LabelledCohort, is_simulated, load_cohort
 from medkdu.cohort.problems import Problems, cohort_warnings, require_no_bad_rows, without_bad_rows
 from medkdu.cohort.processing import check_familiar
+from medkdu.cohort.study_columns import StudyColumns, control_mask
 from medkdu.cohort.targets import column_that_lists, read_fitted_target
 from medkdu.data.cache import cache_folder
 from medkdu.data.cohort import Cohort

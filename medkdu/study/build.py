@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from medkdu.cohort import audit, leaks
-from medkdu.cohort.columns import needs_head_size, with_stand_in_head_size
 from medkdu.cohort.labelled import CohortReader, LabelledCohort, load_cohort
 from medkdu.cohort.problems import (
     Problems,
@@ -17,6 +16,7 @@ from medkdu.cohort.problems import (
     without_bad_rows,
 )
 from medkdu.cohort.processing import check_appearance, check_familiar
+from medkdu.cohort.study_columns import needs_head_size, with_stand_in_head_size
 from medkdu.cohort.targets import with_listed_findings
 from medkdu.console import say
 from medkdu.data.cache import prepare
@@ -31,11 +31,11 @@ from medkdu.priors.refine import nuisance
 from medkdu.recipe.loading import candidates_of
 from medkdu.recipe.schema import Config
 from medkdu.runs.folder import check_cache
-from medkdu.study.checks import check_encoder, check_evaluation, check_training
 from medkdu.study.fits import Fit, check_sizes, make_fits, make_inner_fits
 from medkdu.study.initial_weights import InitialWeights, load_initial_weights
 from medkdu.study.pretraining import Pretraining
 from medkdu.study.prior import StudyPrior, audit_prior, check_removed
+from medkdu.study.recipe_checks import check_encoder, check_evaluation, check_training
 from medkdu.study.study import Candidate, Study, model_choices
 
 # So many scans are read in a few seconds.

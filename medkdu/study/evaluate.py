@@ -21,7 +21,7 @@ from medkdu.reports.loading import content_of, held_out_of
 from medkdu.reports.writing import write_all
 from medkdu.runs.folder import RunFolder
 from medkdu.runs.predictions import write_predictions
-from medkdu.study.brain_age import fold_gaps, summarise_gaps, write_gaps
+from medkdu.study.age_gaps import fold_gaps, summarise_gaps, write_gaps
 from medkdu.study.finetune import fine_tune, fine_tuning_name
 from medkdu.study.mean_maps import write_mean_maps
 from medkdu.study.results import gather_results

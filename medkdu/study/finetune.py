@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from medkdu.evaluation.feature_source import fit_on
 from medkdu.evaluation.model_ids import budget_suffix
 from medkdu.evaluation.probes import Probe, Trial, calibrate
-from medkdu.evaluation.sources import fit_on
 from medkdu.evaluation.splits import Draw, Split
 from medkdu.methods.supervised import FineTuned
 from medkdu.model.predictor import head_of

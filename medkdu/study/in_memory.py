@@ -28,7 +28,7 @@ from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.data import Data
 from medkdu.runs import sweeps
 from medkdu.runs.folder import RunFolder
-from medkdu.study.loading import load_study
+from medkdu.study.recipes import load_study
 from medkdu.training import distributed
 
 _PARTS = ("method", "model.encoder", "prior.kind", "eval.probe")

@@ -13,9 +13,9 @@ from medkdu.runs import sweeps
 from medkdu.runs.folder import RunFolder
 from medkdu.runs.store import Store, explain_untrained, runs_to_reuse
 from medkdu.study.build import build_study
-from medkdu.study.checks import require_images
 from medkdu.study.data_check import introduce, write_data_check
 from medkdu.study.keys import fingerprint
+from medkdu.study.recipe_checks import require_images
 from medkdu.study.stages import Stage, Step, costs_of, run_stages, stages_of
 from medkdu.study.study import Study
 from medkdu.study.sweep_summary import write_summary

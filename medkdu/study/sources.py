@@ -13,10 +13,10 @@ from medkdu import plugins
 from medkdu.data.tables.implausible import MeasurementLimits
 from medkdu.data.tables.values import Encoding, encode_columns
 from medkdu.evaluation.confounds import CovariateEffect
+from medkdu.evaluation.feature_source import Adjustment, FeatureSource
 from medkdu.evaluation.model_ids import DEMOGRAPHICS, FEATURES, INITIAL, PRIOR, RANDOM, REGIONS, SELECTED, ModelId
 from medkdu.evaluation.nonlinear_probes import learner_of
 from medkdu.evaluation.probes import Probe
-from medkdu.evaluation.sources import Adjustment, FeatureSource
 from medkdu.evaluation.splits import Split
 from medkdu.model.predictor import COLUMNS, ENCODER, NUISANCE, Predictor
 from medkdu.model.saved import MOST_PIXELS, Projection

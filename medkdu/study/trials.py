@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from medkdu.data.scans import Scans
 from medkdu.evaluation.confounds import site_accuracy
+from medkdu.evaluation.feature_source import fit_on
 from medkdu.evaluation.linear_models import LARGE
 from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.probes import Learner
-from medkdu.evaluation.sources import fit_on
 from medkdu.evaluation.splits import Split
 from medkdu.priors.base import LearnedPrior, Transform
 from medkdu.priors.pretrained import PretrainedPrior
