@@ -6,16 +6,16 @@ Does a kernel's purity rank the final accuracy? Does the least sum of distances 
 import sys
 from pathlib import Path
 
-from medkdu.study.advancing import advance_fit
 from scipy.stats import spearmanr
 
 from medkdu.commands.diagnose.api import Options, diagnose
 from medkdu.commands.diagnose.strengths import entries
-from medkdu.evaluation.sources import fit_on
+from medkdu.evaluation.feature_source import fit_on
 from medkdu.files import read_json
 from medkdu.recipe.loading import load_recipe
-from medkdu.runs.folder import RunFolder
 from medkdu.study.build import build_study
+from medkdu.study.run import run_study
+from medkdu.study.sources import own_source
 
 PRIORS = {
     "2 components": {"prior.dim": 2},
@@ -30,14 +30,13 @@ SHORT = {"data.root": sys.argv[1], "train.epochs": 3, "train.batch_size": 128}
 
 def measure(recipe: str, keys: dict, out: Path) -> tuple[float, dict]:
     """The linear probe's test accuracy, and the diagnosis, which sees the training split alone."""
-    plan, run = build_study(load_recipe(recipe, SHORT | keys)), RunFolder(out)
-    with run.claim(plan.config, plan.about, [], True):
-        advance_fit(plan, run, plan.fits[0], "embed")
-    features = run.store(plan.fits[0].name).embedding().rows(plan.cohort.ids)
-    tested = plan.design.tested
-    predicted = fit_on(plan.split(0), plan.targets[0], features).predict(features[tested]).argmax(1)
-    diagnose(plan.config, out, Options())
-    return (predicted == plan.targets[0].values[tested]).mean(), read_json(run.diagnosis)["folds"][0]
+    config = load_recipe(recipe, SHORT | keys)
+    run, study = run_study(config, out, stop_after="embed"), build_study(config)
+    split, target = study.data.split(0), study.data.targets[0]
+    features = own_source(study, run).features(split)
+    predicted = fit_on(split, target, features).predict(features[split.held_out]).argmax(1)
+    diagnose(config, out, Options())
+    return (predicted == target.values[split.held_out]).mean(), read_json(run.diagnosis)["folds"][0]
 
 
 def priors(home: Path) -> None:

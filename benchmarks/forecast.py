@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -16,47 +17,51 @@ import pandas as pd
 import torch
 
 from medkdu.commands.bench import peak_memory
+from medkdu.commands.check import forecast_table
 from medkdu.console import quiet
 from medkdu.recipe.loading import load_recipe, parse_overrides
 from medkdu.recipe.schema import Config
-from medkdu.study import run, stages
-from medkdu.study import run as whole
+from medkdu.runs.folder import RunFolder
+from medkdu.study import evaluate, run, saving
 from medkdu.study.build import build_study
+from medkdu.study.stages import Stage, stages_of
+from medkdu.study.study import Study
 from medkdu.study.trials import bytes_in
 
-# The functions that make up each stage.
-STAGES = {
-    "Prior": [(stages, "fit_prior")],
-    "Pretraining": [(stages, "pretrain")],
-    "Embedding": [(stages, "embed"), (stages, "embed_views")],
-    "Probes": [(run, "cross_validate"), (run, "gather_results"), (run, "write_predictions"), (run, "write_model")],
-    "Report": [(run, "write_report")],
-}
+# The row of the forecast for a stage, by the kind of its last output. Any other stage fits probes.
+ROWS = {"prior": "Prior", "encoder": "Pretraining", "embedding": "Embedding", "views": "Embedding"}
 
 
 def forecast(config: Config) -> tuple[pd.DataFrame, float]:
-    plan = build_study(config)
+    study = build_study(config)
     started = time.perf_counter()
-    return whole.forecast(plan), time.perf_counter() - started
+    return forecast_table(study), time.perf_counter() - started
 
 
 def measure(config: Config, out: Path) -> tuple[dict[str, float], float]:
-    """Return each stage's seconds, and the peak of memory in bytes."""
+    """Return the seconds of each row of the forecast, and the peak of memory in bytes."""
     seconds: dict[str, float] = defaultdict(float)
 
-    def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(row: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*arguments: Any) -> Any:
-            started = time.perf_counter()
+            started, counted = time.perf_counter(), sum(seconds.values())
             result = function(*arguments)
-            seconds[stage] += time.perf_counter() - started
+            in_other_rows = sum(seconds.values()) - counted
+            seconds[row] += time.perf_counter() - started - in_other_rows
             return result
 
         return wrapper
 
-    for stage, functions in STAGES.items():
-        for module, name in functions:
-            setattr(module, name, timed(stage, getattr(module, name)))
-    whole._WORTH_A_FORECAST = float("inf")
+    def timed_stages(study: Study, folder: RunFolder) -> list[Stage]:
+        stages = stages_of(study, folder)
+        rows = [ROWS.get(stage.outputs[-1].kind, "Probes") if stage.outputs else "Probes" for stage in stages]
+        return [replace(stage, work=timed(row, stage.work)) for row, stage in zip(rows, stages, strict=True)]
+
+    run.stages_of = timed_stages
+    run._WORTH_A_FORECAST = float("inf")
+    # The last stage has work of three rows.
+    evaluate.fine_tune = saving.fine_tune = timed("Fine-tuning", evaluate.fine_tune)
+    evaluate.write_maps_and_report = timed("Report", evaluate.write_maps_and_report)
     with quiet(True):
         run.run_study(config, out, "evaluate")
     return dict(seconds), peak_memory(torch.device("cpu")) * 2**30

@@ -17,9 +17,9 @@ from sklearn.metrics import roc_auc_score
 
 from medkdu.commands.bench import peak_memory
 from medkdu.data.feature_matrix import Features
+from medkdu.evaluation.feature_source import fit_on
 from medkdu.evaluation.linear_models import coordinates
 from medkdu.evaluation.metrics import Target
-from medkdu.evaluation.sources import fit_on
 from medkdu.evaluation.splits import Split
 
 SCANS = 10_000

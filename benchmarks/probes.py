@@ -13,20 +13,21 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from medkdu.study.raw import raw_of
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from medkdu.data.tables.values import encode_columns
 from medkdu.evaluation import log_odds
+from medkdu.evaluation.feature_source import fit_on
 from medkdu.evaluation.metrics import Target
+from medkdu.evaluation.model_ids import FEATURES, RAW
 from medkdu.evaluation.scores import Scored
-from medkdu.evaluation.sources import fit_on
 from medkdu.recipe.loading import load_recipe
+from medkdu.runs.folder import RunFolder
 from medkdu.study.build import build_study
+from medkdu.study.sources import sources_of
 
 
 def with_ixi_labels(data: Path, path: Path) -> Path:
@@ -79,18 +80,18 @@ def by_scikit_learn(
 
 
 def compare(name: str, recipe: str, keys: dict[str, object]) -> None:
-    plan = build_study(load_recipe(recipe, keys))
-    raw = raw_of(plan.scans, plan.config)
-    table = plan.columns.features
-    for target, tested in zip(plan.targets, plan.tested_targets, strict=True):
+    study = build_study(load_recipe(recipe, keys))
+    data, model = study.data, RAW if study.pretraining else FEATURES
+    source = next(source for source in sources_of(study, RunFolder(Path())) if source.model == model)
+    for target, tested in zip(data.targets, data.tested_targets, strict=True):
         shape = (len(target.values), len(target.classes)) if target.classes else len(target.values)
         ours, theirs = np.zeros(shape), np.zeros(shape)
-        for split in map(plan.split, np.unique(plan.units.folds)):
-            features = raw.features(split) if raw else encode_columns(table[split.train], table)
-            ours[split.held_out] = fit_on(split, target, features, not raw).decide(features[split.held_out])
-            theirs[split.held_out] = by_scikit_learn(features, target, split.train, split.held_out, not raw)
+        for split in map(data.split, data.tested_folds):
+            features = source.features(split)
+            ours[split.held_out] = fit_on(split, target, features, source.standardise).decide(features[split.held_out])
+            theirs[split.held_out] = by_scikit_learn(features, target, split.train, split.held_out, source.standardise)
         for metric in target.metrics:
-            scores = [Scored.of(metric, tested, [each[plan.design.tested]], plan.units) for each in (ours, theirs)]
+            scores = [Scored.of(metric, tested, [each[data.design.tested]], data.units) for each in (ours, theirs)]
             values = " | ".join(f"{score.mean.value:.3f}" for score in scores)
             print(f"| {name} | {target.name} | {metric} | {values} |", flush=True)
 

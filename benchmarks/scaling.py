@@ -52,26 +52,28 @@ def evaluate(home: Path) -> str:
     from medkdu.networks.from_recipe import random_network
     from medkdu.recipe.loading import load_recipe
     from medkdu.runs.folder import EMBEDDING, ENCODER, RunFolder
-    from medkdu.study import data_check
-    from medkdu.study import run as study
+    from medkdu.runs.store import Store
     from medkdu.study.build import build_study
+    from medkdu.study.keys import fingerprint
+    from medkdu.study.stages import run_stages, stages_of
     from medkdu.training.checkpoints import save_weights
 
     keys = SMALL | {"data.root": home / "data", "cache": home / "cache", "model.encoder": "resnet18", "eval.maps": 0}
     config = load_recipe("chexpert", keys)
-    plan = build_study(config)
+    study = build_study(config)
     run = RunFolder(home / "evaluated")
-    with run.claim(plan.config, plan.about, ["train"], whole=True):
-        save_weights(run.fit("train") / ENCODER, random_network(config))
-        findings = np.nan_to_num(np.column_stack([target.values for target in plan.targets]))
+    with run.claim(study.config, fingerprint(study), study.data.design, ["train"], whole=True):
+        save_weights(run.fit("train").path / ENCODER, random_network(config))
+        findings = np.nan_to_num(np.column_stack([target.values for target in study.data.targets]))
         for name, strength in (("train", 1.0), ("random", 0.3)):
-            Features(plan.cohort.ids.tolist(), simulated_features(findings, strength)).save(run.fit(name) / EMBEDDING)
+            Features(study.data.cohort.ids.tolist(), simulated_features(findings, strength)).save(
+                run.fit(name).path / EMBEDDING
+            )
         started = time.perf_counter()
-        study._train(plan, run, plan.fits, "evaluate", ())  # only the prior is left
-        study._evaluate(plan, run, data_check.confounds(plan))
+        run_stages(stages_of(study, run), Store())  # only the prior and the evaluation are left
     seconds = time.perf_counter() - started
     peak = peak_memory(torch.device("cpu"))
-    return f"{len(plan.cohort)} images: probes and report {seconds:.0f} s, peak {peak:.2f} GiB"
+    return f"{len(study.data.cohort)} images: probes and report {seconds:.0f} s, peak {peak:.2f} GiB"
 
 
 def simulated_features(findings: np.ndarray, strength: float) -> np.ndarray:
@@ -89,19 +91,22 @@ def simulated_features(findings: np.ndarray, strength: float) -> np.ndarray:
 def measure(home: Path, train: bool) -> str:
     started = time.perf_counter()
     import torch
-    from medkdu.study.advancing import advance_fit
 
     from medkdu.commands.bench import peak_memory
     from medkdu.recipe.loading import load_recipe
     from medkdu.runs.folder import RunFolder
+    from medkdu.runs.store import Store
     from medkdu.study.build import build_study
+    from medkdu.study.keys import fingerprint
+    from medkdu.study.stages import run_stages, stages_of
     from medkdu.training.checkpoints import read_log
 
-    plan = build_study(load_recipe("chexpert", {"data.root": home / "data", "cache": home / "cache", **SMALL}))
-    text = f"{len(plan.cohort)} images ({plan.fingerprint[:6]}): start-up {time.perf_counter() - started:.1f} s"
+    study = build_study(load_recipe("chexpert", {"data.root": home / "data", "cache": home / "cache", **SMALL}))
+    digest = fingerprint(study).data[:6]
+    text = f"{len(study.data.cohort)} images ({digest}): start-up {time.perf_counter() - started:.1f} s"
     if not train:
         return f"{text}, with an empty cache"
-    advance_fit(plan, RunFolder(home / "run"), plan.fits[0], "pretrain")
+    run_stages([stage for stage in stages_of(study, RunFolder(home / "run")) if "pretrain" in stage.steps], Store())
     seconds = read_log(home / "run/fits/train/kdu")[0]["seconds"]
     return f"{text}, epoch {seconds:.1f} s, peak {peak_memory(torch.device('cpu')):.2f} GiB"
 

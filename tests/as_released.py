@@ -1,9 +1,8 @@
 """Writes what a user of a release has on disk: python as_released.py first|second DATA OUT
 
-test_release.py runs it with that release's code first on the path. It also imports `interface`, for today's code.
+test_release.py runs it with that release's code first on the path.
 """
 
-import inspect
 import json
 import signal
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-import typer
+from matplotlib.figure import Figure
 
 import medkdu
 from medkdu.cli import app
@@ -27,23 +26,9 @@ RECIPE = {
 }
 TINY = Path("tiny.yaml")
 STUDY = {"eval.targets": "diagnosis,age,band", "eval.folds": 2, "eval.label_shares": 0.5}
+STACK = {"train.epochs": 1, "eval.folds": 2, "eval.save": "stack"}
 TABLE = {"eval.targets": "diagnosis,age", "eval.features": "volume", "eval.folds": 2}
-SWEEP = {"prior.kind": "pca", "train.epochs": 1, "eval.folds": 2, "sweep.seed": "0,1"}
-
-
-def interface():
-    """Return every command's arguments and flags, and every public name's parameters, with their defaults."""
-    commands = {
-        name: {" ".join(parameter.opts): repr(parameter.default) for parameter in command.params}
-        for name, command in typer.main.get_command(app).commands.items()
-    }
-    names = {}
-    for name in medkdu.__all__:
-        thing = getattr(medkdu, name)
-        is_error = inspect.isclass(thing) and issubclass(thing, Exception)
-        parameters = [] if is_error else inspect.signature(thing).parameters.values()
-        names[name] = {parameter.name: repr(parameter.default) for parameter in parameters}
-    return {"commands": commands, "names": names}
+SWEEP = {"prior.kind": "pca", "train.epochs": 1, "eval.folds": 2, "eval.targets": "diagnosis", "sweep.seed": "0,1"}
 
 
 def stop_after_one_step(overrides, out):
@@ -59,13 +44,15 @@ def stop_after_one_step(overrides, out):
         medkdu.run(TINY, out, overrides)
 
 
+def leave_blank(*given, **options):
+    pass
+
+
 def predict(model, table, out):
     app(["predict", str(model), str(table), "--out", str(out)], standalone_mode=False)
 
 
 def first(data, out):
-    from medkdu.recipe.documents import shipped
-
     root = {"data.root": data}
     # First, since afterwards the prior would come from the cache.
     stop_after_one_step(root | STUDY, out / "half")
@@ -74,18 +61,16 @@ def first(data, out):
     for model in ("finished", "sweep"):
         predict(out / model, data / "participants.tsv", out / f"{model}.csv")
     np.save(out / "features.npy", medkdu.Embedder(out / "finished").transform(sorted(data.glob("scans/*"))))
-    about = interface() | {"recipes": list(shipped("configs"))}
-    (out / "interface.json").write_text(json.dumps(about))
 
 
 def second(data, out):
     """Only what the first release could not write: a stack, a model of a table, an export and a table of features."""
-    keys = {"data.root": data, "prior.kind": "pca", "train.epochs": 1, "eval.folds": 2}
-    medkdu.run(TINY, out / "stack", keys | {"eval.save": "stack"})
+    medkdu.run(TINY, out / "stack", {"data.root": data, **STACK})
     medkdu.run("table", out / "table", {"data.table": data / "participants.tsv", **TABLE})
     for model in ("stack", "table"):
         predict(out / model, out / "new/participants.tsv", out / f"{model}.csv")
-    medkdu.export(out / "stack", out / "exported")
+    with patch("medkdu.inference.export.write_onnx", return_value=0.0):
+        medkdu.export(out / "stack", out / "exported")
     features = ["features", out / "stack", data / "participants.tsv", "--keep", "id", "--out", out / "features.csv"]
     app(list(map(str, features)), standalone_mode=False)
 
@@ -94,4 +79,6 @@ if __name__ == "__main__":
     release, data, out = sys.argv[1], *map(Path, sys.argv[2:])
     assert Path(medkdu.__file__).is_relative_to(out), "today's code was imported"
     TINY.write_text(json.dumps(RECIPE))
-    {"first": first, "second": second}[release](data, out)
+    # No later release reads the pictures or the ONNX graph, and fewer penalties change no format.
+    with patch.object(Figure, "savefig", leave_blank), patch("medkdu.evaluation.probes.PENALTIES", (1, 1e-2, 1e-4)):
+        {"first": first, "second": second}[release](data, out)

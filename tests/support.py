@@ -7,18 +7,25 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import medkdu
 from medkdu import cli
 from medkdu.evaluation.model_ids import RANDOM
 from medkdu.files import read_tensors
 from medkdu.recipe.loading import load_recipe
+from medkdu.reports.figures import gallery
 from medkdu.runs.folder import RunFolder
 from medkdu.runs.store import Store
+from medkdu.study import data_check
 from medkdu.study.build import build_study
 from medkdu.study.stages import fit_stages, run_stages
 
 TINY = Path(__file__).with_name("tiny.yaml")
+# Overrides of the tiny recipe that halve its time, and those of the least study that there is.
+QUICK = {"prior__kind": "pca", "train__epochs": 1, "eval__folds": 2}
+NO_BASELINES = {"eval__skip": "random,prior,raw,demographics"}
+BARE = QUICK | NO_BASELINES | {"eval__targets": "age"}
 SITES = {"alpha": (6, 6), "beta": (7, 5), "gamma": (5, 7)}
 # Controls and patients.
 BIOBD = {
@@ -33,6 +40,19 @@ BIOBD = {
 }
 BIOBD_SITES = np.array([site for site, counts in BIOBD.items() for _ in range(sum(counts))])
 BIOBD_LABELS = np.concatenate([np.repeat([0.0, 1.0], counts) for counts in BIOBD.values()])
+
+_DRAW_ALL, _PICTURE_OF_VIEWS, _SAVEFIG = gallery.draw_all, data_check._picture_of_views, Figure.savefig
+
+
+@contextmanager
+def with_figures(rendered=False):
+    """Builds the figures that conftest.py leaves out, and if `rendered` draws them too. It also decorates a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gallery, "draw_all", _DRAW_ALL)
+        patch.setattr(data_check, "_picture_of_views", _PICTURE_OF_VIEWS)
+        if rendered:
+            patch.setattr(Figure, "savefig", _SAVEFIG)
+        yield
 
 
 def save(path, voxels, affine=None, kind=nib.Nifti1Image):
@@ -104,6 +124,16 @@ def run_tiny(root, out, **overrides):
     return medkdu.run(TINY, out=out, overrides={"data.root": root, **dotted(overrides)})
 
 
+def run_bare(root, out, **overrides):
+    """The least study: one value, two folds and no baseline."""
+    return run_tiny(root, out, **BARE | overrides)
+
+
+def as_words(overrides):
+    """The same overrides for the command line."""
+    return [f"{key}={value}" for key, value in dotted(overrides).items()]
+
+
 def command(*words):
     """The exit status of `medkdu WORDS`."""
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:  # noqa: PT012
@@ -131,3 +161,10 @@ def small(modality, root, **overrides):
     target = "Edema" if modality == "xray" else "label"
     settings = {"modality": modality, "image__spacing": 1.5, "image__shape": 16, "eval__targets": target}
     return {"root": root, **settings, "prior__kind": "pca", **overrides}
+
+
+def zero(file, start=None, count=256):
+    """Damages a file, by default in its middle."""
+    with file.open("r+b") as stream:
+        stream.seek(file.stat().st_size // 2 if start is None else start)
+        stream.write(bytes(count))

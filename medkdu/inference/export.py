@@ -58,8 +58,8 @@ def export(folder: Path, out: Path, trust_code: bool = False) -> str:
         difference = None
         try:
             if whole.input_names:
-                examples = _example_inputs(model, predictor, whole.input_names)
-                difference = _write_onnx(whole, examples, scratch / "model.onnx", list(outputs))
+                examples = example_inputs(model, predictor, whole.input_names)
+                difference = write_onnx(whole, examples, scratch / "model.onnx", list(outputs))
                 outcome += f"ONNX matches PyTorch to {difference:.0e}. "
         except Exception as error:
             if not foreign_networks(whole):
@@ -112,7 +112,7 @@ class WholeModel(nn.Module):
         return tuple(outputs)
 
 
-def _example_inputs(model: Encoder | TableModel, predictor: Predictor, names: Sequence[str]) -> list[Tensor]:
+def example_inputs(model: Encoder | TableModel, predictor: Predictor, names: Sequence[str]) -> list[Tensor]:
     """Return five rows of each input, near the training mean."""
     generator = torch.Generator().manual_seed(0)
     examples = []
@@ -131,7 +131,7 @@ def _example_inputs(model: Encoder | TableModel, predictor: Predictor, names: Se
     return examples
 
 
-def _write_onnx(whole: WholeModel, examples: list[Tensor], path: Path, outputs: list[str]) -> float:
+def write_onnx(whole: WholeModel, examples: list[Tensor], path: Path, outputs: list[str]) -> float:
     """Write the graph, and return its largest relative error on other inputs than it was traced with."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime

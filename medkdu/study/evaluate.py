@@ -13,7 +13,8 @@ from medkdu.console import say
 from medkdu.evaluation.cross_validation import CrossValidation, FittedModels, fit_models, inner_merit, neighbours_vote
 from medkdu.evaluation.model_ids import BEST, SELECTED, Variant
 from medkdu.evaluation.outcomes import Outcome, cached_outcomes, save_probes
-from medkdu.evaluation.scores import SCORING
+from medkdu.evaluation.records import Results
+from medkdu.evaluation.scores import SCORING, Predictions
 from medkdu.evaluation.splits import ALL_LABELS, Draw, Split
 from medkdu.files import write_json
 from medkdu.reports.cohorts import write_cohorts
@@ -47,12 +48,17 @@ def evaluate_study(study: Study, run: RunFolder) -> None:
     if candidate:
         results["choices"]["saved"] = candidate
     write_json(run.results, results)
+    write_maps_and_report(study, run, results, validation.predictions)
+    shutil.rmtree(run.unfinished)
 
+
+def write_maps_and_report(study: Study, run: RunFolder, results: Results, predictions: Predictions) -> None:
+    """Write what a report needs beside the results, and then the report."""
+    data = study.data
     separate = study.cohorts[1] if len(study.cohorts) > 1 else None
     write_cohorts(run.path, data, separate, study.start.seen if study.start else None)
     write_mean_maps(data, study.config, run)
-    write_all(content_of(run, results, held_out_of(data, validation.predictions)), run.path)
-    shutil.rmtree(run.unfinished)
+    write_all(content_of(run, results, held_out_of(data, predictions)), run.path)
 
 
 def cross_validate(

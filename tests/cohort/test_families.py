@@ -11,16 +11,16 @@ import medkdu
 from medkdu import InputError
 from medkdu.cohort.families import related_to
 from medkdu.cohort.folds import make_design
+from medkdu.cohort.labelled import load_cohort
 from medkdu.errors import shareable
 from medkdu.evaluation.splits import Split
-from medkdu.images.modalities import modality_named
 from medkdu.recipe.loading import load_recipe
 
 ROWS = range(120)
 
 
 def designed(config):
-    return make_design(config, modality_named(config.modality).load_cohort("data", config))
+    return make_design(config, load_cohort("data", config))
 
 
 def table_recipe(folder, columns, **keys):
@@ -192,7 +192,7 @@ def test_a_patient_in_both_folders_of_a_split_is_refused(tmp_path):
 )
 def test_relatives_in_another_cohort_are_found(tmp_path, ours, theirs):
     recipes = [table_recipe(tmp_path / name, columns) for name, columns in [("a", ours), ("b", theirs)]]
-    cohort, other = (modality_named("table").load_cohort("data", recipe) for recipe in recipes)
+    cohort, other = (load_cohort("data", recipe) for recipe in recipes)
     assert len(related_to(cohort, other)) == 3
 
 

@@ -13,7 +13,7 @@ from medkdu.recipe.loading import load_recipe
 from medkdu.study.build import build_study
 
 
-def plan_of_sites(folder, sites, **keys):
+def study_of_sites(folder, sites, **keys):
     rows = [(f"p{row:03d}", sites[row % len(sites)], 20 + row, row * 7 % 11 + 0.5) for row in range(12 * len(sites))]
     pd.DataFrame(rows, columns=["participant_id", "site", "age", "size"]).to_csv(folder / "people.csv", index=False)
     return build_study(load_recipe("table", {"data.table": folder / "people.csv", "eval.targets": "age", **keys}))
@@ -56,26 +56,26 @@ def test_names_of_different_hospitals(names):
 
 @pytest.mark.parametrize("folds", [None, "site", 3])
 def test_they_share_every_fold_and_keep_their_names(tmp_path, folds):
-    plan = plan_of_sites(tmp_path, ["UM_1", "UM_2", "NYU", "KKI", "Yale"], **{"eval.folds": folds})
-    assert plan.data.design.groups["UM_1"] == plan.data.design.groups["UM_2"]
-    assert len(set(plan.data.design.folds)) == (3 if folds == 3 else 4)
-    split = plan.data.split(plan.data.design.groups["NYU"])
+    study = study_of_sites(tmp_path, ["UM_1", "UM_2", "NYU", "KKI", "Yale"], **{"eval.folds": folds})
+    assert study.data.design.groups["UM_1"] == study.data.design.groups["UM_2"]
+    assert len(set(study.data.design.folds)) == (3 if folds == 3 else 4)
+    split = study.data.split(study.data.design.groups["NYU"])
     for inner in split.inner() if folds != 3 else ():
         assert len(set(inner.held_out[np.char.startswith(split.sites, "UM")])) == 1
-    assert sum("UM_1 = UM_2" in warning for warning in plan.warnings) == 1
+    assert sum("UM_1 = UM_2" in warning for warning in study.warnings) == 1
 
 
 @pytest.mark.parametrize("text", ["separate: [um_2]", "sites: [UM_1, UM_2, NYU]\nfolds: {UM_1: 0, UM_2: 1, NYU: 2}"])
 def test_a_site_file_parts_them(tmp_path, text):
     (tmp_path / "sites.yaml").write_text(text)
-    plan = plan_of_sites(tmp_path, ["UM_1", "UM_2", "NYU"], **{"data.sites": str(tmp_path / "sites.yaml")})
-    assert len(set(plan.data.design.folds)) == 3
-    assert not any("one hospital" in warning for warning in plan.warnings)
+    study = study_of_sites(tmp_path, ["UM_1", "UM_2", "NYU"], **{"data.sites": str(tmp_path / "sites.yaml")})
+    assert len(set(study.data.design.folds)) == 3
+    assert not any("one hospital" in warning for warning in study.warnings)
 
 
 def test_one_hospital_alone_cannot_be_left_out(tmp_path):
     with pytest.raises(InputError, match=r"may all be one hospital .*separate.*eval.protocol=subjects"):
-        plan_of_sites(tmp_path, ["UM_1", "UM_2"])
+        study_of_sites(tmp_path, ["UM_1", "UM_2"])
 
 
 def test_the_site_file_of_init_does_not_part_them(tmp_path):
@@ -84,4 +84,4 @@ def test_the_site_file_of_init_does_not_part_them(tmp_path):
     recipe, sites = tmp_path / "out/recipe.yaml", tmp_path / "out/sites.yaml"
     assert build_study(load_recipe(recipe, {})).data.design.groups == {"Manheim": 0, "Mannheim": 0, "Udine": 1}
     sites.write_text(sites.read_text().replace('# - "Manheim"', '- "Manheim"'))
-    assert len(set(build_study(load_recipe(recipe, {})).folds)) == 3
+    assert len(set(build_study(load_recipe(recipe, {})).data.design.folds)) == 3

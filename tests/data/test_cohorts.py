@@ -22,10 +22,10 @@ def las_array(root, table):
 
 
 def assert_same_scans(root, clean_root, **overrides):
-    plan, clean = build_tiny(root, **overrides), build_tiny(clean_root)
-    order = plan.data.cohort.samples["participant"].argsort().to_numpy()
-    assert plan.data.scans.digests[order].tolist() == clean.scans.digests.tolist()
-    assert plan.data.targets[1].values[order].tolist() == clean.targets[1].values.tolist()
+    study, clean = build_tiny(root, **overrides), build_tiny(clean_root)
+    order = study.data.cohort.samples["participant"].argsort().to_numpy()
+    assert study.data.scans.digests[order].tolist() == clean.data.scans.digests.tolist()
+    assert study.data.targets[1].values[order].tolist() == clean.targets[1].values.tolist()
     return plan
 
 
@@ -41,12 +41,12 @@ def test_stacks_are_paired_with_their_tables_row_for_row(tmp_path, clean_root):
         np.save(root / f"{study}_t1mri_mwp1_gs-raw_data64.npy", las_array(clean_root, part))
         part = part.drop(columns="path").assign(study=study, session=1)
         part.to_csv(root / f"{study}_t1mri_mwp1_participants.csv", sep="\t", index=False)
-    plan = assert_same_scans(root, clean_root, **STACK)
-    assert re.fullmatch(r"abide1/p\d+/1", plan.data.cohort.ids[0])
+    study = assert_same_scans(root, clean_root, **STACK)
+    assert re.fullmatch(r"abide1/p\d+/1", study.data.cohort.ids[0])
 
     exclusion = site_file(tmp_path, "exclude: [{column: participant_id, values: [p000], reason: Motion.}]")
     fewer = build_tiny(root, data__sites=exclusion, **STACK)
-    assert set(fewer.scans.digests) == set(build_tiny(clean_root).data.scans.digests[1:])
+    assert set(fewer.data.scans.digests) == set(build_tiny(clean_root).data.scans.digests[1:])
     assert any("p000" in warning and "Motion." in warning for warning in fewer.warnings)
 
     with pytest.raises(InputError, match=r"data\.orientation=LAS"):
@@ -71,7 +71,7 @@ def test_openbhb_is_read_as_it_is(tmp_path, clean_root):
         np.save(folder / f"sub-{name}_preproc-quasiraw_T1w.npy", array[None] ** 2)
     table["siteXacq"] = table["site"].map({"alpha": "0.0", "beta": "1.0", "gamma": "10.0"})
     table.drop(columns=["site", "path"]).to_csv(root / "participants.tsv", sep="\t", index=False)
-    assert len(assert_same_scans(root, clean_root, **STACK).design.groups) == 3
+    assert len(assert_same_scans(root, clean_root, **STACK).data.design.groups) == 3
 
 
 @pytest.mark.parametrize("layout", ["sub-{0}/ses-1/anat/sub-{0}_ses-1_T1w.nii.gz", "mri/mwp1{0}_T1w.nii.gz"])
@@ -124,9 +124,9 @@ def test_a_site_file_declares_names_spellings_and_folds(root, tmp_path):
     values: {diagnosis: {patient: [BD I, BD II]}}
     folds: {NA: 1, NO: 1, 010: 2}
     """
-    plan = build_tiny(root, data__sites=site_file(tmp_path, text))
-    assert plan.data.design.groups == {"010": 2, "NA": 1, "NO": 1}
-    assert (plan.data.targets[0].classes, plan.data.targets[0].values.sum()) == (("control", "patient"), 18)
+    study = build_tiny(root, data__sites=site_file(tmp_path, text))
+    assert study.data.design.groups == {"010": 2, "NA": 1, "NO": 1}
+    assert (study.data.targets[0].classes, study.data.targets[0].values.sum()) == (("control", "patient"), 18)
 
 
 @pytest.mark.parametrize(
@@ -154,9 +154,9 @@ def test_a_bad_cell_is_refused(root, column, value, message):
 def test_a_declared_code_is_missing(root):
     with editing(root) as table:
         table.loc[3, "age"] = "-9999.0"
-    plan = build_tiny(root, data__missing=[-9999])
-    assert np.flatnonzero(~plan.data.targets[1].known).tolist() == [3]
-    assert np.nanmin(plan.data.targets[1].values) >= 20
+    study = build_tiny(root, data__missing=[-9999])
+    assert np.flatnonzero(~study.data.targets[1].known).tolist() == [3]
+    assert np.nanmin(study.data.targets[1].values) >= 20
 
 
 def test_sessions_stay_one_subject_at_one_site(root):
@@ -198,18 +198,18 @@ def test_the_cache_is_keyed_on_file_and_settings(root, monkeypatch):
     monkeypatch.setattr(preparing, "read_volume", lambda path, *rest: read.append(path.name) or original(path, *rest))
     before = snapshot(root)
     first = build_tiny(root)
-    assert isinstance(first.scans.mapped(0), np.memmap)
+    assert isinstance(first.data.scans.mapped(0), np.memmap)
     assert (len(read), snapshot(root)) == (36, before)
 
     read.clear()
     save(root / "scans/p005.nii.gz", np.random.default_rng(1).random((9, 8, 8), np.float32))
     second = build_tiny(root)
     assert read == ["p005.nii.gz"]
-    second.scans.files[5].write_bytes(b"cut short")
-    assert build_tiny(root).data.scans.digests.tolist() == second.scans.digests.tolist()
+    second.data.scans.files[5].write_bytes(b"cut short")
+    assert build_tiny(root).data.scans.digests.tolist() == second.data.scans.digests.tolist()
     assert read == ["p005.nii.gz"] * 2
-    assert np.flatnonzero(first.scans.digests != second.scans.digests).tolist() == [5]
-    assert {facts.voxel_mm for facts in second.scans.facts} == {"2.0×2.0×2.0"}
+    assert np.flatnonzero(first.data.scans.digests != second.data.scans.digests).tolist() == [5]
+    assert {facts.voxel_mm for facts in second.data.scans.facts} == {"2.0×2.0×2.0"}
 
     assert build_tiny(root, image__normalise="none").data.scans[0].mean() > 9
 
@@ -241,9 +241,9 @@ class TestSeparatePretraining:
             table.loc[:1, "participant_id"] = ["p000", "p001"]
         with pytest.raises(InputError, match=r"\(BIOBD/p000\)"):
             build_tiny(root, pretrain_data__root=healthy)
-        plan = build_tiny(root, pretrain_data__root=healthy, pretrain_data__sites="bhb")
-        assert [(fit.name, len(fit.train), fit.folds) for fit in plan.fits] == [("pretrain", 13, (0, 1, 2))]
-        assert any("BIOBD/p001" in warning for warning in plan.warnings)
+        study = build_tiny(root, pretrain_data__root=healthy, pretrain_data__sites="bhb")
+        assert [(fit.name, len(fit.train), fit.folds) for fit in study.fits] == [("pretrain", 13, (0, 1, 2))]
+        assert any("BIOBD/p001" in warning for warning in study.warnings)
 
     def test_a_shared_image_is_refused(self, clean_root, healthy):
         shutil.copy(clean_root / "scans/p009.nii.gz", healthy / "scans/h002.nii.gz")
@@ -262,12 +262,12 @@ class TestSeparatePretraining:
 
 @pytest.mark.slow
 def test_real_ixi_is_read_whole(real_data):
-    plan = build_tiny(
+    study = build_tiny(
         real_data / "ixi", data__sites="ixi", image__shape=(20, 24, 20), image__spacing=8.4, eval__targets="age,sex"
     )
-    assert pd.Series(plan.data.cohort.sites).value_counts().to_dict() == {"Guys": 249, "HH": 145, "IOP": 60}
-    assert [int(target.known.sum()) for target in plan.data.targets] == [438, 441]
-    assert not [warning for warning in plan.warnings if "missing" not in warning]
+    assert pd.Series(study.data.cohort.sites).value_counts().to_dict() == {"Guys": 249, "HH": 145, "IOP": 60}
+    assert [int(target.known.sum()) for target in study.data.targets] == [438, 441]
+    assert not [warning for warning in study.warnings if "missing" not in warning]
 
 
 @pytest.mark.parametrize(("views", "count"), [("frontal", 24), ("lateral", 24), ("AP", 12)])

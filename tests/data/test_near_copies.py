@@ -11,7 +11,7 @@ from nibabel.processing import resample_from_to, resample_to_output
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 from sklearn.neighbors import KNeighborsClassifier
-from support import build_tiny, command, editing, run_tiny, save, small, table_of, write_cohort
+from support import build_tiny, command, editing, run_bare, save, small, table_of, write_cohort
 
 from medkdu import InputError
 from medkdu.data import near_copies, sketches
@@ -116,16 +116,16 @@ def test_the_refusal_names_both_files_the_likeness_and_the_ways_on(root):
     with pytest.raises(InputError, match=rf"(?s){named}.*Keep one.*allow_near_copies=true.*skip_bad=true"):
         build_tiny(root)
     skipped = build_tiny(root, data__skip_bad=True)
-    assert set(table_of(root)["participant_id"]) - set(skipped.cohort.ids) == {"p003", "p030"}
+    assert set(table_of(root)["participant_id"]) - set(skipped.data.cohort.ids) == {"p003", "p030"}
     assert any("allow_near_copies=true would keep" in warning for warning in skipped.warnings)
 
 
 @pytest.mark.parametrize("change", [AS_INT16, lambda scan: scan], ids=["near", "identical"])
 def test_a_copy_within_one_fold_is_scored_once(root, change):
     copy_scan(root, 3, 7, change)
-    plan = build_tiny(root)
-    assert set(table_of(root)["participant_id"]) - set(plan.data.cohort.ids) == {"p007"}
-    (warning,) = [warning for warning in plan.warnings if "1 row(s) repeat" in warning]
+    study = build_tiny(root)
+    assert set(table_of(root)["participant_id"]) - set(study.data.cohort.ids) == {"p007"}
+    (warning,) = [warning for warning in study.warnings if "1 row(s) repeat" in warning]
     assert ("p007" in warning, "p007" in shareable(warning)) == (True, False)
 
 
@@ -135,21 +135,20 @@ def test_a_copy_in_the_pretraining_cohort_is_refused(clean_root, tmp_path):
     with pytest.raises(InputError, match=r"p009.nii.gz.*h002.nii.gz.*near-copies"):
         build_tiny(clean_root, pretrain_data__root=healthy)
     allowed = build_tiny(clean_root, pretrain_data__root=healthy, pretrain_data__allow_near_copies=True)
-    assert len(allowed.pretrain) == 12
+    assert len(allowed.pretraining.separate) == 12
     assert any("the scores are too high" in warning for warning in allowed.warnings)
 
 
 def test_a_run_that_was_begun_with_a_near_copy_resumes_when_allowed(root, tmp_path, monkeypatch):
     copy_scan(root, 3, 30, AS_INT16)
-    quick = {"prior__kind": "pca", "train__epochs": 1, "eval__targets": "age", "eval__folds": 2}
     with monkeypatch.context() as patch:
         patch.setattr(near_copies, "_VERSION", "a search that finds nothing")
         patch.setattr(near_copies, "search", lambda *_: near_copies.Search(np.empty((0, 2), int), np.empty(0), 0))
-        before = run_tiny(root, tmp_path / "run", **quick)
+        before = run_bare(root, tmp_path / "run")
     (tmp_path / "run/results.json").unlink()
     with pytest.raises(InputError, match=r"a run was begun with them, set data.allow_near_copies=true"):
-        run_tiny(root, tmp_path / "run", **quick)
-    after = run_tiny(root, tmp_path / "run", data__allow_near_copies=True, **quick)
+        run_bare(root, tmp_path / "run")
+    after = run_bare(root, tmp_path / "run", data__allow_near_copies=True)
     assert after["scores"] == before["scores"]
     assert any("the scores are too high" in warning for warning in after["warnings"])
     assert command("run", tmp_path / "run/config.yaml", "--out", tmp_path / "run") == 0
@@ -211,13 +210,13 @@ def split_with_copies(root, copies, train=48, test=24):
 
 
 def test_random_labels_score_at_chance_when_half_of_a_test_split_is_copies(tmp_path):
-    plan = build_tiny(**split_with_copies(tmp_path, 60, train=120, test=120))
-    tested, labels = plan.data.design.tested, plan.data.targets[0].values
+    study = build_tiny(**split_with_copies(tmp_path, 60, train=120, test=120))
+    tested, labels = study.data.design.tested, study.data.targets[0].values
     assert (tested.sum(), (~tested).sum()) == (60, 120)
-    pixels = plan.data.scans.stored(range(len(tested))).flatten(1).numpy()
+    pixels = study.data.scans.stored(range(len(tested))).flatten(1).numpy()
     nearest = KNeighborsClassifier(1).fit(pixels[~tested], labels[~tested])
     assert nearest.score(pixels[tested], labels[tested]) < 0.5  # with the copies, 0.67 is expected
-    assert sum("60 row(s) repeat" in warning for warning in plan.warnings) == 1
+    assert sum("60 row(s) repeat" in warning for warning in study.warnings) == 1
 
 
 def test_a_test_split_that_is_mostly_copies_is_refused(tmp_path):
@@ -229,14 +228,14 @@ def test_a_test_split_that_is_mostly_copies_is_refused(tmp_path):
     ("layout", "copies", "scored"), [("cifar100", 10, 100), ("cifar100", 20, 80), ("auto", 1, 100), ("auto", 3, 97)]
 )
 def test_a_published_split_is_scored_whole_with_as_many_copies_as_it_is_known_to_have(tmp_path, layout, copies, scored):
-    plan = build_tiny(**split_with_copies(tmp_path, copies, test=100), data__layout=layout)
-    assert len(plan.data.tested) == scored
-    assert any("is scored whole" in warning for warning in plan.warnings) == (scored == 100)
+    study = build_tiny(**split_with_copies(tmp_path, copies, test=100), data__layout=layout)
+    assert len(study.data.tested) == scored
+    assert any("is scored whole" in warning for warning in study.warnings) == (scored == 100)
 
 
 def test_pictures_in_folds_keep_one_of_each_copy(tmp_path):
-    plan = build_tiny(**split_with_copies(tmp_path, 10), eval__protocol="subjects")
-    assert len(plan.data.tested) == 48 + 24 - 10
+    study = build_tiny(**split_with_copies(tmp_path, 10), eval__protocol="subjects")
+    assert len(study.data.tested) == 48 + 24 - 10
 
 
 def test_a_published_splits_test_images_may_not_be_pretrained_on(tmp_path):
@@ -287,8 +286,8 @@ def test_the_order_of_rows_their_ids_and_the_seed_change_nothing(brains, tmp_pat
     copy_scan(brains, 3, 30, CHANGES["voxel size"])
 
     def found(cache, seed):
-        plan = build_tiny(brains, data__allow_near_copies=True, cache=cache, seed=seed, **BRAINS)
-        return near_copies.find_near_copies([plan.data.scans], cache)
+        study = build_tiny(brains, data__allow_near_copies=True, cache=cache, seed=seed, **BRAINS)
+        return near_copies.find_near_copies([study.data.scans], cache)
 
     before = found(tmp_path / "a", 0)
     with editing(brains) as table:
@@ -328,8 +327,8 @@ def test_a_large_cohort_compares_a_bounded_number_of_pairs_and_finds_its_copies(
 @pytest.mark.slow
 @pytest.mark.parametrize(("folder", "recipe"), [("ixi", "ixi-cpu"), ("ixi", "ixi-best"), ("nih", "nih-cpu")])
 def test_real_cohorts_raise_no_alarm(real_data, folder, recipe):
-    plan = build_study(load_recipe(recipe, {"data.root": real_data / folder}))
-    assert not any("copies" in warning for warning in plan.warnings)
+    study = build_study(load_recipe(recipe, {"data.root": real_data / folder}))
+    assert not any("copies" in warning for warning in study.warnings)
 
 
 def test_phantoms_that_differ_only_by_noise_are_no_copies_and_a_rounded_one_is():

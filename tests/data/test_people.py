@@ -6,8 +6,8 @@ from support import build_tiny, editing
 from medkdu import InputError
 
 
-def warned(plan, *words):
-    return any(all(word in warning for word in words) for warning in plan.warnings)
+def warned(study, *words):
+    return any(all(word in warning for word in words) for warning in study.warnings)
 
 
 def move_scans(root, name_of, ids):
@@ -70,9 +70,9 @@ def test_rescans_are_one_subject(root, first, second):
     with editing(root) as table:
         table["participant_id"] += first
         table.loc[1, ["participant_id", "sex"]] = [f"p000{second}", table.loc[0, "sex"]]
-    plan = build_tiny(root)
-    assert len(set(plan.data.cohort.subjects)) == 35
-    assert warned(plan, "differ only by a visit", f"p000{second}")
+    study = build_tiny(root)
+    assert len(set(study.data.cohort.subjects)) == 35
+    assert warned(study, "differ only by a visit", f"p000{second}")
     assert len(set(build_tiny(root, data__columns__subject="participant_id").data.cohort.subjects)) == 35
     assert len(set(build_tiny(root, data__columns__family="none").data.cohort.subjects)) == 36
 

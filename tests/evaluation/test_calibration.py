@@ -9,7 +9,7 @@ import pytest
 from scipy.special import expit, logit, softmax
 from sklearn.calibration import _sigmoid_calibration
 from sklearn.metrics import log_loss, roc_auc_score
-from support import command, run_tiny, save, score, table_of, write_cohort
+from support import NO_BASELINES, command, run_tiny, save, score, table_of, write_cohort
 
 from medkdu.evaluation import log_odds, probes
 from medkdu.evaluation.jackknife import Units
@@ -105,6 +105,7 @@ def test_a_site_ten_times_brighter_is_ranked_whichever_class_is_first(root, tmp_
         save(root / path, 10 * nib.load(root / path).get_fdata())
     target = [{"column": "diagnosis", "classes": {name: [name] for name in order}}]
     keys = {"image__normalise": "none", "prior__kind": "pca", "train__epochs": 1, "eval__targets": target}
+    keys["eval__skip"] = "random,prior,demographics"
     results = run_tiny(root, tmp_path / "run", **keys)
     found = score(results, "raw", "diagnosis", "auc")
     assert found["by_site"]["gamma"] == 1
@@ -131,7 +132,8 @@ def large_root(tmp_path_factory):
 @pytest.mark.parametrize("epochs", [0, 3])
 def test_the_saved_models_probabilities_come_true_for_new_people(large_root, tmp_path, epochs):
     root = large_root
-    keys = {"prior__kind": "pca", "eval__targets": "diagnosis", "train__batch_size": 50}
+    keys = {"prior__kind": "pca", "eval__targets": "diagnosis", "train__batch_size": 50, **NO_BASELINES}
+    keys |= {"model__options__width": 16, "eval__covariates": []}
     save_as = "encoder-finetuned" if epochs else "encoder"
     run_tiny(root, tmp_path / "run", eval__finetune_epochs=epochs, eval__finetune_lr=3e-3, eval__save=save_as, **keys)
     assert command("predict", tmp_path / "run", root / "new.tsv", "--out", tmp_path / "new.csv") == 0

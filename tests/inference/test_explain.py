@@ -3,7 +3,6 @@
 import copy
 import shutil
 
-import layouts
 import nibabel as nib
 import numpy as np
 import pandas as pd
@@ -11,13 +10,14 @@ import pytest
 import torch
 from monai.visualize import GradCAM
 from PIL import Image, ImageDraw
-from support import command, run_tiny, small
+from support import command, run_bare
 
 from medkdu import Embedder, InputError
 from medkdu.files import read_json, read_tensors, write_tensors
 from medkdu.images import pictures
 from medkdu.inference.explain import ALL_AGAINST, EMPTY, FAINT, UNDEFINED, explain, map_note
-from medkdu.model.saved import SavedModel
+from medkdu.model.encoder import Encoder
+from medkdu.model.saved import load_model
 from medkdu.networks.encoders import build_encoder
 from medkdu.networks.fast import speed_up
 from medkdu.networks.heads import Head, Scorer
@@ -49,13 +49,11 @@ def comment(path):
 
 
 @pytest.fixture(scope="module")
-def xray(tmp_path_factory):
+def xray(of_radiographs):
     """A model of radiographs, and one of its training scans."""
-    home = tmp_path_factory.mktemp("xray")
-    layouts.write_radiographs(home / "data")
-    run_tiny(out=home / "run", **small("xray", home / "data", eval__targets="Edema,age", train__epochs=1))
-    model = SavedModel.load(home / "run")
-    seen = next(path for path in sorted((home / "data").rglob("*.png")) if model.has_seen([model.prepare(path)]))
+    root, run = of_radiographs
+    model = load_model(run)
+    seen = next(path for path in sorted(root.rglob("*.png")) if model.has_seen([model.prepare(path)]))
     return model.folder, seen
 
 
@@ -201,7 +199,7 @@ def recorded_calls(monkeypatch, owner, name):
 
 def test_each_volume_is_read_once_and_so_is_the_model(finished, clean_root, tmp_path, monkeypatch):
     reads = recorded_calls(monkeypatch, nib, "load")
-    loads = recorded_calls(monkeypatch, SavedModel, "load")
+    loads = recorded_calls(monkeypatch, Encoder, "load")
     files = sorted((clean_root / "scans").iterdir())[:2]
     assert len(explained(finished, *files, out=tmp_path / "maps")) == 8
     assert sorted(reads) == files
@@ -216,7 +214,7 @@ def test_a_picture_is_read_once(xray, tmp_path, monkeypatch):
 
 def test_a_mirrored_read_out_gets_occlusion_alone(clean_root, tmp_path, capsys):
     model = tmp_path / "run"
-    run_tiny(clean_root, model, model__mirror=True, prior__kind="pca", train__epochs=1, eval__folds=2)
+    run_bare(clean_root, model, model__mirror=True)
     scan = clean_root / "scans/p000.nii.gz"
     assert {record["method"] for record in explained(model, scan, out=tmp_path / "maps")} == {"occlusion"}
     assert command("explain", model, scan, "--method", "gradcam", "--out", tmp_path / "more") == 2

@@ -10,7 +10,7 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file
-from support import TINY, command, dotted, editing, run_tiny, small, write_cohort
+from support import QUICK, TINY, command, dotted, editing, run_bare, run_tiny, small, write_cohort
 from torch import nn
 
 import medkdu
@@ -19,7 +19,6 @@ from medkdu.model.encoder import Encoder
 from medkdu.networks.weights import recipe_defaults
 
 VIT = {"patch_size": 4, "hidden_size": 12, "mlp_dim": 16, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.1}
-QUICK = {"prior__kind": "pca", "train__epochs": 1, "eval__folds": 2}
 
 
 class Tied(nn.Module):
@@ -58,7 +57,7 @@ def check_export(run, out, trust_code=False):
 def test_a_vit_is_pretrained_fine_tuned_mapped_and_exported(clean_root, tmp_path):
     keys = {"model__encoder": "monai/ViT", "model__options": VIT, "model__freeze": "patch_embedding"}
     keys |= {"train__micro_batch": 4, "train__checkpointing": True, "eval__finetune_epochs": 1, "eval__maps": 2}
-    keys["eval__save"] = None
+    keys |= {"eval__save": None, "eval__skip": "prior,raw,demographics"}
     results = run_tiny(clean_root, tmp_path / "run", **QUICK, **keys)
     assert {"kdu", "kdu-finetuned", "random"} <= {score["model"] for score in results["scores"]}
     assert "monai/ViT" in check_export(tmp_path / "run", tmp_path / "export")
@@ -86,7 +85,7 @@ def test_given_weights_are_scored_frozen_and_the_model_outlives_them(radiographs
     network = timm.create_model("test_resnet").eval()
     timm.models.save_for_hf(network, tmp_path / "hub_model", safe_serialization=True)
     keys = small("xray", radiographs, model__weights=str(tmp_path / "hub_model"), model__encoder="timm/test_resnet")
-    results = run_tiny(out=tmp_path / "run", **keys, train__epochs=0)
+    results = run_tiny(out=tmp_path / "run", **keys, train__epochs=0, eval__skip="random,raw,demographics")
     assert "initial" in {score["model"] for score in results["scores"]}
     shutil.rmtree(tmp_path / "hub_model")
 
@@ -106,7 +105,8 @@ def test_pretraining_goes_on_from_a_file_and_leaves_its_frozen_layers(radiograph
     start = timm.create_model("resnet18", in_chans=1).state_dict()
     torch.save(start, tmp_path / "start.pth")
     keys = {"model__weights": str(tmp_path / "start.pth"), "model__encoder": "resnet18", "model__freeze": "layer2"}
-    keys |= {"train__epochs": 1, "eval__finetune_epochs": 1, "eval__save": None}
+    keys |= {"train__epochs": 1, "eval__finetune_epochs": 1, "eval__save": None, "eval__protocol": "split"}
+    keys |= {"eval__targets": "age", "eval__skip": "random,prior,raw,demographics"}
     results = run_tiny(out=tmp_path / "run", **small("xray", radiographs, **keys))
     assert {"kdu", "initial"} <= {score["model"] for score in results["scores"]}
     trained = load_file(tmp_path / "run/model/encoder.safetensors")
@@ -146,7 +146,7 @@ def test_an_exported_file_brings_its_network_and_preprocessing(two_channels, tmp
         table["path_T1w"] = table.pop("path")
         table["path_FLAIR"] = "flair/" + table["path_T1w"]
     recipe = {"data.root": root, "model.weights": str(weights), "train.epochs": 0, "train.device": "cpu"}
-    recipe |= {"eval": {"targets": "age", "resamples": 100, "maps": 0, "folds": 2}}
+    recipe |= {"eval": {"targets": "age", "skip": "random,raw,demographics", "maps": 0, "folds": 2}}
     medkdu.run(recipe, tmp_path / "run")
     states = [Encoder.load(folder).network.state_dict() for folder in (tmp_path / "run", home / "encoder")]
     torch.testing.assert_close(*states)
@@ -157,7 +157,7 @@ def test_an_exported_file_brings_its_network_and_preprocessing(two_channels, tmp
 @pytest.mark.parametrize("branching", [False, True])
 def test_a_users_network_is_exported_only_if_it_is_trusted(clean_root, tmp_path, capsys, branching):
     keys = {"model__encoder": f"{__name__}:Tied", "model__options__branching": branching}
-    run_tiny(clean_root, tmp_path / "run", **QUICK, **keys)
+    run_bare(clean_root, tmp_path / "run", **keys)
     assert command("export", tmp_path / "run", "--out", tmp_path / "export") == 2
     assert "--trust-code" in capsys.readouterr().err
     if branching:

@@ -2,11 +2,10 @@
 
 import shutil
 
-import layouts
 import numpy as np
 import pandas as pd
 import pytest
-from support import build_tiny, editing, run_tiny, small, snapshot, table_of
+from support import build_tiny, editing, run_bare, snapshot, table_of
 
 from medkdu import InputError
 from medkdu.data.feature_matrix import Features
@@ -14,8 +13,6 @@ from medkdu.files import read_json, write_json
 from medkdu.images.mri import volumes
 from medkdu.inference.features import features
 from medkdu.inference.predict import predict
-
-QUICK = {"prior__kind": "pca", "train__epochs": 1, "eval__folds": 2}
 
 
 def as_text(path):
@@ -97,11 +94,10 @@ def test_ids_and_subjects_are_those_of_training(finished, root):
         assert kept[role].tolist() == samples[role].tolist()
 
 
-def test_a_pictures_id_is_its_path_as_in_training(tmp_path):
-    root = layouts.write_radiographs(tmp_path / "data")
-    run_tiny(out=tmp_path / "run", **small("xray", root, train__epochs=1, eval__folds=2))
-    kept = features(tmp_path / "run", [root / "labels.csv"], None, keep=["id", "subject"]).table
-    scored = as_text(tmp_path / "run/predictions.csv")
+def test_a_pictures_id_is_its_path_as_in_training(of_radiographs):
+    root, run = of_radiographs
+    kept = features(run, [root / "labels.csv"], None, keep=["id", "subject"]).table
+    scored = as_text(run / "predictions.csv")
     assert set(zip(scored["id"], scored["subject"], strict=True)) == set(zip(kept["id"], kept["subject"], strict=True))
 
 
@@ -109,7 +105,7 @@ def test_roles_are_found_under_the_models_headers_or_the_usual_ones(root, clean_
     with editing(root) as table:
         table.columns = ["MRN", "Hospital", "diagnosis", "age", "sex", "volume", "File"]
     model = tmp_path / "run"
-    run_tiny(root, model, data__columns={"subject": "MRN", "site": "Hospital", "path": "File"}, **QUICK)
+    run_bare(root, model, data__columns={"subject": "MRN", "site": "Hospital", "path": "File"})
     kept = predict(model, [root / "participants.tsv", clean_root / "participants.tsv"], None, keep=["id", "site"]).table
     assert kept["id"].tolist() == table["MRN"].tolist() * 2
     assert kept["site"].tolist() == table["Hospital"].tolist() * 2
@@ -160,7 +156,7 @@ def test_there_is_no_id_to_keep_in_a_lone_file_or_a_list_of_paths(finished, root
 
 def test_an_ensemble_reads_each_scan_once(clean_root, tmp_path, monkeypatch):
     sweep = tmp_path / "sweep"
-    run_tiny(clean_root, sweep, sweep__seed="0,1", **QUICK)
+    run_bare(clean_root, sweep, sweep__seed="0,1")
     files = [clean_root / "scans/p000.nii.gz", "gone.nii", clean_root / "scans/p001.nii.gz"]
     ages = [predict(sweep / f"seed={seed}", files, None, skip_bad=True).table["age"] for seed in (0, 1)]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
-from support import TINY, build_tiny, command, run_tiny, write_cohort
+from support import TINY, build_tiny, command, run_bare, write_cohort
 
 from medkdu import Embedder, InputError
 from medkdu.data.feature_matrix import Features
@@ -14,7 +14,6 @@ from medkdu.files import read_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Flagged")
 
-QUICK = {"prior__kind": "pca", "train__epochs": 1, "eval__folds": 2}
 OWN_ENCODER = """
 from torch import nn
 
@@ -35,7 +34,7 @@ def pretrained(tmp_path_factory):
 
 def test_a_pretraining_folder_gives_the_features_that_a_frozen_run_scores(pretrained, clean_root, tmp_path, capsys):
     scans, encoder = pretrained
-    run_tiny(clean_root, tmp_path / "frozen", model__weights=str(encoder), train__epochs=0, eval__folds=2)
+    run_bare(clean_root, tmp_path / "frozen", model__weights=str(encoder), train__epochs=0)
     embedding = tmp_path / "frozen/fits/initial/embedding.safetensors"
     expected = Features.load(embedding).values
 
@@ -55,19 +54,19 @@ def test_a_pretraining_folder_gives_the_features_that_a_frozen_run_scores(pretra
 def test_the_table_with_its_ids_is_a_prior(pretrained, clean_root, tmp_path):
     out = tmp_path / "features.csv"
     assert command("features", pretrained[1], clean_root / "participants.tsv", "--keep", "id,site", "--out", out) == 0
-    results = run_tiny(clean_root, tmp_path / "run", **QUICK | {"prior__kind": "file", "prior__path": out})
+    results = run_bare(clean_root, tmp_path / "run", prior__kind="file", prior__path=out)
     assert any("does not record all that it was fitted on" in warning for warning in results["warnings"])
 
     table = pd.read_csv(out).set_index("id").filter(like="feature_")
     given = build_tiny(clean_root, prior__kind="file", prior__path=out)
-    np.testing.assert_allclose(given.prior.source.given(given.cohort), table.loc[given.cohort.ids], rtol=1e-6)
+    np.testing.assert_allclose(given.prior.source.given(given.data.cohort), table.loc[given.data.cohort.ids], rtol=1e-6)
 
 
 def test_an_encoder_of_ones_own_is_imported_only_when_trusted(clean_root, tmp_path, monkeypatch, capsys):
     (tmp_path / "inference_lab.py").write_text(OWN_ENCODER)
     monkeypatch.syspath_prepend(tmp_path)
     run = tmp_path / "run"
-    run_tiny(clean_root, run, model__encoder="inference_lab:build", **QUICK)
+    run_bare(clean_root, run, model__encoder="inference_lab:build")
     del sys.modules["inference_lab"]
 
     scan = clean_root / "scans/p000.nii.gz"

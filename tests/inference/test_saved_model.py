@@ -16,14 +16,15 @@ from sklearn.base import clone
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
-from support import build_tiny, command, editing, run_tiny, save, small, table_of, write_cohort
+from support import build_tiny, command, editing, run_bare, save, table_of, write_cohort
 
 import medkdu
 from medkdu import Embedder, InputError, LeaveSiteOut, read_image
 from medkdu.data.feature_matrix import Features
 from medkdu.inference.loading_code import loading_code
 from medkdu.inference.map_files import OverlayWriter, backdrop
-from medkdu.model.saved import SavedModel
+from medkdu.model.saved import load_model
+from medkdu.networks.architectures import conv_stack
 from medkdu.networks.from_recipe import random_network
 from medkdu.networks.maps import grad_cam, occlusion
 from medkdu.recipe.schema import Config
@@ -44,7 +45,7 @@ def test_predictions_follow_the_training_features_in_any_format(model, finished,
     assert list(found) == ["path", "diagnosis", "age", "flag"]
     assert found["path"].tolist() == table_of(clean_root)["path"].tolist()
     features = Features.load(finished / "fits/all-sites/embedding.safetensors")
-    probes = {target: own["encoder"] for target, own in SavedModel.load(model).predictor.probes.items()}
+    probes = {target: own["encoder"] for target, own in load_model(model).predictor.probes.items()}
     np.testing.assert_allclose(found["age"], probes["age"].predict(features.values), atol=0.01)
     np.testing.assert_allclose(found["diagnosis"], probes["diagnosis"].predict(features.values)[:, 1], atol=1e-3)
     assert found["flag"].str.contains("a training scan").all()
@@ -59,7 +60,7 @@ def test_predictions_follow_the_training_features_in_any_format(model, finished,
 
 
 def test_only_scans_unlike_the_training_scans_are_flagged(tmp_path):
-    run_tiny(write_cohort(tmp_path / "data", anatomy=1), model := tmp_path / "run", prior__kind="pca", eval__folds=2)
+    run_bare(write_cohort(tmp_path / "data", anatomy=1), model := tmp_path / "run")
     new = write_cohort(tmp_path / "new", {"far": (5, 5)}, prefix="q", seed=3, anatomy=1)
     save(new / "scans/q000.nii.gz", nib.load(new / "scans/q000.nii.gz").get_fdata()[:, ::-1])
     save(new / "scans/q001.nii.gz", np.random.default_rng(0).random((8, 8, 8)))
@@ -88,7 +89,7 @@ def test_a_table_is_matched_to_the_kind_of_image_that_was_trained_on(root, tmp_p
         (root / "chosen").mkdir()
         for path in map(root.joinpath, table.pop("path")):
             shutil.copy(path, root / "chosen")
-    run_tiny(root, tmp_path / "run", data__pattern="chosen/*", prior__kind="pca", train__epochs=1, eval__folds=2)
+    run_bare(root, tmp_path / "run", data__pattern="chosen/*")
     (root / "chosen/p004.nii.gz").unlink()
     found = predicted(tmp_path / "run", root / "participants.tsv", "--skip-bad", out=tmp_path / "p.csv")
     assert found["path"].str.contains("chosen").tolist() == [True] * 35 + [False]
@@ -96,8 +97,6 @@ def test_a_table_is_matched_to_the_kind_of_image_that_was_trained_on(root, tmp_p
 
 
 def test_maps_of_a_known_model():
-    from medkdu.networks.architectures import conv_stack
-
     image, template = torch.rand(1, 12, 12) + 1, torch.ones(1, 12, 12)
     weights = torch.randn(1, 144)
     linear = torch.nn.Sequential(torch.nn.Flatten(), layer := torch.nn.Linear(144, 1))
@@ -115,7 +114,7 @@ def test_maps_of_a_known_model():
 def test_a_map_lies_in_its_scans_own_space_and_names_steer_no_path(root, tmp_path):
     with editing(root) as table:
         table["=../../age"] = table.pop("age")
-    run_tiny(root, tmp_path / "run", eval__targets=["=../../age"], prior__kind="pca", train__epochs=1)
+    run_bare(root, tmp_path / "run", eval__targets=["=../../age"])
     (tmp_path / "a/real").mkdir(parents=True)
     (tmp_path / "a/m").symlink_to("real")
     scan = nib.load(root / "scans/p003.nii.gz")
@@ -134,19 +133,18 @@ def test_a_map_lies_in_its_scans_own_space_and_names_steer_no_path(root, tmp_pat
     assert np.ptp(first.get_fdata()) > 0.1
 
 
-def test_a_radiograph_gets_an_overlay_of_its_own_size(tmp_path):
-    layouts.write_radiographs(root := tmp_path / "data")
-    run_tiny(out=tmp_path / "run", **small("xray", root, eval__maps=4, eval__targets="Edema,age"))
-    assert (tmp_path / "run/report.html").read_text().count("Where the saved model looks") == 2
+def test_a_radiograph_gets_an_overlay_of_its_own_size(of_radiographs, tmp_path):
+    root, run = of_radiographs
+    assert (run / "report.html").read_text().count("Where the saved model looks") == 2
     Image.open(next(root.rglob("*.png"))).resize((50, 70)).save(tmp_path / "new.png")
-    assert command("explain", tmp_path / "run", tmp_path / "new.png", "--target", "edema", "--out", tmp_path / "m") == 0
+    assert command("explain", run, tmp_path / "new.png", "--target", "edema", "--out", tmp_path / "m") == 0
     overlay = np.asarray(Image.open(tmp_path / "m/001_new_Edema_occlusion.png"))
     assert np.ptp(overlay[:70, :50], axis=2).max() > 100
 
     dot = np.zeros((16, 16), np.float32)
     dot[3, 12] = 1
     picture = backdrop(read_image(tmp_path / "new.png").numpy())
-    OverlayWriter(picture, SavedModel.load(tmp_path / "run").config).write(dot, [], tmp_path, "dot")
+    OverlayWriter(picture, load_model(run).config).write(dot, [], tmp_path, "dot")
     colour = np.ptp(np.asarray(Image.open(tmp_path / "dot.png")), axis=2)
     assert colour.shape == (70, 50)
     assert np.unravel_index(colour.argmax(), colour.shape) == pytest.approx((3.5 * 70 / 16, 12.5 * 50 / 16), abs=2)
@@ -154,7 +152,7 @@ def test_a_radiograph_gets_an_overlay_of_its_own_size(tmp_path):
     layouts.write_chexpert(tmp_path / "chexpert")
     listed = pd.read_csv(table := next((tmp_path / "chexpert").rglob("train.csv")))[:3]
     listed.to_csv(table.with_name("mine.csv"), index=False)
-    found = predicted(tmp_path / "run", table.with_name("mine.csv"), out=tmp_path / "p.csv")
+    found = predicted(run, table.with_name("mine.csv"), out=tmp_path / "p.csv")
     assert found["path"].tolist() == listed["Path"].tolist()
 
 

@@ -6,7 +6,7 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
-from support import editing, run_tiny, save, table_of, write_cohort
+from support import editing, run_bare, save, table_of, write_cohort
 
 from medkdu import Embedder, InputError
 from medkdu.data.feature_matrix import Features
@@ -14,11 +14,9 @@ from medkdu.files import read_json
 from medkdu.inference.explain import explain
 from medkdu.inference.features import features
 from medkdu.inference.predict import predict
-from medkdu.model.saved import SavedModel
+from medkdu.model.saved import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Flagged")
-
-QUICK = {"image__channels": "T1w,FLAIR", "prior__kind": "pca", "train__epochs": 1, "eval__folds": 2}
 
 
 def scan(root, number, channel):
@@ -45,7 +43,7 @@ def two_files(tmp_path_factory):
             (flair / path).rename(scan(root, number, "FLAIR"))
         for channel in ("FLAIR", "T1w"):
             table[f"path_{channel}"] = [scan(root, number, channel).relative_to(root) for number in table.index]
-    run_tiny(root, home / "run", **QUICK)
+    run_bare(root, home / "run", image__channels="T1w,FLAIR")
     return root, home / "run"
 
 
@@ -55,9 +53,7 @@ def test_a_training_scan_gets_what_the_study_computed(two_files):
     np.testing.assert_allclose(feature_values(features(run, [root / "participants.tsv"], None)), expected, atol=1e-5)
 
     table = predict(run, [root / "participants.tsv"], None).table
-    np.testing.assert_allclose(
-        table["age"], SavedModel.load(run).predictor.predict("age", {"encoder": expected}), atol=0.01
-    )
+    np.testing.assert_allclose(table["age"], load_model(run).predictor.predict("age", {"encoder": expected}), atol=0.01)
     assert table["path"][0] == "scans/p000_T1w.nii.gz + scans/p000_FLAIR.nii.gz"
     assert table["flag"].str.contains("a training scan").all()
 
@@ -142,7 +138,7 @@ def test_a_model_of_4d_files_takes_those_and_refuses_a_3d_one(two_files, tmp_pat
             volumes = [nib.load(root / name).get_fdata(dtype=np.float32) for name in (flair, t1)]
             save(root / path, np.stack(volumes, axis=-1))
     run = tmp_path / "run"
-    run_tiny(root, run, data__volumes="FLAIR,T1w", **QUICK)
+    run_bare(root, run, data__volumes="FLAIR,T1w", image__channels="T1w,FLAIR")
 
     expected = studys_features(run)
     output = features(run, [root / "participants.tsv", root / "p002.nii"], None)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
-from support import command, editing, run_tiny, save, write_cohort
+from support import command, editing, run_bare, save, write_cohort
 
 import medkdu
 from medkdu import InputError
@@ -36,8 +36,8 @@ def model(tmp_path_factory):
         table["path"] = table["participant_id"] + "_T1w.nii.gz"
         for path in table["path"]:
             save(home / "data" / path, brain(random))
-    keys = {"image__shape": SIDE, "image__normalise": "none", "eval__targets": "age", "eval__folds": 2}
-    run_tiny(home / "data", home / "run", **keys, prior__kind="pca", train__epochs=1, data__allow_near_copies=True)
+    keys = {"image__shape": SIDE, "image__normalise": "none"}
+    run_bare(home / "data", home / "run", **keys, data__allow_near_copies=True)
     return home / "run/model"
 
 
@@ -105,13 +105,13 @@ def test_every_real_brain_of_a_new_hospital_passes_and_its_negative_does_not(rea
     train, new = scans.take(~is_new), scans.take(is_new)
     template = train.plain(range(len(train))).mean(0).numpy()
     reference = fit_bounds(train, template, len(train), config) | {"template": template}
-    assert [out_of_bounds(image.numpy(), reference, config) for image in new.plain(range(12))] == [""] * 12
+    assert [out_of_bounds(image.numpy(), reference, 1) for image in new.plain(range(12))] == [""] * 12
 
     scan = nib.load(new.cohort.samples["path"][0])
     voxels = scan.get_fdata()
     path = save(tmp_path / "negative.nii", (voxels > 0) * (1.1 * voxels.max() - voxels), scan.affine)
     assert "another contrast" in out_of_bounds(
-        modality.prepare(path, -1, config.data, config.image).image, reference, config
+        modality.prepare(path, -1, config.data, config.image).image, reference, 1
     )
 
 

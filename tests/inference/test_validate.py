@@ -1,3 +1,5 @@
+"""A saved model, scored on a new cohort."""
+
 import re
 import shutil
 
@@ -5,18 +7,21 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
-from support import command, editing, run_tiny, score, snapshot, write_cohort
+from support import command, editing, run_bare, score, snapshot, with_figures, write_cohort
 
 import medkdu
 from medkdu import InputError
 from medkdu.files import read_json
 
-pytestmark = pytest.mark.figures
+
+@pytest.fixture(scope="module")
+def clean_new(tmp_path_factory):
+    return write_cohort(tmp_path_factory.mktemp("new"), {"north": (12, 12), "south": (10, 14)}, prefix="n", seed=5)
 
 
 @pytest.fixture
-def new(tmp_path):
-    return write_cohort(tmp_path / "new", {"north": (12, 12), "south": (10, 14)}, prefix="n", seed=5)
+def new(clean_new, tmp_path):
+    return shutil.copytree(clean_new, tmp_path / "new")
 
 
 def validate(model, new, **keys):
@@ -24,6 +29,7 @@ def validate(model, new, **keys):
     return medkdu.validate(model, new / "participants.tsv", out, {k.replace("__", "."): x for k, x in keys.items()})
 
 
+@with_figures()
 def test_scores_are_those_of_predict_within_each_site(finished, new, tmp_path, capsys):
     before = snapshot(finished) | snapshot(new)
     assert command("validate", finished, new / "participants.tsv", "--out", tmp_path / "out") == 0
@@ -96,8 +102,7 @@ def test_an_image_or_a_person_of_the_training_is_refused_and_a_site_is_marked(fi
 
 
 def test_the_probes_scans_count_as_seen(clean_root, new, tmp_path):
-    keys = {"prior__kind": "pca", "eval__targets": "age", "eval__folds": 2, "eval__finetune_epochs": 0}
-    run_tiny(clean_root, tmp_path / "run", pretrain_data__root=new, **keys)
+    run_bare(clean_root, tmp_path / "run", pretrain_data__root=new)
     with pytest.raises(InputError, match=r"36 scan\(s\) .* are copies"):
         medkdu.validate(tmp_path / "run", clean_root / "participants.tsv", tmp_path / "out")
     assert not (tmp_path / "out").exists()

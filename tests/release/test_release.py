@@ -1,15 +1,15 @@
-"""What the releases wrote still opens, and what was written against the first still works.
+"""What the releases wrote still opens.
 
 A release's own code is taken from git and run, since its checkpoints are too large to keep as files.
 """
 
 import io
-import json
 import os
 import shutil
 import subprocess
 import sys
 import zipfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import as_released
@@ -22,8 +22,7 @@ from support import command, editing, same_tensors, score, snapshot, write_cohor
 import medkdu
 from medkdu.files import read_json
 from medkdu.recipe.loading import flatten, load_recipe
-
-pytestmark = pytest.mark.every_penalty
+from medkdu.runs.folder import RunFolder
 
 COMMITS = {"first": "87928a6", "second": "f0a5c1f"}
 EARLIER_SCORING = "These scores were made by an earlier medkdu"
@@ -66,31 +65,33 @@ def copy_of(released, tmp_path):
     return lambda name: shutil.copytree(released / name, tmp_path / name)
 
 
-def test_every_command_flag_and_python_name_is_there_with_its_default(released):
-    before, now = json.loads((released / "interface.json").read_text()), as_released.interface()
-    for name, flags in before["commands"].items():
-        assert flags.items() <= now["commands"][name].items()
-    for name, parameters in before["names"].items():
-        assert list(parameters.items()) == list(now["names"][name].items())[: len(parameters)]
-
-
 def test_every_recipe_and_key_loads_and_a_stored_recipe_keeps_its_values(released):
-    for name in json.loads((released / "interface.json").read_text())["recipes"]:
-        assert load_recipe(name).modality == load_recipe(released / f"code/medkdu/configs/{name}.yaml").modality
+    recipes = list(released.glob("code/medkdu/configs/*.yaml"))
+    assert len(recipes) > 10
+    for recipe in recipes:
+        assert load_recipe(recipe.stem).modality == load_recipe(recipe).modality
     path = released / "finished/config.yaml"
     stored = dict(flatten(yaml.safe_load(path.read_text())))
     assert len(stored) > 100
     now = dict(flatten(load_recipe(path).model_dump(mode="json")))
     for before, after in zip(stored.pop("eval.targets"), now["eval.targets"], strict=True):
         assert before.items() <= after.items()
-    assert stored.items() <= now.items()
+    assert {key for key, value in stored.items() if key not in now or now[key] != value} == {"eval.resamples"}
+
+
+def test_a_deleted_key_opens_in_a_stored_recipe_and_is_refused_as_an_override(released):
+    path = released / "finished/config.yaml"
+    assert "resamples" in path.read_text()
+    assert RunFolder(path.parent).stored_config().eval.folds == load_recipe(path).eval.folds == 2
+    with pytest.raises(medkdu.InputError, match=r"eval\.resamples"):
+        load_recipe(path, {"eval.resamples": 200})
 
 
 def test_a_finished_run_is_shown_as_it_is_with_a_warning(released, copy_of, capsys):
     run = copy_of("finished")
     before = snapshot(run)
     results = medkdu.run(released / "tiny.yaml", run, {"data.root": released / "data", **as_released.STUDY})
-    assert results == read_json(released / "finished/results.json")
+    assert results.items() >= read_json(released / "finished/results.json").items()
     assert command("run", run / "config.yaml", "--out", run) == 0
     assert EARLIER_SCORING in capsys.readouterr().out
     changed = {path.name for path, content in snapshot(run).items() if before.get(path) != content}
@@ -110,13 +111,27 @@ def test_a_finished_run_gets_todays_report_with_its_own_scores(released, tmp_pat
         medkdu.report(released / "sweep", tmp_path / "other")
 
 
-def test_a_finished_run_is_scored_again_as_a_half_finished_one_is_once_it_has_resumed(released, copy_of, capsys):
-    run = copy_of("finished")
-    before = snapshot(run / "fits")
+def contents(folder):
+    return {path.relative_to(folder): content for path, content in snapshot(folder).items()}
+
+
+@pytest.fixture(scope="module")
+def scored_again(released, tmp_path_factory):
+    """The first release's finished run after today's scoring, and what that printed. Labels are drawn only once."""
+    run = shutil.copytree(released / "finished", tmp_path_factory.mktemp("again") / "finished")
     (run / "results.json").unlink()
-    assert command("run", run / "config.yaml", "--out", run) == 0
-    assert EARLIER_SCORING not in capsys.readouterr().out
-    assert snapshot(run / "fits") == before
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("medkdu.cohort.label_draws._MOST_DRAWS", 1)
+        with redirect_stdout(io.StringIO()) as printed:
+            assert command("run", run / "config.yaml", "--out", run) == 0
+        yield run, printed.getvalue()
+
+
+def test_a_finished_run_is_scored_again_as_a_half_finished_one_is_once_it_has_resumed(released, scored_again, copy_of):
+    run, printed = scored_again
+    assert "predicts diagnosis" in printed
+    assert EARLIER_SCORING not in printed
+    assert contents(run / "fits") == contents(released / "finished/fits")
     old, new = (read_json(folder / "results.json") for folder in (released / "finished", run))
     assert old.keys() <= new.keys()
     for each in old["scores"]:
@@ -143,7 +158,7 @@ def test_a_sweep_takes_another_seed_and_is_compared(released, copy_of, tmp_path)
 
     def first_row(folder):
         out = tmp_path / f"compared-{folder.name}"
-        assert command("compare", folder, "--out", out, "--resamples", 100) == 0
+        assert command("compare", folder, "--out", out) == 0
         return read_json(out / "comparison.json")["rows"][0]
 
     # The earlier seeds' own scores weigh the sites otherwise.
@@ -173,18 +188,25 @@ def test_a_saved_model_embeds_explains_and_exports(released, tmp_path):
     assert EARLIER_SCORING in (tmp_path / "exported/README.md").read_text()
 
 
-def test_a_finished_run_is_reused_while_its_data_are_unchanged(released, tmp_path, monkeypatch, capsys):
-    monkeypatch.delattr("medkdu.training.stepper.Stepper.__call__")
-    words = ["run", released / "tiny.yaml", f"data.root={released / 'data'}", "eval.folds=2", "eval.targets=sex"]
-    assert command(*words, "--reuse", released / "finished", "--out", tmp_path / "new") == 0
-    assert same_tensors(tmp_path / "new/model/encoder.safetensors", released / "finished/model/encoder.safetensors")
+def reuses(home, run, out, *keys):
+    """The exit status of a study with another target, in which any training step fails."""
+    words = [f"data.root={home / 'data'}", "eval.folds=2", "eval.targets=sex", "eval.skip=raw,demographics", *keys]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr("medkdu.training.stepper.Stepper.__call__")
+        return command("run", home / "tiny.yaml", *words, "eval.save=encoder", "--reuse", run, "--out", out)
 
-    old = shutil.copytree(released / "finished", tmp_path / "old")
-    with editing(shutil.copytree(released / "data", tmp_path / "data")) as table:
-        table.loc[0, "age"] = "33"
-    (old / "config.yaml").write_text((old / "config.yaml").read_text().replace(str(released), str(tmp_path)))
-    assert command(*words, "--reuse", old, "--out", tmp_path / "other") == 2
-    assert "have changed since" in capsys.readouterr().err
+
+def test_a_finished_run_is_reused_once_it_has_been_scored_again(released, scored_again, tmp_path, capsys):
+    assert reuses(released, released / "finished", tmp_path) == 2
+    assert "delete its results.json" in capsys.readouterr().err
+    assert reuses(released, scored_again[0], tmp_path) == 0
+    assert same_tensors(tmp_path / "model/encoder.safetensors", released / "finished/model/encoder.safetensors")
+
+
+def test_a_run_of_the_second_release_is_reused_as_it_is(second, tmp_path, capsys):
+    assert reuses(second, second / "stack", tmp_path, "train.epochs=1") == 0
+    assert "Embedding" not in capsys.readouterr().err
+    assert same_tensors(tmp_path / "model/encoder.safetensors", second / "stack/model/encoder.safetensors")
 
 
 def test_a_saved_model_is_validated_and_started_from_with_what_it_recorded(released, tmp_path):

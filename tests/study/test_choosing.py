@@ -1,23 +1,36 @@
 """`stack` and `selected`: what they gain, and that no held-out label or scan reaches them."""
 
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
 import pytest
-from support import build_tiny, command, editing, run_tiny, same_tensors, save, score, tiny, write_cohort
+from support import (
+    BARE,
+    QUICK,
+    build_tiny,
+    command,
+    editing,
+    run_tiny,
+    same_tensors,
+    save,
+    score,
+    tiny,
+    with_figures,
+    write_cohort,
+)
 
 import medkdu
 from medkdu import InputError
 from medkdu.data.feature_matrix import Features
 from medkdu.recipe.loading import candidates_of, load_recipe
+from medkdu.study import stages
 
-QUICK = {"prior__kind": "pca", "train__epochs": 1}
 CHOOSING = {
     **QUICK,
     "eval__targets": "diagnosis",
     "eval__save": "stack",
-    "eval__folds": 2,
     "select": {"loss.share": [0.3, 0.6], "eval.probe": ["linear", "svm"]},
 }
 
@@ -25,7 +38,8 @@ CHOOSING = {
 @pytest.fixture(scope="module")
 def chosen(clean_root, tmp_path_factory):
     out = tmp_path_factory.mktemp("chosen")
-    return out, run_tiny(clean_root, out, **CHOOSING)
+    with with_figures():
+        return out, run_tiny(clean_root, out, **CHOOSING)
 
 
 def test_only_the_choice_is_scored_and_candidates_share_their_trainings(chosen, clean_root):
@@ -47,13 +61,13 @@ def test_a_held_out_site_changes_neither_the_choice_nor_the_stack(chosen, clean_
     with editing(root := shutil.copytree(clean_root, tmp_path / "data")) as table:
         table.loc[:11, "diagnosis"] = table.loc[11::-1, "diagnosis"].to_numpy()
     save(root / "scans/p000.nii.gz", 100 * np.random.default_rng(0).random((8, 8, 8)))
-    after = run_tiny(root, tmp_path / "run", **CHOOSING)
+    after = run_tiny(root, tmp_path / "run", **CHOOSING, eval__skip="random,prior,demographics")
     assert after["choices"]["0"] == before["choices"]["0"]
     assert after["stack_weights"]["diagnosis"]["0"] == before["stack_weights"]["diagnosis"]["0"]
-    first, second = (pd.read_csv(run / "predictions.csv").query("id != 'p000'") for run in (out, tmp_path / "run"))
-    is_combined = first["model"].isin(["stack", "selected"])
+    of_the_others = "id != 'p000' and model in ['stack', 'selected']"
+    first, second = (pd.read_csv(run / "predictions.csv").query(of_the_others) for run in (out, tmp_path / "run"))
     for fold, is_same in ((0, True), (1, False)):
-        rows = is_combined & (first["fold"] == fold)
+        rows = (first["fold"] == fold).to_numpy()
         assert np.allclose(first["prediction"][rows], second["prediction"][rows], atol=1e-6) == is_same
 
 
@@ -94,7 +108,9 @@ def test_an_encoder_that_learned_the_labels_by_heart_gets_no_weight_for_it(tmp_p
         table["volume"] = (table["diagnosis"] == "patient") + np.random.default_rng(0).normal(0, 0.6, 72)
     keys = {"method": "supervised", "prior__kind": "none", "train__epochs": 25, "train__lr": 3e-3, "augment": []}
     keys |= {"eval__targets": "diagnosis", "eval__protocol": "split", "eval__features": "volume"}
-    results = run_tiny(root, tmp_path / "run", **keys, eval__stack="encoder,features")
+    results = run_tiny(
+        root, tmp_path / "run", **keys, eval__stack="encoder,features", eval__skip="random,raw,demographics"
+    )
 
     learned = Features.load(tmp_path / "run/fits/train/embedding.safetensors").values[:48]
     is_patient = np.arange(48) // 12 % 2 == 1
@@ -109,16 +125,20 @@ def test_labels_that_were_learned_through_pretrain_data_cannot_judge_the_encoder
     table[:24].to_csv(root / "train.csv", index=False)
     keys = {"prior__kind": "columns", "prior__columns": "age", "prior__supervised": True, "eval__protocol": "split"}
     keys |= {"pretrain_data__table": root / "train.csv"}
-    assert build_tiny(root, **keys).pretrain
+    assert build_tiny(root, **keys).pretraining.separate
     with pytest.raises(InputError, match="through pretrain_data, has learned"):
         build_tiny(root, **keys, eval__stack=True)
 
 
-def test_only_finalists_are_trained_in_full(clean_root, tmp_path):
-    keys = {**QUICK, "train__epochs": 2, "eval__targets": "age", "eval__folds": 2, "eval__save": "selected"}
-    results = run_tiny(
-        clean_root, tmp_path, **keys, select={"seed": [1, 2, 3]}, eval__trial_epochs=1, eval__finalists=1
-    )
+def test_only_finalists_are_trained_in_full_also_after_an_interruption(clean_root, tmp_path, monkeypatch):
+    keys = BARE | {"train__epochs": 2, "eval__save": "selected"}
+    keys |= {"select": {"seed": [1, 2, 3]}, "eval__trial_epochs": 1, "eval__finalists": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(stages, "choose_finalists", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            run_tiny(clean_root, tmp_path, **keys)
+    results = run_tiny(clean_root, tmp_path, **keys)
+    assert len(list(tmp_path.glob("candidates/?/fits/*"))) == 3
     for fold in ("0", "1"):
         (trained,) = tmp_path.glob(f"candidates/?/fits/fold-{fold}/encoder.safetensors")
         assert results["choices"][fold] == f"seed={trained.parts[-4]}"
@@ -128,7 +148,8 @@ def test_only_finalists_are_trained_in_full(clean_root, tmp_path):
 
 
 def test_probes_fitted_on_views_differ_and_reuse_the_training(clean_root, finished, tmp_path, capsys):
-    assert command("run", finished / "config.yaml", "eval.probe_views=2", "--reuse", finished, "--out", tmp_path) == 0
+    words = [finished / "config.yaml", "eval.probe_views=2", "eval.skip=random,prior,demographics"]
+    assert command("run", *words, "--reuse", finished, "--out", tmp_path) == 0
     assert "Training" not in capsys.readouterr().err
     views = Features.load(tmp_path / "fits/fold-0/views.safetensors").values
     assert views.shape[:2] == (36, 2)
@@ -136,8 +157,8 @@ def test_probes_fitted_on_views_differ_and_reuse_the_training(clean_root, finish
     before, after = (
         pd.read_csv(run / "predictions.csv").groupby("model")["prediction"] for run in (finished, tmp_path)
     )
-    assert before.get_group("raw").equals(after.get_group("raw"))
-    assert not before.get_group("kdu").equals(after.get_group("kdu"))
+    assert before.get_group("raw").tolist() == after.get_group("raw").tolist()
+    assert before.get_group("kdu").tolist() != after.get_group("kdu").tolist()
 
 
 def test_select_is_written_as_a_sweep_is(tmp_path):

@@ -1,5 +1,7 @@
 """What every modality, recipe and method must do."""
 
+from dataclasses import replace
+
 import heads
 import layouts
 import numpy as np
@@ -17,6 +19,7 @@ from support import (
     stored_fit,
     trained_network,
     untrained_embedding,
+    with_figures,
     write_cohort,
 )
 
@@ -29,14 +32,14 @@ from medkdu.recipe.documents import shipped
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.build import build_study
 from medkdu.training.batches import Batches
-from medkdu.training.checkpoints import read_log
+from medkdu.training.checkpoints import Checkpoints, read_log
 from medkdu.training.embedding import embed
 
 PROTOCOLS = {"sites": {}, "subjects": {"eval__folds": 2}, "split": {}}
 
 
 @pytest.fixture(params=["mri", "xray", "natural"])
-def study(request, tmp_path):
+def cohort(request, tmp_path):
     """The tiny recipe's overrides, and the table, for a cohort with sites, a split and two scans a subject."""
     root = tmp_path / "data"
     if request.param != "mri":
@@ -55,10 +58,13 @@ def rewrite(path, change):
     change(pd.read_csv(path, sep=separator, dtype=str)).to_csv(path, sep=separator, index=False)
 
 
+@with_figures()
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_every_protocol_scores_only_unseen_subjects(study, tmp_path, protocol):
-    options, before = study[0] | PROTOCOLS[protocol], snapshot(tmp_path / "data")
-    results = run_tiny(out=tmp_path / "run", eval__protocol=protocol, **options)
+def test_every_protocol_scores_only_unseen_subjects(cohort, tmp_path, protocol):
+    options, before = cohort[0] | PROTOCOLS[protocol], snapshot(tmp_path / "data")
+    results = run_tiny(
+        out=tmp_path / "run", eval__protocol=protocol, train__epochs=1, eval__skip="random,prior", **options
+    )
     table = pd.read_csv(tmp_path / "run/predictions.csv", dtype={"subject": str}).query("model == 'raw'")
     assert len(table) == (12 if protocol == "split" else 48)
     for fit in results["provenance"]["fits"]:
@@ -71,9 +77,10 @@ def test_every_protocol_scores_only_unseen_subjects(study, tmp_path, protocol):
     assert snapshot(tmp_path / "data") == before
 
 
-def test_held_out_labels_and_the_order_of_rows_change_nothing_fitted(study, tmp_path):
-    options, path = study
+def test_held_out_labels_and_the_order_of_rows_change_nothing_fitted(cohort, tmp_path):
+    options, path = cohort
     target, options = options["eval__targets"], options | {"eval__protocol": "split", "method": "supervised"}
+    options |= {"train__epochs": 1, "prior__kind": "none", "eval__skip": "random"}
     run_tiny(out=tmp_path / "a", **options)
     rewrite(
         path, lambda x: x.assign(**{target: x[target].where(x["split"] == "train", x[target].to_numpy()[::-1])})[::-1]
@@ -84,34 +91,34 @@ def test_held_out_labels_and_the_order_of_rows_change_nothing_fitted(study, tmp_
     assert (tmp_path / "a/predictions.csv").read_text() != (tmp_path / "b/predictions.csv").read_text()
 
 
-def test_a_subject_on_both_sides_of_a_split_is_refused(study):
-    rewrite(study[1], lambda x: x.assign(split=["test", *x["split"][1:]]))
+def test_a_subject_on_both_sides_of_a_split_is_refused(cohort):
+    rewrite(cohort[1], lambda x: x.assign(split=["test", *x["split"][1:]]))
     with pytest.raises(InputError, match='subject "0" is in several splits'):
-        build_tiny(eval__protocol="split", **study[0])
+        build_tiny(eval__protocol="split", **cohort[0])
 
 
-def test_views_follow_from_the_id_and_not_from_the_batch(study):
-    plan = build_tiny(**study[0])
-    batches = Batches(plan.data.scans, 8, 0, 2, plan.pretraining.augmentation)
+def test_views_follow_from_the_id_and_not_from_the_batch(cohort):
+    study = build_tiny(**cohort[0])
+    batches = Batches(study.data.scans, 8, 0, 2, study.pretraining.augmentation)
     views = batches.draw(1, list(range(8)))
-    assert views.shape == (8, 2, *plan.config.input_shape)
+    assert views.shape == (8, 2, *study.config.input_shape)
     torch.testing.assert_close(batches.draw(1, [5])[0], views[5])
     assert not torch.equal(views[:, 0], views[:, 1])
 
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "cmc"])  # CMC needs several channels
 def test_every_method_trains_in_3d_and_in_chunks(clean_root, tmp_path, method):
-    plan = build_tiny(
+    study = build_tiny(
         clean_root, method=method, prior__kind="pca", train__epochs=3, train__micro_batch=6, loss__queue=12
     )
     trained, untrained = (
-        stored_fit(plan, tmp_path).embedding(),
-        untrained_embedding(plan, tmp_path),
+        stored_fit(study, tmp_path).embedding(),
+        untrained_embedding(study, tmp_path),
     )
     assert len(read_log(next(tmp_path.glob("fits/fold-0/*/metrics.csv")).parent)) == 3
     assert not np.array_equal(trained.values, untrained.values)
     assert np.array_equal(
-        embed(trained_network(plan, tmp_path), plan.data.scans, plan.config.train, ""),
+        embed(trained_network(study, tmp_path), study.data.scans, study.config.train, ""),
         trained.values,
     )
 
@@ -138,8 +145,8 @@ def _brains_in_no_atlas(root):
 
 
 def _anatomical_brains(root):
-    heads.write_brains(root, 8, sites=("Guys", "HH"))
-    return {"eval.targets": "sex", "eval.regions": False, "prior.kind": "pca", "image.n4": False, "eval.save": None}
+    heads.write_brains(root, 4, sites=("Guys", "HH"))
+    return {"eval.targets": "sex", "eval.regions": False, "prior.kind": "pca", "image.n4": False, "eval.save": "raw"}
 
 
 def _guangzhou(root):
@@ -177,19 +184,24 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("name", [name for name in shipped("configs") if not name.startswith(("demo", "table"))])
-def test_every_recipe_trains_on_its_own_layout(tmp_path, name):
+def test_every_recipe_trains_on_its_own_layout(tmp_path, monkeypatch, name):
     cuts = RECIPES[name](tmp_path / "data")
     overrides = {"data.root": tmp_path / "data", "train.epochs": 1, "prior.epochs": 1, "train.batch_size": 16}
-    plan = build_study(load_recipe(name, overrides | (cuts if isinstance(cuts, dict) else {})))
-    trained = trained_network(plan, tmp_path / "run")
-    before = next(random_network(plan.config).parameters())
+    study = build_study(load_recipe(name, overrides | (cuts if isinstance(cuts, dict) else {})))
+    # One step on a few scans shows as much, and the checkpoints of these networks take seconds to write.
+    few = replace(study.fits[0], train=study.fits[0].train.sample(6))
+    study = replace(study, pretraining=replace(study.pretraining, fits=[few]))
+    monkeypatch.setattr(Checkpoints, "save", lambda *given, **options: None)
+    trained = trained_network(study, tmp_path / "run")
+    before = next(random_network(study.config).parameters())
     assert 0 < (next(trained.parameters()).cpu() - before).abs().max() < np.inf
 
 
 def test_a_sweep_runs_each_combination_reuses_the_prior_and_resumes(clean_root, tmp_path, capsys):
     (recipe := tmp_path / "sweep.yaml").write_text(
         f"extends: {layouts.__file__.replace('layouts.py', 'tiny.yaml')}\ndata.root: {clean_root}\n"
-        "eval: {targets: age, folds: 2}\nsweep: {method: [du, kdu], train.views: [2, 3]}"
+        "eval: {targets: age, folds: 2, skip: [random, raw, demographics]}\ntrain.epochs: 1\n"
+        "sweep: {method: [du, kdu], train.views: [2, 3]}"
     )
     first = medkdu.run(recipe, tmp_path / "out", {"train.views": 2})
     assert [run["folder"] for run in first["runs"]] == ["method=du", "method=kdu"]

@@ -10,16 +10,31 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import TINY, command, editing, run_tiny, same_tensors, save, score, table_of, write_cohort
+from support import (
+    TINY,
+    command,
+    editing,
+    run_bare,
+    run_tiny,
+    same_tensors,
+    save,
+    score,
+    table_of,
+    with_figures,
+    write_cohort,
+)
 
 import medkdu
 from medkdu import InputError
 from medkdu.data.feature_matrix import Features
 from medkdu.files import read_json
 from medkdu.study.build import build_study
-from medkdu.study.loading import load_study
+from medkdu.study.recipes import load_study
 from medkdu.training.stepper import Stepper
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
+
+ONE_EPOCH = {"eval.targets": None, "prior.kind": "pca", "train.epochs": 1}
 HEALTHY = {"far": (10, 0), "further": (10, 0)}
 
 
@@ -36,7 +51,7 @@ def encoder(healthy, tmp_path_factory):
     return shutil.move(home / "run/model", home / "shared")
 
 
-def plan_from(encoder, root, **keys):
+def study_from(encoder, root, **keys):
     overrides = {"data.root": root, "model.weights": encoder, "train.epochs": 0}
     return build_study(load_study(TINY, overrides | {key.replace("__", "."): value for key, value in keys.items()}))
 
@@ -47,7 +62,7 @@ def test_a_folder_with_no_table_is_pretrained_on_and_says_what_it_cannot_do(heal
     assert "Ready for medkdu pretrain" in capsys.readouterr().out
     assert command("pretrain", *words, "--out", tmp_path / "run") == 0
     assert str(tmp_path / "run/model") in capsys.readouterr().out
-    gaps = plan_from(tmp_path / "run", clean_root).warnings
+    gaps = study_from(tmp_path / "run", clean_root).warnings
     assert "and not other scans of the same people" in " ".join(gaps)
     assert command("predict", tmp_path / "run", healthy / "participants.tsv", "--out", tmp_path / "p.csv") == 2
     assert "pretrained without targets" in capsys.readouterr().err
@@ -61,11 +76,14 @@ def test_the_encoder_holds_no_id_and_no_path(encoder, healthy):
     assert str(healthy).encode() not in content
 
 
-def test_a_frozen_encoder_is_scored_without_a_training_step(encoder, clean_root, tmp_path, monkeypatch):
+def test_a_frozen_encoder_is_scored_without_a_training_step(healthy, clean_root, tmp_path, monkeypatch):
+    wide = ONE_EPOCH | {"data.root": healthy, "model.options.width": 16}
+    encoder = medkdu.pretrain(TINY, tmp_path / "pretrained", wide) / "model"
     monkeypatch.delattr(Stepper, "__call__")
     # The recipe says nothing of the image or the network.
     recipe = {"data.root": clean_root, "model.weights": encoder, "train.epochs": 0, "eval.targets": "age"}
-    results = medkdu.run(recipe, tmp_path / "run", {"eval.maps": 0})
+    with with_figures():
+        results = medkdu.run(recipe, tmp_path / "run", {"eval.maps": 0})
     assert [x["model"] for x in results["scores"]] == ["initial", "random", "raw", "demographics"] * 2
     assert score(results, "initial", "age", "r")["value"] > 0.3
     assert same_tensors(tmp_path / "run/model/encoder.safetensors", encoder / "encoder.safetensors")
@@ -78,6 +96,7 @@ def test_a_frozen_encoder_is_scored_without_a_training_step(encoder, clean_root,
 
 def test_further_pretraining_starts_from_the_weights_and_keeps_frozen_layers(encoder, clean_root, tmp_path):
     keys = {"model__weights": encoder, "model__freeze": "encode_1", "prior__kind": "pca", "eval__folds": 2}
+    keys |= {"train__epochs": 1, "eval__skip": "prior,raw,demographics"}
     results = run_tiny(
         clean_root, tmp_path / "run", **keys, eval__finetune_epochs=1, eval__save=None, eval__targets="age"
     )
@@ -90,60 +109,59 @@ def test_further_pretraining_starts_from_the_weights_and_keeps_frozen_layers(enc
 
 def test_the_audit_reaches_through_an_encoder_that_started_from_another(encoder, healthy, clean_root, tmp_path):
     second = write_cohort(tmp_path / "second", {"elsewhere": (12, 0)}, prefix="q", seed=2)
-    medkdu.pretrain(TINY, tmp_path / "run", {"data.root": second, "eval.targets": None, "model.weights": encoder})
+    medkdu.pretrain(TINY, tmp_path / "run", ONE_EPOCH | {"data.root": second, "model.weights": encoder})
     with pytest.raises(InputError, match=r'20 scan.* are copies of images that the encoder "run" was trained on'):
-        plan_from(tmp_path / "run", healthy, eval__targets="age")
-    assert plan_from(tmp_path / "run", clean_root).shared_sites == []
+        study_from(tmp_path / "run", healthy, eval__targets="age")
+    assert study_from(tmp_path / "run", clean_root).shared_sites == []
 
 
 def test_a_runs_probes_do_not_count_as_seen_by_its_encoder_but_its_pretraining_does(
     encoder, finished, clean_root, tmp_path
 ):
-    run_tiny(clean_root, tmp_path / "run", model__weights=encoder, train__epochs=0, eval__targets="age")
-    assert len(plan_from(tmp_path / "run", clean_root).cohort) == 36
+    run_bare(clean_root, tmp_path / "run", model__weights=encoder, train__epochs=0)
+    assert len(study_from(tmp_path / "run", clean_root).data.cohort) == 36
     with pytest.raises(InputError, match="36 scan"):
-        plan_from(finished, clean_root)
+        study_from(finished, clean_root)
 
 
 def test_a_copy_a_near_copy_a_person_and_a_site_are_each_refused(healthy, root, tmp_path):
     # Only in its own folder does an encoder know ids.
-    keys = {"data.root": healthy, "eval.targets": None, "prior.kind": "pca", "train.epochs": 1}
-    encoder = medkdu.pretrain(TINY, tmp_path / "run", keys)
+    encoder = medkdu.pretrain(TINY, tmp_path / "run", ONE_EPOCH | {"data.root": healthy})
     shutil.copy(healthy / "scans/person003.nii.gz", root / "scans/p001.nii.gz")
     with pytest.raises(InputError, match=r"1 scan\(s\) \(p001\) are copies"):
-        plan_from(encoder, root)
-    assert "p001" not in plan_from(encoder, root, data__skip_bad=True).cohort.ids
+        study_from(encoder, root)
+    assert "p001" not in study_from(encoder, root, data__skip_bad=True).data.cohort.ids
 
     voxels = nib.load(healthy / "scans/person003.nii.gz").get_fdata()
     save(root / "scans/p001.nii.gz", np.rint(50 * voxels).astype(np.int16))
     with pytest.raises(InputError, match=r"\(p001\) are near-copies"):
-        plan_from(encoder, root)
-    assert "near-copies" in " ".join(plan_from(encoder, root, data__allow_near_copies=True).warnings)
+        study_from(encoder, root)
+    assert "near-copies" in " ".join(study_from(encoder, root, data__allow_near_copies=True).warnings)
 
     save(root / "scans/p001.nii.gz", np.random.default_rng(9).normal(10, 1, (8, 8, 8)))
     with editing(root) as table:
         table.loc[2, "participant_id"] = "sub-Person007"
     with pytest.raises(InputError, match=r"\(sub-Person007\) have the ids of people"):
-        plan_from(encoder, root)
+        study_from(encoder, root)
 
     with editing(root) as table:
         table["site"] = table["site"].replace("beta", "FAR")
     with pytest.raises(InputError, match="has seen scans from FAR"):
-        plan_from(encoder, root, data__allow_shared_ids=True)
-    assert plan_from(encoder, root, data__allow_shared_ids=True, eval__allow_shared_sites=True).shared_sites == ["FAR"]
+        study_from(encoder, root, data__allow_shared_ids=True)
+    assert study_from(encoder, root, data__allow_shared_ids=True, eval__allow_shared_sites=True).shared_sites == ["FAR"]
 
 
 def test_a_training_split_may_be_the_pretraining_cohort_but_hold_no_renamed_copy(root, tmp_path):
     with editing(root) as table:
         table["split"] = ["train", "train", "test"] * 12
-    keys = {"data.root": root, "eval.targets": None, "eval.protocol": "split", "prior.kind": "pca"}
+    keys = ONE_EPOCH | {"data.root": root, "eval.protocol": "split"}
     encoder = medkdu.pretrain(TINY, tmp_path / "run", keys)
     assert read_json(encoder / "model/model.json")["scans"] == {"pretraining": 24}
-    assert len(plan_from(encoder, root, eval__protocol="split").tested) == 12
+    assert len(study_from(encoder, root, eval__protocol="split").data.tested) == 12
     with editing(root) as table:
         table.loc[0, "participant_id"] = "stranger"
     with pytest.raises(InputError, match=r"\(stranger\) of the training split are copies"):
-        plan_from(encoder, root, eval__protocol="split")
+        study_from(encoder, root, eval__protocol="split")
 
 
 def test_another_preprocessing_or_network_is_refused_with_the_keys_that_mend_it(encoder, clean_root, tmp_path, capsys):
@@ -157,7 +175,7 @@ def test_another_preprocessing_or_network_is_refused_with_the_keys_that_mend_it(
 def test_the_audit_follows_the_encoder_into_a_prior_and_the_model_that_it_shapes(encoder, healthy, root, tmp_path):
     with editing(root) as table:
         table["site"] = table["site"].replace("beta", "far")
-    keys = {"data.root": root, "eval.targets": "age", "eval.folds": 2}
+    keys = {"data.root": root, "eval.targets": "age", "eval.folds": 2, "train.epochs": 1}
     allowed = keys | {"eval.allow_shared_sites": True}
     frozen = medkdu.embed(TINY, tmp_path / "frozen", allowed | {"model.weights": encoder, "train.epochs": 0})
     as_a_run = {"prior.kind": "run", "prior.path": frozen}
@@ -165,7 +183,7 @@ def test_the_audit_follows_the_encoder_into_a_prior_and_the_model_that_it_shapes
     for prior in (as_a_run, as_a_file):
         with pytest.raises(InputError, match="the encoder behind the prior has seen scans from far"):
             medkdu.check(TINY, keys | prior)
-    results = medkdu.run(TINY, tmp_path / "run", allowed | as_a_run)
+    results = medkdu.run(TINY, tmp_path / "run", allowed | as_a_run | {"eval.skip": "random,raw,demographics"})
     assert score(results, "kdu", "age", "r")["marks"] == ["shared_sites"]
     with pytest.raises(InputError, match=r"20 scan.* are copies"):
         medkdu.validate(tmp_path / "run", healthy / "participants.tsv", tmp_path / "validation")
@@ -180,10 +198,10 @@ def test_pretraining_with_a_targets_column_marks_its_scores(root, tmp_path):
     marked = {(x["model"], x["target"]) for x in results["scores"] if x["marks"] == ["supervised"]}
     assert marked == {("initial", "age")}
     with pytest.raises(InputError, match="label_shares would mislead"):
-        plan_from(named, root, eval__protocol="split", eval__label_shares=0.5)
+        study_from(named, root, eval__protocol="split", eval__label_shares=0.5)
 
     unnamed = medkdu.pretrain(TINY, tmp_path / "unnamed", alone | {"prior": table["age"].astype(float)})
-    warnings = plan_from(unnamed, root, eval__protocol="split", eval__label_shares=0.5).warnings
+    warnings = study_from(unnamed, root, eval__protocol="split", eval__label_shares=0.5).warnings
     assert "was trained with unnamed values" in " ".join(warnings)
 
 
@@ -192,8 +210,8 @@ def test_equal_ids_of_another_study_are_named(root, tmp_path):
     for cohort, study in ((first, "ADNI1"), (root, "ADNI2")):
         with editing(cohort) as table:
             table["study"] = study
-    encoder = medkdu.pretrain(TINY, tmp_path / "run", {"data.root": first, "eval.targets": None, "prior.kind": "pca"})
-    assert "20 scan(s) have ids that the encoder" in " ".join(plan_from(encoder, root).warnings)
+    encoder = medkdu.pretrain(TINY, tmp_path / "run", ONE_EPOCH | {"data.root": first})
+    assert "20 scan(s) have ids that the encoder" in " ".join(study_from(encoder, root).warnings)
 
 
 def test_colour_pictures_of_seen_patients_are_refused(tmp_path):
@@ -221,10 +239,10 @@ def test_another_kind_of_image_is_refused_when_frozen(root, tmp_path):
             for person, path in zip(table["participant_id"], table.pop("path"), strict=True):
                 (cohort / name.format(person)).parent.mkdir(parents=True, exist_ok=True)
                 (cohort / path).rename(cohort / name.format(person))
-    encoder = medkdu.pretrain(TINY, tmp_path / "run", {"data.root": first, "eval.targets": None, "prior.kind": "pca"})
+    encoder = medkdu.pretrain(TINY, tmp_path / "run", ONE_EPOCH | {"data.root": first})
     with pytest.raises(InputError, match="Another kind of image"):
-        plan_from(encoder, root)
-    assert "Note that the encoder" in " ".join(plan_from(encoder, root, train__epochs=1).warnings)
+        study_from(encoder, root)
+    assert "Note that the encoder" in " ".join(study_from(encoder, root, train__epochs=1).warnings)
 
 
 def test_weights_of_another_modality_are_named_as_the_cause(encoder):
@@ -236,10 +254,10 @@ def test_other_weights_at_the_same_place_are_another_run(encoder, healthy, clean
     weights = shutil.copytree(encoder, tmp_path / "weights")
     keys = {"data.root": clean_root, "model.weights": weights, "train.epochs": 0}
     medkdu.embed(TINY, tmp_path / "run", keys)
-    other = medkdu.pretrain(TINY, tmp_path / "other", {"data.root": healthy, "eval.targets": None, "seed": 1})
+    other = medkdu.pretrain(TINY, tmp_path / "other", ONE_EPOCH | {"data.root": healthy, "seed": 1})
     shutil.copytree(other / "model", weights, dirs_exist_ok=True)
     with pytest.raises(InputError, match="holds a different run"):
         medkdu.embed(TINY, tmp_path / "run", keys)
     (weights / "seen.safetensors").unlink()
     with pytest.raises(InputError, match="the leak audit cannot be made"):
-        plan_from(weights, clean_root)
+        study_from(weights, clean_root)

@@ -4,15 +4,21 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
-from support import editing, run_tiny, same_tensors, save, table_of, write_cohort
+from support import TINY, editing, run_bare, run_tiny, same_tensors, save, table_of, write_cohort
 
+import medkdu
 from medkdu import InputError
 from medkdu.data.feature_matrix import Features
 
 PRIORS = {
-    "vae": {},
-    "pca": {"prior__kind": "pca"},
-    "columns": {"prior__kind": "columns", "prior__columns": "volume,sex"},
+    "vae": {"eval__standardise_raw": True},
+    "pca": {"prior__kind": "pca", "eval__skip": "random,demographics", "eval__targets": "age"},
+    "columns": {
+        "prior__kind": "columns",
+        "prior__columns": "volume,sex",
+        "eval__skip": "random,raw,demographics",
+        "eval__targets": "age",
+    },
 }
 
 
@@ -23,7 +29,7 @@ def test_a_label_that_depends_only_on_the_site_scores_at_chance(tmp_path):
     ill = table["diagnosis"] == "patient"
     assert roc_auc_score(ill, ill.groupby(table["site"]).transform("mean")) > 0.75
 
-    results = run_tiny(root, tmp_path / "run", eval__targets="diagnosis", train__batch_size=80)
+    results = run_tiny(root, tmp_path / "run", eval__targets="diagnosis", train__batch_size=80, train__epochs=1)
     assert len(results["scores"]) == 5
     for score in results["scores"]:
         # Three standard errors. The intervals' own coverage is tested in test_evaluation.
@@ -39,7 +45,7 @@ def test_a_label_that_is_the_site_gets_no_score(tmp_path):
 @pytest.mark.parametrize("prior", PRIORS)
 def test_a_held_out_sites_scans_and_labels_change_nothing_fitted_for_its_fold(root, tmp_path, prior):
     a, b = tmp_path / "a", tmp_path / "b"
-    keys = {**PRIORS[prior], "eval__standardise_raw": prior == "vae"}
+    keys = {**PRIORS[prior], "train__epochs": 1}
     assert run_tiny(root, a, **keys)["folds"]["beta"] == 1
     random = np.random.default_rng(1)
     with editing(root) as table:
@@ -64,7 +70,7 @@ def test_held_out_labels_change_none_of_their_own_predictions(root, finished, tm
     with editing(root) as table:
         held = table["site"] == "gamma"
         table.loc[held, "diagnosis"] = table["diagnosis"][held].to_numpy()[::-1]
-    run_tiny(root, tmp_path / "run")
+    medkdu.run(TINY, tmp_path / "run", {"data.root": root}, reuse=finished)
     before, after = (pd.read_csv(run / "predictions.csv") for run in (finished, tmp_path / "run"))
     own = before["site"] == "gamma"
     assert before["prediction"][own].equals(after["prediction"][own])
@@ -84,8 +90,8 @@ def test_shuffling_a_prior_file_changes_no_score_but_shuffling_its_values_does(c
     scores = []
     for at, table in enumerate([features, shuffled, features.assign(volume=shuffled["volume"].to_numpy())]):
         table.to_csv(tmp_path / "f.csv", index=False)
-        options = {"prior__kind": "file", "prior__path": tmp_path / "f.csv", "eval__targets": "age"}
-        scores.append(run_tiny(clean_root, tmp_path / f"run{at}", **options)["scores"])
+        options = {"prior__kind": "file", "prior__path": tmp_path / "f.csv", "eval__skip": "random,raw,demographics"}
+        scores.append(run_bare(clean_root, tmp_path / f"run{at}", **options)["scores"])
     assert scores[0] == scores[1]
     assert scores[0][0]["model"] == "kdu"
     assert scores[0][0]["value"] != scores[2][0]["value"]

@@ -1,3 +1,5 @@
+"""The tiny study, whole and step by step, and the input that it refuses."""
+
 import json
 import shutil
 import subprocess
@@ -12,7 +14,19 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
-from support import TINY, command, editing, run_tiny, same_tensors, score, snapshot, table_of, write_cohort
+from support import (
+    TINY,
+    command,
+    editing,
+    run_bare,
+    run_tiny,
+    same_tensors,
+    score,
+    snapshot,
+    table_of,
+    with_figures,
+    write_cohort,
+)
 
 import medkdu
 from medkdu.data.feature_matrix import Features
@@ -70,6 +84,7 @@ def test_the_model_folder_alone_scores_a_scan(finished, clean_root):
     np.testing.assert_allclose(predicted[:, 0], ridge.predict(x), atol=0.05)
 
 
+@with_figures()
 def test_a_multi_class_target_without_a_kernel_or_covariates(root, tmp_path):
     with editing(root) as table:
         table["band"] = pd.cut(table["age"].astype(float), [0, 40, 60, 99], labels=["young", "middle", "old"])
@@ -87,9 +102,9 @@ def test_a_multi_class_target_without_a_kernel_or_covariates(root, tmp_path):
 
 def test_a_separate_cohort_is_pretrained_on_once_with_densenet(clean_root, tmp_path):
     healthy = write_cohort(tmp_path / "healthy", {"far": (4, 0)}, prefix="h", seed=1)
-    options = {"model__encoder": "densenet121", "image__shape": 32, "image__spacing": 0.5, "train__epochs": 1}
-    run_tiny(clean_root, tmp_path / "run", pretrain_data__root=healthy, eval__targets="age", **options)
-    assert {path.name for path in (tmp_path / "run/fits").iterdir()} == {"pretrain", "random"}
+    options = {"model__encoder": "densenet121", "image__shape": 32, "image__spacing": 0.5}
+    run_bare(clean_root, tmp_path / "run", pretrain_data__root=healthy, **options)
+    assert {path.name for path in (tmp_path / "run/fits").iterdir()} == {"pretrain"}
     embedding = Features.load(tmp_path / "run/fits/pretrain/embedding.safetensors")
     assert (embedding.values.shape, sorted(embedding.seen.subjects)) == ((36, 1024), ["h000", "h001", "h002", "h003"])
 
@@ -218,7 +233,9 @@ class TestBadInputExitsWith2BeforeTraining:
 
 def test_baselines_that_are_skipped_cost_nothing_and_the_report_says_so(clean_root, tmp_path):
     skipped = "random,prior,raw,demographics"
-    results = run_tiny(clean_root, tmp_path, method="du", train__epochs=1, eval__folds=2, eval__skip=skipped)
+    results = run_tiny(
+        clean_root, tmp_path, method="du", train__epochs=1, eval__folds=2, eval__skip=skipped, eval__targets="age"
+    )
     assert {each["model"] for each in results["scores"]} == {"du"}
     assert not (tmp_path / "fits/random").exists()
     assert not list(tmp_path.glob("fits/*/prior*"))

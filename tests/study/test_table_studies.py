@@ -4,18 +4,15 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-from medkdu.study.feature_sources import all_sources
-from medkdu.study.fitting import probed_features
 from sklearn.metrics import roc_auc_score
-from support import command, score
+from support import command, score, with_figures
 
 import medkdu
 from medkdu import InputError
 from medkdu.recipe.loading import load_recipe
 from medkdu.runs.folder import RunFolder
 from medkdu.study.build import build_study
-
-pytestmark = pytest.mark.every_penalty
+from medkdu.study.sources import own_source
 
 
 def cohort(seed=0, effect=0.0, older=0.0, ageing=0.0, prefix="p"):
@@ -47,7 +44,8 @@ def added_value(results):
 
 def test_features_that_only_show_age_add_nothing_and_residualising_takes_their_score_away(tmp_path):
     table = cohort(older=20)
-    plain = run(table, tmp_path / "a")
+    with with_figures():
+        plain = run(table, tmp_path / "a")
     assert score(plain, "features", "diagnosis", "auc")["ci95"][0] > 0.65
     assert added_value(plain)[0] < 0 < added_value(plain)[1]
     residualised = run(table, tmp_path / "b", **{"eval.residualise": "age,sex", "eval.with_covariates": False})
@@ -63,10 +61,8 @@ def test_residualising_on_controls_learns_nothing_from_patients_or_from_the_held
     for each in (table, changed):
         each.to_csv(tmp_path / "table.csv", index=False)
         keys = {"data.table": tmp_path / "table.csv", "eval.targets": "diagnosis", "eval.residualise": "age"}
-        plan = build_study(load_recipe("table", keys | {"eval.controls.diagnosis": "control"}))
-        slopes.append(
-            probed_features(plan, all_sources(plan, RunFolder(tmp_path), None)[0], plan.data.split(0)).removed.slopes
-        )
+        study = build_study(load_recipe("table", keys | {"eval.controls.diagnosis": "control"}))
+        slopes.append(own_source(study, RunFolder(tmp_path)).adjusted(study.data.split(0)).removed.slopes)
     np.testing.assert_allclose(*slopes)
     assert slopes[0].mean() == pytest.approx(-10, abs=2)
 
@@ -126,8 +122,8 @@ def test_combat_keeps_covariates_as_neurocombat_does(tmp_path):
     table = cohort().sort_values("age").assign(site=np.repeat(["a", "b", "c"], 100)).sort_index()
     table.to_csv(tmp_path / "table.csv", index=False)
     keys = {"data.table": tmp_path / "table.csv", "eval.targets": "diagnosis", "eval.harmonise": "combat"}
-    plan = build_study(load_recipe("table", keys | {"eval.harmonise_keep": "age,sex"}))
-    ours = probed_features(plan, all_sources(plan, RunFolder(tmp_path), None)[0], plan.data.final_split()).values
+    study = build_study(load_recipe("table", keys | {"eval.harmonise_keep": "age,sex"}))
+    ours = own_source(study, RunFolder(tmp_path)).adjusted(study.data.final_split()).values
     theirs = combat(table.filter(like="volume").T, table[["site", "age", "sex"]], "site", ["sex"], ["age"])["data"]
     np.testing.assert_allclose(ours, theirs.T, atol=0.1)
 
@@ -135,7 +131,8 @@ def test_combat_keeps_covariates_as_neurocombat_does(tmp_path):
 @pytest.mark.parametrize("ageing", [0, 12])
 def test_the_brain_age_gap_loses_its_trend_and_older_patients_are_no_finding(tmp_path, ageing):
     keys = {"eval.targets": "age", "eval.brain_age": True, "eval.controls.diagnosis": "control"}
-    results = run(cohort(older=10, ageing=ageing), tmp_path, **keys)
+    with with_figures():
+        results = run(cohort(older=10, ageing=ageing), tmp_path, **keys)
     found = results["brain_age"]
     assert found["r_before"] < -0.35
     assert abs(found["r_after"]) < 0.15
@@ -171,7 +168,7 @@ def test_compare_scores_the_ensemble_that_predict_gives(tmp_path):
 def test_the_saved_model_is_the_scored_one_in_predict_validate_explain_and_export(tmp_path, keys):
     table = cohort(effect=400, older=10).assign(split=np.repeat(["train", "train", "test"], 100))
     results = run(table, out := tmp_path / "run", **keys)
-    model = results.get("headline", "features")
+    model = results["headline"]
     scored = pd.read_csv(out / "predictions.csv").query("model == @model")["prediction"].to_numpy()
     (tmp_path / "new").mkdir()
     table[200:].to_csv(new := tmp_path / "new/table.csv", index=False)

@@ -14,16 +14,16 @@ from medkdu.errors import ProblemsError
 
 
 @pytest.fixture(scope="module")
-def plan(clean_root):
+def study(clean_root):
     return build_tiny(clean_root, eval__targets="diagnosis,age")
 
 
-def refused(plan, trait, values, **image):
+def refused(study, trait, values, **image):
     """Return how many rows are refused, when the scans have these values of a trait."""
     facts = np.fromiter((Facts(**{trait: value}) for value in values.tolist()), object)
-    scans = replace(plan.data.scans, facts=facts, image=plan.data.scans.image.model_copy(update=image))
+    scans = replace(study.data.scans, facts=facts, image=study.data.scans.image.model_copy(update=image))
     try:
-        check_processed_alike(scans, plan.data.targets)
+        check_processed_alike(scans, study.data.targets)
     except ProblemsError as error:
         return len({row for problem in error.problems for row in problem.rows})
     return 0
@@ -40,26 +40,26 @@ def test_heads_among_stripped_brains_are_refused_or_left_out(tmp_path):
     assert {facts.has_skull for facts in build_tiny(root, data__skip_bad=True, **keys).data.scans.facts} == {False}
 
 
-def test_a_site_with_its_own_masks_passes_only_once_the_others_are_stripped_too(plan):
-    has_skull = plan.data.cohort.sites != "alpha"
-    assert refused(plan, "has_skull", has_skull) == 12
-    assert refused(plan, "has_skull", has_skull, brain_mask=True) == 0
+def test_a_site_with_its_own_masks_passes_only_once_the_others_are_stripped_too(study):
+    has_skull = study.data.cohort.sites != "alpha"
+    assert refused(study, "has_skull", has_skull) == 12
+    assert refused(study, "has_skull", has_skull, brain_mask=True) == 0
     has_skull[0] = True
-    assert refused(plan, "has_skull", has_skull, brain_mask=True) == 1
+    assert refused(study, "has_skull", has_skull, brain_mask=True) == 1
 
 
-def test_tissue_maps_of_two_tools_are_refused(plan):
-    assert refused(plan, "is_our_map", plan.data.cohort.sites == "beta") == 12
+def test_tissue_maps_of_two_tools_are_refused(study):
+    assert refused(study, "is_our_map", study.data.cohort.sites == "beta") == 12
 
 
-def test_a_space_is_refused_only_where_it_tells_a_target_within_sites(plan):
-    diagnosis, age = (target.values for target in plan.data.targets)
-    assert refused(plan, "in_template", diagnosis == 1) == 6 + 5 + 5
-    assert refused(plan, "in_template", age > 50) > 0
-    assert refused(plan, "in_template", plan.data.cohort.sites == "beta") == 0
+def test_a_space_is_refused_only_where_it_tells_a_target_within_sites(study):
+    diagnosis, age = (target.values for target in study.data.targets)
+    assert refused(study, "in_template", diagnosis == 1) == 6 + 5 + 5
+    assert refused(study, "in_template", age > 50) > 0
+    assert refused(study, "in_template", study.data.cohort.sites == "beta") == 0
     random = np.random.default_rng(0)
-    assert [refused(plan, "in_template", random.random(36) < 0.3) for _ in range(10)] == [0] * 10
-    assert refused(plan, "voxel_mm", np.arange(36).astype(str)) == 0
+    assert [refused(study, "in_template", random.random(36) < 0.3) for _ in range(10)] == [0] * 10
+    assert refused(study, "voxel_mm", np.arange(36).astype(str)) == 0
 
 
 def test_patients_with_other_voxels_than_their_sites_controls_are_refused(root):

@@ -9,7 +9,18 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from support import build_tiny, command, editing, run_tiny, same_tensors, save, score, stored_fit, write_cohort
+from support import (
+    build_tiny,
+    command,
+    editing,
+    run_tiny,
+    same_tensors,
+    save,
+    score,
+    stored_fit,
+    with_figures,
+    write_cohort,
+)
 from torch.nn.functional import adaptive_avg_pool3d
 
 from medkdu import InputError
@@ -24,9 +35,9 @@ from medkdu.networks.readout import build_network
 from medkdu.recipe.sections.data import Data
 from medkdu.recipe.sections.image import Image
 from medkdu.recipe.sections.training import Model
-from medkdu.study import stages
 
 KEYS = {"prior__kind": "pca", "train__epochs": 1, "eval__harmonise": "combat", "eval__adapt": True}
+KEYS |= {"eval__targets": "age", "eval__skip": "demographics"}
 KEYS |= {"model__layers": "1,2", "model__grid": 3, "model__mirror": True, "eval__standardise": False}
 KEYS |= {"model__head_layer": 2, "model__head_grid": "1,2,2", "model__head_hidden": 0, "model__head_dropout": 0.2}
 
@@ -66,19 +77,19 @@ def test_the_new_transforms_at_known_draws():
 
 
 def test_paired_batches_hold_like_scans_of_other_sites(clean_root, tmp_path):
-    plan = build_tiny(clean_root, prior__kind="columns", prior__columns="volume", train__pair_sites=True)
-    fit = plan.fits[-1]
-    rows = stages.batches_of(stored_fit(plan, tmp_path, -1, "prior"), plan.pretraining, fit).rows
-    volume = plan.data.cohort.values("volume", "").to_numpy()
+    study = build_tiny(clean_root, prior__kind="columns", prior__columns="volume", train__pair_sites=True)
+    fit = study.fits[-1]
+    rows = study.pretraining.batches(fit, stored_fit(study, tmp_path, -1, "prior")).rows
+    volume = study.data.cohort.values("volume", "").to_numpy()
     pairs = np.array([rows(epoch)[0][:2] for epoch in range(30)])
-    assert (plan.data.cohort.sites[pairs[:, 0]] != plan.data.cohort.sites[pairs[:, 1]]).all()
+    assert (study.data.cohort.sites[pairs[:, 0]] != study.data.cohort.sites[pairs[:, 1]]).all()
     assert np.abs(np.diff(volume[pairs])).mean() < 0.5 * np.abs(volume[:, None] - volume).mean()
     assert {len(set(batch)) for batch in rows(0)} == {12}
 
 
 def test_columns_beside_a_prior_take_their_share_and_are_audited(clean_root, tmp_path):
-    plan = build_tiny(clean_root, prior__kind="pca", prior__with_columns="volume", prior__column_share=0.3)
-    variances = stored_fit(plan, tmp_path, 0, "prior").training_prior().values.var(0)
+    study = build_tiny(clean_root, prior__kind="pca", prior__with_columns="volume", prior__column_share=0.3)
+    variances = stored_fit(study, tmp_path, 0, "prior").training_prior().values.var(0)
     assert (variances[:4].sum(), *variances[4:]) == pytest.approx((0.7, 0.3))
     with pytest.raises(InputError, match='gives away the target "age"'):
         build_tiny(clean_root, prior__with_columns="age")
@@ -96,9 +107,9 @@ def test_regional_volumes_are_in_ml_and_serve_as_prior_and_baseline(clean_root, 
         Atlas(save(tmp_path / "far.nii", labels, np.diag([-2.0, -2, 2, 1]))).volumes(
             tmp_path / "grey.nii", -1, Data(), Image()
         )
-    results = run_tiny(
-        clean_root, tmp_path / "run", prior__kind="atlas", prior__path=atlas, eval__regions=True, eval__atlas=atlas
-    )
+    keys = {"prior__kind": "atlas", "prior__path": atlas, "eval__regions": True, "eval__atlas": atlas}
+    keys |= {"train__epochs": 1, "eval__targets": "diagnosis", "eval__skip": "random,raw,demographics"}
+    results = run_tiny(clean_root, tmp_path / "run", **keys)
     assert min(score(results, model, "diagnosis", "auc")["value"] for model in ("regions", "prior")) > 0.95
 
 
@@ -115,7 +126,8 @@ def test_the_built_in_atlas_places_a_headerless_map_as_its_nifti(tmp_path):
 
 @pytest.fixture(scope="module")
 def adapted(clean_root, tmp_path_factory):
-    run_tiny(clean_root, out := tmp_path_factory.mktemp("adapted"), **KEYS)
+    with with_figures():
+        run_tiny(clean_root, out := tmp_path_factory.mktemp("adapted"), **KEYS)
     return out
 
 
@@ -133,7 +145,7 @@ def test_adapting_is_marked_and_alone_sees_a_new_sites_scans_but_never_its_targe
                 save(root / "scans/p000.nii.gz", np.random.default_rng(0).random((8, 8, 8)))
         run_tiny(root, out := tmp_path / f"{change}-run", **KEYS)
         moved = (before["prediction"] - pd.read_csv(out / "predictions.csv")["prediction"]).abs() > 1e-4
-        models = set(before["model"][moved & (before["site"] == "alpha") & (before["id"] != "p000")]) - {"demographics"}
+        models = set(before["model"][moved & (before["site"] == "alpha") & (before["id"] != "p000")])
         assert models == ({"kdu-adapted", "random-adapted", "raw-adapted"} if change == "scan" else set())
         assert same_tensors(out / "fits/fold-0/encoder.safetensors", adapted / "fits/fold-0/encoder.safetensors")
 
@@ -145,7 +157,7 @@ def test_a_new_site_can_be_adapted_to_and_the_read_out_exported(adapted, finishe
     assert pd.read_csv(tmp_path / "a.csv")["age"].mean() == pytest.approx(trained, abs=2)
     assert command("export", adapted, "--out", tmp_path / "export") == 0
     session = onnxruntime.InferenceSession(tmp_path / "export/model.onnx")
-    assert session.run(None, {"image": np.ones((1, 1, 8, 8, 8), np.float32)})[0].shape == (1, 16 * 27 + 32 * 8)
+    assert session.run(None, {"image": np.ones((1, 1, 8, 8, 8), np.float32)})[0].shape == (1, 4 * 27 + 8 * 8)
 
 
 def test_a_report_gives_site_probes_calibration_and_groups(finished):

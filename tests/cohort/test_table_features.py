@@ -28,19 +28,19 @@ def table():
 
 
 @pytest.fixture
-def plan(tmp_path):
-    def planned(table, **keys):
+def build(tmp_path):
+    def built(table, **keys):
         table.to_csv(tmp_path / "table.csv", index=False)
         keys = {key.replace("__", "."): value for key, value in keys.items()}
         return build_study(
             load_recipe("table", {"data.table": tmp_path / "table.csv", "eval.targets": "diagnosis"} | keys)
         )
 
-    return planned
+    return built
 
 
-def warning_about(plan, words):
-    (found,) = [warning for warning in plan.warnings if words in warning]
+def warning_about(study, words):
+    (found,) = [warning for warning in study.warnings if words in warning]
     return found
 
 
@@ -51,7 +51,7 @@ def test_noise_beside_a_counter_scores_at_chance(table, tmp_path):
     assert low < 0.5 < high
 
 
-def test_ids_and_counters_are_no_features_unless_they_are_named(table, plan):
+def test_ids_and_counters_are_no_features_unless_they_are_named(table, build):
     random = np.random.default_rng(1)
     counters = {
         "record_id": random.integers(1, 10**6, 60),
@@ -72,18 +72,18 @@ def test_ids_and_counters_are_no_features_unless_they_are_named(table, plan):
         "lesion_number": random.poisson(3, 60),
         "body_mass_index": random.integers(18, 35, 60),
     }
-    planned = plan(table.assign(**counters, **measures))
-    assert list(planned.columns.features) == [*THICKNESSES, *measures]
-    assert "record_id, Unnamed: 0" in warning_about(planned, "no features")
-    named = plan(table.assign(**counters), eval__features="region*,shuffled")
-    assert list(named.columns.features) == [*THICKNESSES, "shuffled"]
+    study = build(table.assign(**counters, **measures))
+    assert list(study.data.columns.features) == [*THICKNESSES, *measures]
+    assert "record_id, Unnamed: 0" in warning_about(study, "no features")
+    named = build(table.assign(**counters), eval__features="region*,shuffled")
+    assert list(named.data.columns.features) == [*THICKNESSES, "shuffled"]
 
 
-def test_a_clean_table_gets_no_warning_about_its_features(table, plan):
-    assert plan(table).columns.warnings == ()
+def test_a_clean_table_gets_no_warning_about_its_features(table, build):
+    assert build(table).data.columns.warnings == ()
 
 
-def test_failed_cells_are_named_and_missing_and_true_zeros_stay(table, plan):
+def test_failed_cells_are_named_and_missing_and_true_zeros_stay(table, build):
     random = np.random.default_rng(1)
     true = {
         "5th-Ventricle": np.r_[np.zeros(6), random.normal(20, 2, 54)].round(1),
@@ -97,22 +97,22 @@ def test_failed_cells_are_named_and_missing_and_true_zeros_stay(table, plan):
     for row, name, value in cells:
         table.loc[row, name] = value
         expected.loc[table["participant_id"][row], name] = np.nan
-    planned = plan(table)
-    np.testing.assert_array_equal(planned.columns.features, expected.sort_index())
-    warning, person = warning_about(planned, "4 value(s)"), table["participant_id"][3]
+    study = build(table)
+    np.testing.assert_array_equal(study.data.columns.features, expected.sort_index())
+    warning, person = warning_about(study, "4 value(s)"), table["participant_id"][3]
     assert f'{person} has 0 in "{THICKNESSES[0]}"' in warning
     assert person not in shareable(warning)
-    assert plan(table, data__unchecked="region*,mmse").columns.features.notna().all(axis=None)
+    assert build(table, data__unchecked="region*,mmse").data.columns.features.notna().all(axis=None)
 
 
 @pytest.mark.parametrize("factor", [0, 1000, 0.1, np.nan])
-def test_a_row_without_measurements_is_a_bad_row(table, plan, factor):
+def test_a_row_without_measurements_is_a_bad_row(table, build, factor):
     table.loc[7, THICKNESSES] *= factor
     with pytest.raises(InputError, match="row 9: of its 12 features"):
-        plan(table)
-    assert len(plan(table, data__skip_bad=True).cohort) == 59
+        build(table)
+    assert len(build(table, data__skip_bad=True).data.cohort) == 59
     table.loc[7, "diagnosis"] = np.nan
-    assert len(plan(table).cohort) == 60
+    assert len(build(table).data.cohort) == 60
 
 
 @pytest.mark.parametrize(
@@ -124,23 +124,23 @@ def test_a_row_without_measurements_is_a_bad_row(table, plan, factor):
         (THICKNESSES, 0.1, 'site "west" seem to be in another unit'),
     ],
 )
-def test_a_site_without_measurements_or_in_another_unit_is_refused(table, plan, columns, factor, message):
+def test_a_site_without_measurements_or_in_another_unit_is_refused(table, build, columns, factor, message):
     table.loc[table["site"] == "west", columns] *= factor
     with pytest.raises(InputError, match=message):
-        plan(table)
+        build(table)
 
 
-def test_a_volume_that_one_site_gives_as_zero_is_missing_there(table, plan):
+def test_a_volume_that_one_site_gives_as_zero_is_missing_there(table, build):
     table["eTIV"] = np.where(table["site"] == "west", 0, np.random.default_rng(1).normal(1.5e6, 1.5e5, 60))
-    planned = plan(table)
-    np.testing.assert_array_equal(planned.columns.features["eTIV"].isna(), planned.cohort.sites == "west")
+    study = build(table)
+    np.testing.assert_array_equal(study.data.columns.features["eTIV"].isna(), study.data.cohort.sites == "west")
 
 
-def test_labels_and_features_in_different_rows_are_refused(table, plan):
+def test_labels_and_features_in_different_rows_are_refused(table, build):
     labels = table.drop(columns=THICKNESSES).assign(session="enrolment")
     scans = table.drop(columns=["diagnosis", "age"]).assign(session="mri")
     with pytest.raises(InputError, match="no row that has a label has a feature"):
-        plan(pd.concat([labels, scans]))
+        build(pd.concat([labels, scans]))
 
 
 @pytest.mark.parametrize(
@@ -151,74 +151,77 @@ def test_labels_and_features_in_different_rows_are_refused(table, plan):
         (["2024-05-02 00:00:00", "2.45", "2.61"], "holds 20 date"),
     ],
 )
-def test_a_feature_that_became_dates_is_refused_by_name(table, plan, cells, message):
+def test_a_feature_that_became_dates_is_refused_by_name(table, build, cells, message):
     with pytest.raises(InputError, match=f'the feature "cuneus" {message}'):
-        plan(table.assign(cuneus=np.resize(cells, 60)))
+        build(table.assign(cuneus=np.resize(cells, 60)))
 
 
-def test_a_feature_with_thousands_commas_is_read_or_else_named(table, plan):
+def test_a_feature_with_thousands_commas_is_read_or_else_named(table, build):
     volumes = np.random.default_rng(1).integers(3000, 5000, 60)
     table["volume"] = [f"{volume:,}" for volume in volumes]
     table["weight"] = [f"{volume // 50} kg" for volume in volumes]
-    planned = plan(table)
-    assert planned.columns.features["volume"][table["participant_id"]].tolist() == volumes.tolist()
-    assert "weight" in warning_about(planned, "no features")
+    study = build(table)
+    assert study.data.columns.features["volume"][table["participant_id"]].tolist() == volumes.tolist()
+    assert "weight" in warning_about(study, "no features")
     with pytest.raises(InputError, match='the feature "volume" holds numbers such as'):
-        plan(table[["participant_id", "site", "diagnosis", "volume"]])
+        build(table[["participant_id", "site", "diagnosis", "volume"]])
 
 
 @pytest.mark.parametrize("form", ["{:.5E}", "{:.3e}"])
-def test_ids_that_a_spreadsheet_has_rounded_are_refused(table, plan, form):
+def test_ids_that_a_spreadsheet_has_rounded_are_refused(table, build, form):
     table["participant_id"] = [form.format(204500000000 + 400000 * row) for row in range(60)]
     with pytest.raises(InputError, match='rounded the ids in "participant_id"'):
-        plan(table)
+        build(table)
 
 
 @pytest.mark.parametrize("key", ["eval__features_table", "data__join"])
-def test_freesurfers_table_is_joined_as_it_was_written(table, plan, tmp_path, key):
+def test_freesurfers_table_is_joined_as_it_was_written(table, build, tmp_path, key):
     written = table[["participant_id", *THICKNESSES]].rename(columns={"participant_id": "lh.aparc.thickness"})
     written[::-1].to_csv(tmp_path / "lh.tsv", sep="\t", index=False)
-    features = plan(table.drop(columns=THICKNESSES), **{key: tmp_path / "lh.tsv"}).columns.features
+    features = build(table.drop(columns=THICKNESSES), **{key: tmp_path / "lh.tsv"}).data.columns.features
     np.testing.assert_array_equal(features, table.sort_values("participant_id")[THICKNESSES])
 
 
-def test_a_join_by_row_numbers_alone_must_be_asked_for(table, plan, tmp_path):
+def test_a_join_by_row_numbers_alone_must_be_asked_for(table, build, tmp_path):
     table["participant_id"] = range(1, 61)
     table = table.rename(columns={"participant_id": "id"})
     table[["id", "diagnosis"]].to_csv(labels := tmp_path / "labels.csv", index=False)
     with pytest.raises(InputError, match="which numbers the rows"):
-        plan(table.drop(columns="diagnosis"), data__join=labels)
-    assert len(plan(table.drop(columns="diagnosis"), data__join=[{"table": labels, "by": {"id": "id"}}]).cohort) == 60
+        build(table.drop(columns="diagnosis"), data__join=labels)
+    assert (
+        len(build(table.drop(columns="diagnosis"), data__join=[{"table": labels, "by": {"id": "id"}}]).data.cohort)
+        == 60
+    )
 
 
 @pytest.mark.parametrize("key", ["covariates", "residualise", "features"])
-def test_free_text_is_refused_wherever_it_would_be_encoded(table, plan, key):
+def test_free_text_is_refused_wherever_it_would_be_encoded(table, build, key):
     table["notes"] = [f"seen by {name}" for name in table["participant_id"]]
     with pytest.raises(InputError, match='"notes" holds 60 different texts'):
-        plan(table, **{f"eval__{key}": "notes"})
+        build(table, **{f"eval__{key}": "notes"})
 
 
-def test_a_target_in_disguise_is_found_among_very_many_columns(table, plan):
+def test_a_target_in_disguise_is_found_among_very_many_columns(table, build):
     noise = pd.DataFrame(np.random.default_rng(1).normal(size=(60, 400)).round(3)).add_prefix("a_long_name_" * 30)
     table = table.join(noise)
-    assert plan(table).columns.features.shape == (60, 412)
+    assert build(table).data.columns.features.shape == (60, 412)
     table["dose"] = np.where(table["diagnosis"] == "patient", table["age"], np.nan)
     with pytest.raises(InputError, match='"dose", by where it is missing, gives away'):
-        plan(table)
+        build(table)
 
 
-def test_a_counter_that_two_rows_share_is_no_feature(plan, table):
-    assert list(plan(table.assign(enrol=np.arange(60) // 2 + 1)).columns.features) == THICKNESSES
+def test_a_counter_that_two_rows_share_is_no_feature(build, table):
+    assert list(build(table.assign(enrol=np.arange(60) // 2 + 1)).data.columns.features) == THICKNESSES
 
 
-def test_the_zeros_of_those_who_never_smoked_are_true(plan, table):
+def test_the_zeros_of_those_who_never_smoked_are_true(build, table):
     years = np.where(np.arange(60) % 5, np.random.default_rng(1).normal(30, 6, 60).round(1), 0)
-    assert plan(table.assign(years_smoked=years)).columns.features["years_smoked"].eq(0).sum() == 12
+    assert build(table.assign(years_smoked=years)).data.columns.features["years_smoked"].eq(0).sum() == 12
 
 
-def test_declined_is_asked_about_and_never_dropped(plan, table):
+def test_declined_is_asked_about_and_never_dropped(build, table):
     table["diagnosis"] = np.repeat(["improved", "stable", "declined"], 20)
     with pytest.raises(InputError, match="declined may be a class or a missing value"):
-        plan(table)
-    (target,) = plan(table, eval__targets=[{"column": "diagnosis", "kind": "multiclass"}]).targets
+        build(table)
+    (target,) = build(table, eval__targets=[{"column": "diagnosis", "kind": "multiclass"}]).data.targets
     assert (len(target.classes), target.known.all()) == (3, True)

@@ -84,9 +84,9 @@ def test_one_seen_image_takes_the_persons_other_scans_with_it(handed_on, clean_r
     with editing(follow_up) as table:
         table["session"] = "1"
         table.loc[1, ["participant_id", "session", "sex"]] = ["p000", "2", table["sex"][0]]
-    plan = build_tiny(follow_up, model__weights=handed_on / "model", train__epochs=0, data__skip_bad=True)
-    assert "p000" not in set(plan.data.cohort.samples["participant"])
-    assert len(plan.data.cohort) == 22
+    study = build_tiny(follow_up, model__weights=handed_on / "model", train__epochs=0, data__skip_bad=True)
+    assert "p000" not in set(study.data.cohort.samples["participant"])
+    assert len(study.data.cohort) == 22
 
 
 def test_a_checkpoint_is_no_way_round(finished, clean_root):
@@ -160,8 +160,8 @@ def test_features_flag_near_copies_people_and_sites(finished, clean_root, follow
         build_tiny(follow_up, eval__features_table=path)
     with pytest.raises(InputError, match="has seen scans from Alpha"):
         build_tiny(follow_up, eval__features_table=path, data__skip_bad=True)
-    plan = build_tiny(follow_up, eval__features_table=path, data__skip_bad=True, eval__allow_shared_sites=True)
-    assert (len(plan.data.cohort), plan.shared_sites) == (22, ["Alpha"])
+    study = build_tiny(follow_up, eval__features_table=path, data__skip_bad=True, eval__allow_shared_sites=True)
+    assert (len(study.data.cohort), study.shared_sites) == (22, ["Alpha"])
 
 
 def test_features_of_new_people_are_taken_with_any_id(finished, follow_up, tmp_path):
@@ -169,11 +169,11 @@ def test_features_of_new_people_are_taken_with_any_id(finished, follow_up, tmp_p
         table["participant_id"] = [f"{'-=+@'[number % 4]}x{number}" for number in range(24)]
     path = tmp_path / "features.csv"
     values = features(finished, [follow_up / "participants.tsv"], path, keep=["id"]).table.set_index("id")
-    plan = build_tiny(follow_up, prior__kind="file", prior__path=path, eval__features_table=path)
-    expected = values.loc[plan.data.cohort.ids, "feature_0"]
-    np.testing.assert_allclose(plan.prior.source.given(plan.data.cohort)["feature_0"], expected, rtol=1e-6)
-    np.testing.assert_allclose(plan.data.columns.features["feature_0"], expected, rtol=1e-6)
-    assert not plan.prior.source.standardise
+    study = build_tiny(follow_up, prior__kind="file", prior__path=path, eval__features_table=path)
+    expected = values.loc[study.data.cohort.ids, "feature_0"]
+    np.testing.assert_allclose(study.prior.source.given(study.data.cohort)["feature_0"], expected, rtol=1e-6)
+    np.testing.assert_allclose(study.data.columns.features["feature_0"], expected, rtol=1e-6)
+    assert not study.prior.source.standardise
 
 
 def test_a_candidates_name_holds_no_absolute_path(tmp_path):

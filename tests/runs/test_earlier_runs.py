@@ -5,7 +5,7 @@ import shutil
 import signal
 
 import pytest
-from support import TINY, command, same_tensors
+from support import TINY, command, same_tensors, snapshot
 
 from medkdu.files import read_json, write_json
 from medkdu.training.stepper import Stepper
@@ -19,6 +19,7 @@ def medkdu(clean_root, capsys):
 
     def run(step, out, *keys):
         quick = [f"data.root={clean_root}", "prior.kind=pca", "eval.targets=age", "eval.folds=2"]
+        quick.append("eval.skip=random,prior,raw,demographics")
         capsys.readouterr()
         status = command(step, TINY, *quick, *keys, "--out", out)
         return status, capsys.readouterr().err
@@ -81,16 +82,14 @@ def test_an_edited_or_missing_recipe_is_not_offered(medkdu, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["cclk", "yaware", "byol", "genesis"])
-def test_a_training_of_a_corrected_objective_is_set_aside_and_begun_anew(medkdu, half_train, tmp_path, method):
-    out, checkpoint = tmp_path / "earlier", f"fits/fold-0/{method}/checkpoint.safetensors"
-    half_train(out, f"method={method}")
-    as_first_released(out)
-    before = (out / checkpoint).read_bytes()
-    status, message = medkdu("pretrain", out, f"method={method}")
-    assert (status, f"whose {method} has since been corrected" in message) == (0, True)
-    assert (out / "revision-1" / checkpoint).read_bytes() == before
-    assert read_json(out / "run.json")["revision"] == 2
-    assert "corrected" not in medkdu("pretrain", out, f"method={method}")[1]
+def test_an_unfinished_run_of_a_corrected_objective_is_refused_and_left_as_it_is(medkdu, half_train, tmp_path, method):
+    half_train(tmp_path, f"method={method}")
+    as_first_released(tmp_path)
+    before = snapshot(tmp_path)
+    status, message = medkdu("pretrain", tmp_path, f"method={method}")
+    assert (status, f"whose {method} has since been corrected" in message) == (2, True)
+    assert "Train it anew with another --out" in message
+    assert snapshot(tmp_path) == before
 
 
 def test_compare_pools_seeds_across_releases_but_not_across_objectives(medkdu, tmp_path, capsys):

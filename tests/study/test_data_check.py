@@ -1,4 +1,4 @@
-"""`check` and `init`: everything that is wrong, at once."""
+"""Building and checking a study: everything that is wrong, at once."""
 
 import re
 import shutil
@@ -9,12 +9,12 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
-from support import TINY, build_tiny, command, editing, run_tiny, save, snapshot, table_of, write_cohort
+from support import TINY, build_tiny, command, editing, run_bare, save, snapshot, table_of, write_cohort
 
+import medkdu
 from medkdu import InputError
 from medkdu.images.mri import volumes as preparing
 from medkdu.recipe.loading import load_recipe
-from medkdu.study import data_check
 from medkdu.study.build import build_study
 
 KINDS = {"Ids": 1, "Missing files": 1, "Sites": 1, "Bad values": 2, "Unusable scans": 2, "Leaks between folds": 1}
@@ -54,23 +54,53 @@ def test_faults_of_the_recipe_are_listed_with_those_of_the_data(messy):
         build_tiny(messy, augment="Cutuot", eval__targets="agee,iq", data__skip_bad=True)
 
 
+def test_bad_rows_are_named_though_the_recipe_saves_weights_that_were_not_read(root, finished):
+    (root / "scans/p004.nii.gz").unlink()
+    with pytest.raises(InputError, match=r"p004\.nii\.gz does not exist"):
+        build_tiny(root, model__weights=finished, eval__save="initial")
+
+
+def test_the_first_problem_is_said_before_a_long_reading_of_scans(clean_root, monkeypatch, capsys):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("medkdu.cohort.study_columns.prepare", interrupt)
+    measured = {"image__brain_mask": True, "eval__targets": "tiv_ml"}
+    for keys, is_said in (({}, False), ({"pretrain_data__root": clean_root}, True)):
+        with pytest.raises(KeyboardInterrupt):
+            build_tiny(clean_root, **measured, **keys)
+        said = capsys.readouterr().err
+        assert ("It is safe to stop" in said, "36 subject(s) overlap" in said) == (is_said, is_said)
+
+
+def test_what_a_reader_noted_is_a_warning_of_the_study_and_of_a_validation(root, finished, tmp_path):
+    new = write_cohort(tmp_path / "new", {"north": (4, 4)}, prefix="n", seed=3)
+    for path in (root / "scans/p000.nii.gz", new / "scans/n000.nii.gz"):
+        voxels = nib.load(path).get_fdata(dtype=np.float32)
+        voxels[4, 4, 4] = np.nan
+        save(path, voxels)
+    validated = medkdu.validate(finished, new / "participants.tsv", tmp_path / "validation")
+    for warnings in (build_tiny(root).warnings, validated["warnings"]):
+        assert any(warning.startswith("1 scan(s)") and "NaN" in warning for warning in warnings)
+
+
 def test_skipped_rows_are_reported_and_count_as_if_removed(messy, tmp_path):
-    quick = {"prior__kind": "pca", "train__epochs": 1}
-    results = run_tiny(messy, tmp_path / "skipped", data__skip_bad=True, **quick)
+    results = run_bare(messy, tmp_path / "skipped", data__skip_bad=True, eval__targets="diagnosis,age")
     assert {kind: len(texts) for kind, texts in results["skipped"].items()} == KINDS
     assert any("left out 10 bad row(s)" in warning for warning in results["warnings"])
     details = ("gone.nii", "p026.nii.gz", "row 27")
     assert all(x in (tmp_path / "skipped/check.html").read_text() for x in details)
     assert not any(x in (tmp_path / "skipped/report.html").read_text() for x in details)
     table_of(messy).drop([0, 1, 2, 8, 13, 14, 20, 25, 26, 33]).to_csv(messy / "participants.tsv", sep="\t", index=False)
-    assert run_tiny(messy, tmp_path / "removed", **quick)["scores"] == results["scores"]
+    assert run_bare(messy, tmp_path / "removed", eval__targets="diagnosis,age")["scores"] == results["scores"]
 
 
+@pytest.mark.usefixtures("no_forecast")
 def test_the_design_shows_what_predicts_the_target_without_an_image(tmp_path, capsys):
     root = write_cohort(tmp_path / "data", {"a": (15, 5), "b": (5, 15), "c": (3, 0)})
     with editing(root) as table:
         table["age"] = 30 + 20 * (table["diagnosis"] == "patient") + table.index / 10
-    found = {x["by"]: x["value"] for x in data_check.confounds(build_tiny(root, eval__targets="diagnosis"))}
+    found = {x["by"]: x["value"] for x in build_tiny(root, eval__targets="diagnosis").confounds}
     assert found["site"] == pytest.approx((15 * 18 + 5 * 3 + (15 * 5 + 5 * 15) / 2) / (20 * 23))
     assert (found["age"], found["sex"]) == (1, pytest.approx(0.5, abs=0.25))
     assert command("check", TINY, f"data.root={root}") == 0
@@ -79,6 +109,7 @@ def test_the_design_shows_what_predicts_the_target_without_an_image(tmp_path, ca
     assert re.search(r"c +2 +3 +3 +3 control  ", printed.out)
 
 
+@pytest.mark.usefixtures("no_forecast")
 def test_a_flipped_and_an_empty_scan_come_first(tmp_path, capsys):
     root = write_cohort(tmp_path / "data", anatomy=2)
     save(root / "scans/p017.nii.gz", nib.load(root / "scans/p017.nii.gz").get_fdata()[:, :, ::-1])
@@ -179,12 +210,12 @@ def test_bipolar_against_controls_by_scanner_needs_only_a_recipe(real_data, tmp_
     assert load_recipe(tmp_path / "recipe.yaml").image == load_recipe("t1-raw").image
     # The generated scans are no heads, so the table's side of the recipe is tried without the anatomical steps.
     plain = {"image.brain_mask": False, "image.n4": False, "image.registration": "none", "image.tissues": None}
-    plain |= {"image.modulate": False, "image.smooth_mm": None, "image.shape": 32, "image.spacing": 2}
+    plain |= {"image.modulate": False, "image.smooth_mm": None, "image.shape": 16, "image.spacing": 2}
     plain |= {"eval.regions": False, "eval.covariates": "age,gender"}
-    plan = build_study(load_recipe(tmp_path / "recipe.yaml", plain))
-    assert (len(plan.data.cohort), len(plan.faults), len(plan.data.design.groups)) == (265, 7, 2)
-    assert plan.data.targets[0].classes == ("CONTROL", "BIPOLAR")
-    assert np.bincount(plan.data.targets[0].values[plan.data.targets[0].known].astype(int)).tolist() == [125, 49]
+    study = build_study(load_recipe(tmp_path / "recipe.yaml", plain))
+    assert (len(study.data.cohort), len(study.faults), len(study.data.design.groups)) == (265, 7, 2)
+    assert study.data.targets[0].classes == ("CONTROL", "BIPOLAR")
+    assert np.bincount(study.data.targets[0].values[study.data.targets[0].known].astype(int)).tolist() == [125, 49]
 
 
 def test_init_finds_odd_headers_and_keeps_odd_names(root, tmp_path):
@@ -194,9 +225,9 @@ def test_init_finds_odd_headers_and_keeps_odd_names(root, tmp_path):
         table.columns = ["Subj", "Hospital Name", "DX", "Age", "Sex", "volume", "File"]
     before = snapshot(root)
     assert command("init", root, "--out", tmp_path / "new") == 0
-    plan = build_study(load_recipe(tmp_path / "new/recipe.yaml"))
-    assert set(plan.data.design.groups) == set(names.values())
-    assert ([x.name for x in plan.data.targets], plan.config.image.shape, plan.config.image.spacing) == (
+    study = build_study(load_recipe(tmp_path / "new/recipe.yaml"))
+    assert set(study.data.design.groups) == set(names.values())
+    assert ([x.name for x in study.data.targets], study.config.image.shape, study.config.image.spacing) == (
         ["DX"],
         (8,) * 3,
         (2,) * 3,

@@ -5,10 +5,10 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-from support import editing, run_tiny, save, score, small, table_of, write_cohort
+from support import editing, run_tiny, save, score, small, table_of, with_figures, write_cohort
 
 import medkdu
-from medkdu.model.saved import SavedModel
+from medkdu.model.saved import load_model
 
 
 @pytest.fixture(scope="module")
@@ -40,19 +40,20 @@ def study(root, out, **keys):
     ],
 )
 def test_predict_gives_what_was_scored(root, tmp_path, keys):
-    _, scored = study(root, tmp_path, **keys)
+    _, scored = study(root, tmp_path, **keys, eval__skip="prior")
     np.testing.assert_allclose(medkdu.predict(tmp_path, root / "new.csv")[list(scored)], scored, atol=2e-3)
 
 
 def test_a_stack_of_everything_predicts_validates_explains_and_exports(root, tmp_path):
     keys = {"eval__regions": True, "eval__atlas": root / "atlas.nii", "eval__features": "volume", "eval__maps": 4}
     keys |= {"eval__save": "stack-covariates", "eval__with_covariates": True}
-    results, scored = study(root, run := tmp_path / "run", **keys)
+    with with_figures():
+        results, scored = study(root, run := tmp_path / "run", **keys, eval__skip="random,prior")
     assert list(results["stack_weights"]["age"]["0"]) == ["kdu", "raw", "regions", "features"]
     np.testing.assert_allclose(medkdu.predict(run, root / "new.csv")[list(scored)], scored, atol=2e-3)
     with pytest.raises(medkdu.InputError, match="the model takes the column"):
         medkdu.predict(run, root / "scans/p024.nii.gz")
-    assert medkdu.features(run, root / "scans/p024.nii.gz").shape == (1, 258)
+    assert medkdu.features(run, root / "scans/p024.nii.gz").shape == (1, 66)
 
     validated = medkdu.validate(run, root / "new.csv", tmp_path / "validation")
     for each in validated["scores"]:
@@ -65,7 +66,7 @@ def test_a_stack_of_everything_predicts_validates_explains_and_exports(root, tmp
     assert values[5:, 5:, 5:].mean() > 3 * values[:5].abs().mean()
     assert set(pd.read_csv(maps / "contributions.csv")["input"]) == {"regions", "columns", "demographics"}
 
-    model = SavedModel.load(run)
+    model = load_model(run)
     scan = model.prepare(root / "scans/p035.nii.gz")
     row = table_of(root).iloc[35]
     is_male = float(row["sex"] == "M")
@@ -79,6 +80,7 @@ def test_a_stack_of_everything_predicts_validates_explains_and_exports(root, tmp
 def test_a_stack_of_pictures(tmp_path):
     layouts.write_radiographs(tmp_path / "data")
     options = small("xray", tmp_path / "data", eval__save="stack", train__epochs=1, eval__protocol="split")
+    options["eval__skip"] = "random,prior,demographics"
     run_tiny(out=tmp_path / "run", **options)
     scored = pd.read_csv(tmp_path / "run/predictions.csv").query("model == 'stack'").set_index("id")["prediction"]
     predicted = medkdu.predict(tmp_path / "run", tmp_path / "data/labels.csv", keep=["id"]).set_index("id")["Edema"]
