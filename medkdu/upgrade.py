@@ -1,19 +1,72 @@
 """Brings what an earlier release stored up to today's formats. No other module knows of the older ones.
 
-Each function is called where its file is read, and changes nothing on disk. The first release wrote no `scoring`. The
-second wrote `scoring: 2`, and no `details` in run.json.
+Each function is called where its file is read, and only `remove_sample_views` changes anything on disk. The first
+release wrote no `scoring`. The second wrote `scoring: 2`, and no `details` in run.json.
 """
 
+import csv
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from medkdu.files import read_json, read_tensors
+from medkdu.files import escape_formula, read_json, read_tensors
 
 Content = dict[str, Any]
+
+SCORE_AGAIN = "To score the run again, delete its results.json, and give medkdu run RUN/config.yaml --out RUN."
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How the scores of a run or a model were made, and what a reader must be told of that. The defaults are today's.
+
+    Attributes:
+        weights_sites: A site counts by how much it can tell. Otherwise all count equally.
+        calibrates: Probabilities are calibrated.
+        covers_sites: A second interval covers the choice of hospitals.
+        repeats_draws: A score with fewer labels is the mean over several draws of them.
+        stores_log_odds: A saturated probability has its log odds in log_odds.csv.
+        notices: The sentences that stand above the scores.
+        on_intervals: What the methods say in place of how the intervals were made.
+        on_expected: What a validation adds to the estimates of the model's own study.
+        on_warnings: What a shared file shows in place of the stored warnings, with {} for their number.
+    """
+
+    weights_sites: bool = True
+    calibrates: bool = True
+    covers_sites: bool = True
+    repeats_draws: bool = True
+    stores_log_odds: bool = True
+    notices: tuple[str, ...] = ()
+    on_intervals: str = ""
+    on_expected: str = ""
+    on_warnings: str = ""
+
+
+_EQUAL_SITES = "These scores were made by an earlier medkdu, by earlier rules: every site counted equally"
+_REMEDY = f"medkdu compare RUN scores its stored predictions by today's rules. {SCORE_AGAIN}"
+_SECOND_RULES = Rules(
+    weights_sites=False,
+    notices=(f"{_EQUAL_SITES}, however small it was. {_REMEDY}",),
+    # Ids stood anywhere in a warning, also those of people whom no other file of the run names.
+    on_warnings=(
+        "An earlier medkdu gave {}, which can name participants and so cannot be shown here. Read them in the run's "
+        "results.json before you quote a figure."
+    ),
+)
+_FIRST_RULES = replace(
+    _SECOND_RULES,
+    calibrates=False,
+    covers_sites=False,
+    repeats_draws=False,
+    stores_log_odds=False,
+    notices=(f"{_EQUAL_SITES}, the intervals can be too narrow, and the probabilities are not calibrated. {_REMEDY}",),
+    on_intervals="The 95% intervals are those of an earlier medkdu, and can be too narrow.",
+)
 
 _FIRST_METHOD_LABELS = {
     "kdu": "the kernel-pretrained encoder",
@@ -69,14 +122,116 @@ def is_settled(record_file: Path, inputs: Iterable[Path]) -> bool:
     return all(file.exists() and file.stat().st_ctime_ns <= begun for file in files)
 
 
+def settled_warning(run: Path) -> str:
+    """Return what to say of a run for which `is_settled` holds."""
+    return f"{run} was finished by an earlier medkdu."
+
+
+def rules(scoring: int) -> Rules:
+    """Return the rules of one version of the scoring."""
+    return {1: _FIRST_RULES, 2: _SECOND_RULES}.get(scoring, Rules())
+
+
 def results(content: Content) -> Content:
-    """Upgrade results.json."""
-    return _with_scoring(content) | {"headline": content.get("headline", content["method"])}
+    """Upgrade results.json, and add its `rules`. A validation's `provenance` gets the keys of a run's too."""
+    content = {"headline": content["method"], **_with_scoring(content)}
+    score: Content = {"ci95_over_sites": None, "by_draw": [], "site_weights": {}, "site_mean": None, "pooled": {}}
+    provenance: Content = {
+        "start": None,
+        "audit_gaps": [],
+        "fits": [],
+        "winners": {},
+        "candidates": [],
+        "probe": "linear",
+        "columns": {"features": [], "removed": [], "kept": []},
+    }
+    own_rules = rules(content["scoring"])
+    if own_rules.weights_sites and any("site_mean" not in each for each in content.get("expected", ())):
+        note = "The model's own study was scored by earlier rules, in which every site counted equally."
+        own_rules = replace(own_rules, on_expected=note)
+    return content | {
+        "scores": [_filled(each, score) for each in content["scores"]],
+        "details": {target: _filled(each, {"permutation": None}) for target, each in content["details"].items()},
+        "provenance": _filled(content["provenance"], provenance),
+        "rules": own_rules,
+    }
+
+
+def _filled(content: Content, defaults: Content) -> Content:
+    """Add the keys that are missing. The others keep their order, since sweep.json stores the scores again."""
+    return content | {key: value for key, value in defaults.items() if key not in content}
 
 
 def _with_scoring(content: Content) -> Content:
     label = content.get("method_label") or _FIRST_METHOD_LABELS[content["method"]]
     return {"scoring": 1, "alerts": [], **content, "method_label": label}
+
+
+def compared_results(content: Mapping[str, Any], run: Path) -> Content:
+    """Return upgraded results with the `notices` and `warnings` that hold once their predictions are scored anew."""
+    notices, warnings = [], content["warnings"]
+    if content["scoring"] == 1:
+        notices.append(
+            "These predictions were made by an earlier medkdu, which neither calibrated them nor checked them for a "
+            f"failure at a site. The scores and intervals here are today's. {SCORE_AGAIN}"
+        )
+        notices += _tie_warnings(content, run)
+        warnings = [text for text in warnings if not text.endswith("too narrow.")]
+    elif content["scoring"] == 2:
+        notices.append(
+            "Its own report was scored by earlier rules, in which every site counted equally. The scores here are "
+            "today's, of the same predictions."
+        )
+    return {**content, "warnings": warnings, "rules": replace(content["rules"], notices=tuple(notices))}
+
+
+def _tie_warnings(content: Mapping[str, Any], run: Path) -> list[str]:
+    """Warn of probabilities that were rounded to 1. The first release stored no log odds to rank them by."""
+    ranked = {escape_formula(score["target"]) for score in content["scores"] if score["metric"] == "auc"}
+    tied = []
+    for path, column in ((run / "predictions.csv", "prediction"), (run / "probabilities.csv", "probability")):
+        if path.exists():
+            with path.open(newline="", encoding="utf-8", errors="replace") as file:
+                tied += [(row["model"], row["target"]) for row in csv.DictReader(file) if row.get(column) == "1.0"]
+    return [
+        f'{model} has probabilities of exactly 1 for "{target}", whose ties can distort its AUC.'
+        for model, target in dict.fromkeys(tied)
+        if target in ranked
+    ]
+
+
+def operating_point(stored: Content | None, compute: Callable[[dict[int, float]], Content]) -> Content | None:
+    """Add the predictive values that the first release did not store. `compute` takes each fold's threshold."""
+    if not stored or "ppv" in stored:
+        return stored
+    return compute({int(fold): threshold for fold, threshold in stored["thresholds"].items()}) | stored
+
+
+def cohorts(path: Path, provenance: Content, rows_of_scored_scans: Callable[[], list[Content]]) -> Content:
+    """Read cohorts.json. The first release wrote none: it stored the totals, and of single scans the scored ones."""
+    if path.exists():
+        return read_json(path)
+    *rows, total = rows_of_scored_scans()
+    counts = {key: provenance[key] for key in ("scans", "subjects")}
+    sites = len({row["site"] for row in rows} - {"all"})
+    content = {"scored": {"rows": [*rows, total | {"site": "All scored scans"}], **counts, "sites": sites}}
+    for fit in provenance["fits"]:
+        if fit["name"] == "pretrain":
+            total = {"scans": fit["scans"], "subjects": "–", "columns": {}}
+            sites = len(set(fit["sites"]) - {"all"})
+            content["pretraining"] = {"rows": [total], "scans": fit["scans"], "subjects": 0, "sites": sites}
+    return content
+
+
+def maps_header(header: Content) -> Content:
+    """Upgrade that of maps.safetensors. The first release did not store how many scans a map is the mean of."""
+    return {"scans": "some", **header}
+
+
+def remove_sample_views(folder: Path) -> None:
+    """Delete the pictures of single scans that the second release left among a run's figures, which are shared."""
+    for path in folder.glob("figures/views.*"):
+        path.unlink()
 
 
 def model_info(content: Content) -> Content:
@@ -107,9 +262,9 @@ def model_info(content: Content) -> Content:
 
 def cautions_of_model(scoring: int) -> list[str]:
     """Return what a validation must say of a model with this version of the scoring."""
-    return (
-        ["The model was made by an earlier medkdu, which did not calibrate its probabilities."] if scoring == 1 else []
-    )
+    if rules(scoring).calibrates:
+        return []
+    return ["The model was made by an earlier medkdu, which did not calibrate its probabilities."]
 
 
 def preprocessing(image: Content) -> Content:

@@ -2,12 +2,14 @@
 
 from typing import Any, NotRequired, TypedDict
 
+from medkdu.upgrade import Rules
+
 # Low and high, or None where there are too few subjects to tell.
 Limits = list[float] | None
 
 
 class Score(TypedDict):
-    """Up to scoring 2, `value` was the plain mean over sites, and the last three were not written."""
+    """One model's score for one target and metric."""
 
     model: str
     target: str
@@ -22,9 +24,9 @@ class Score(TypedDict):
     fold_mean: float | None
     fold_sd: float | None
     marks: list[str]
-    site_weights: NotRequired[dict[str, float]]
-    site_mean: NotRequired[float]
-    pooled: NotRequired[dict[str, float]]
+    site_weights: dict[str, float]
+    site_mean: float | None
+    pooled: dict[str, float]
 
 
 class Comparison(TypedDict):
@@ -49,6 +51,8 @@ class Alert(TypedDict):
 
 
 class TargetSummary(TypedDict):
+    """A target's kind and classes, and how many held-out scans have its label."""
+
     kind: str
     classes: list[str]
     scans: int
@@ -64,6 +68,8 @@ class Confound(TypedDict):
 
 
 class FitSummary(TypedDict):
+    """What one encoder was trained on, the folds that it serves, and its kernel."""
+
     name: str
     scans: int
     sites: list[str]
@@ -82,7 +88,10 @@ class GroupGap(TypedDict):
 
 
 class BrainAge(TypedDict):
-    """`r_before` and `r_after` are the gap's correlation with age in held-out controls, within sites."""
+    """Each group's brain-age gap.
+
+    `r_before` and `r_after` are the gap's correlation with age in held-out controls, within sites.
+    """
 
     model: str
     r_before: float | None
@@ -91,7 +100,7 @@ class BrainAge(TypedDict):
 
 
 class Results(TypedDict):
-    """Of a run, or of a validation. The first release wrote no `scoring`, `method_label` or `alerts`."""
+    """The results of a run, or of a validation."""
 
     scoring: int
     method: str
@@ -112,8 +121,10 @@ class Results(TypedDict):
     warnings: list[str]
     provenance: dict[str, Any]
     versions: dict[str, str]
-    # The saved model, where that is not the method. The report leads with it.
-    headline: NotRequired[str]
+    # The model that the report leads with.
+    headline: str
+    # Not stored: reading the file adds it, by `scoring`.
+    rules: Rules
     # Target -> fold -> each member's share of the stack's weight.
     stack_weights: NotRequired[dict[str, dict[str, dict[str, float]]]]
     # Fold -> the candidate that was chosen.

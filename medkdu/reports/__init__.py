@@ -1,1 +1,5 @@
-"""The HTML report, and the same findings as text."""
+"""The report of a run, and every other page and summary that medkdu shows.
+
+`content` reads a run's folder, and `writing` makes the report from that: `figures`, `tables`, the `manuscript` and
+the page. `findings` words the results, and `templates` holds the pages and the manuscript's sentences.
+"""

@@ -1,28 +1,32 @@
-"""What a report shows. All of it can be read from a finished run's folder."""
+"""What a report shows, and how that is read from the folder of a finished run or validation."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
-from markupsafe import Markup
+import pandas as pd
 
+from medkdu import upgrade
+from medkdu.cohort.labelled import LabelledCohort
+from medkdu.data.feature_matrix import Features
 from medkdu.data.seen import NO_SITE
 from medkdu.evaluation.jackknife import Units
 from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import ModelId
-from medkdu.evaluation.records import Comparison, Results, Score
-from medkdu.evaluation.scores import MEAN, Predictions, scores_at_thresholds
-from medkdu.model.info import EncoderInfo
+from medkdu.evaluation.records import Results, Score
+from medkdu.evaluation.scores import MEAN, Predictions, Record, scores_at_thresholds
+from medkdu.files import escape_formula, read_json, read_tensors
+from medkdu.model.info import ModelInfo, read_info
+from medkdu.priors import PRIORS
 from medkdu.recipe.schema import Config
-from medkdu.reports.findings import Record, headline_model
+from medkdu.reports.cohorts import CohortFacts, read_cohorts, table_rows
+from medkdu.runs.folder import EMBEDDING, RunFolder
+from medkdu.runs.predictions import FinishedRun, read_predictions
+from medkdu.training.checkpoints import read_log
 
-
-@dataclass(frozen=True)
-class MeanMap:
-    """`values` lie on `background`'s grid. The first release did not store how many `scans` they are the mean of."""
-
-    background: np.ndarray
-    values: np.ndarray
-    scans: int | None
+MAPS = "maps.safetensors"
+_MOST_SCANS_EMBEDDED = 2000
 
 
 @dataclass(frozen=True)
@@ -36,28 +40,21 @@ class HeldOut:
     targets: list[Target]
     predictions: Predictions
 
+    @property
+    def fold_count(self) -> int:
+        return len(set(self.folds))
+
+    def table_rows(self) -> list[Record]:
+        return table_rows(self.sites, self.folds, self.subjects, self.targets, pd.DataFrame())
+
 
 @dataclass(frozen=True)
-class CohortFacts:
-    """
-    Attributes:
-        rows: Those of its table: one for each site and fold, and then the total.
-        left_out: How many scans were left out, by reason. None in a run that did not count them.
-        rows_left_out: How many rows of the table were, where a row stands for several scans.
-        datasets: The public data sets that it was recognised as.
-        covariates: Their names.
-        has_families: Several of its people count as one subject in folds and intervals.
-    """
+class MeanMap:
+    """The mean occlusion map of so many `scans`. Its `values` lie on the grid of the `background`."""
 
-    rows: list[Record]
-    scans: int
-    subjects: int
-    sites: int
-    left_out: dict[str, int] | None = None
-    rows_left_out: dict[str, int] = field(default_factory=dict)
-    datasets: list[str] = field(default_factory=list)
-    covariates: list[str] = field(default_factory=list)
-    has_families: bool = False
+    background: np.ndarray
+    values: np.ndarray
+    scans: int | str
 
 
 @dataclass(frozen=True)
@@ -70,13 +67,15 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Content:
-    """
+    """All that a report's page, figures, tables and texts are made from. A validation sets nothing from `config` on.
+
     Attributes:
         pretraining: The cohort of `pretrain_data`.
         start: What `model.weights` were trained on, where all of that is on record.
-        config, recipe: The run's recipe, and its text. A validation has none.
+        config, recipe: The run's recipe, and its text.
         saved: What its model.json holds.
         curves: Objective -> fit -> the loss of each epoch.
+        diagnosis: What its diagnosis.json holds.
     """
 
     title: str
@@ -87,15 +86,11 @@ class Content:
     start: CohortFacts | None = None
     config: Config | None = None
     recipe: str = ""
-    saved: EncoderInfo | None = None
+    saved: ModelInfo | None = None
     curves: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     maps: dict[str, MeanMap] = field(default_factory=dict)
     embedding: Embedding | None = None
-    diagnosis: Markup = field(default_factory=Markup)
-
-    @property
-    def headline(self) -> str:
-        return headline_model(self.results)
+    diagnosis: Record | None = None
 
     @property
     def has_a_mean(self) -> bool:
@@ -127,26 +122,138 @@ class Content:
         """Return those of the models that had all labels, the headline's first."""
         own = [score for score in self.results["scores"] if (score["target"], score["metric"]) == (target, metric)]
         own = [score for score in own if ModelId.parse(score["model"]).has_all_labels]
-        return sorted(own, key=lambda score: score["model"] != self.headline)
+        return sorted(own, key=lambda score: score["model"] != self.results["headline"])
 
     def leading_score(self, target: str) -> Score:
         return self.scores(target, self.metrics(target)[0])[0]
 
-    def comparisons(self, target: str, metric: str) -> dict[str, Comparison]:
-        """Return the headline's difference from each baseline."""
-        wanted = (self.headline, target, metric)
-        own = [
-            each for each in self.results["comparisons"] if (each["model"], each["target"], each["metric"]) == wanted
-        ]
-        return {each["baseline"]: each for each in own}
+    def by_label_budget(self, target: str) -> dict[str, dict[float, Score]]:
+        """Return model -> budget of labels -> its score, with all labels last. Empty if every model had them all."""
+        metric = self.metrics(target)[0]
+        by_model: dict[str, dict[float, Score]] = {}
+        for score in self.results["scores"]:
+            if (score["target"], score["metric"]) == (target, metric):
+                model = ModelId.parse(score["model"])
+                by_model.setdefault(str(model.with_budget(1)), {})[model.budget] = score
+        return {
+            model: {budget: own[budget] for budget in [*sorted(own.keys() - {1}), 1]}
+            for model, own in by_model.items()
+            if len(own) > 1
+        }
 
     def operating_point(self, target: Target) -> Record | None:
-        """Return the headline's errors at its thresholds. An earlier release stored no predictive values."""
-        stored = self.results["details"][target.name]["operating"]
-        if not stored or "ppv" in stored:
-            return stored
+        """Return the headline's errors at its thresholds, if the target has two classes."""
         held_out = self.held_out
-        thresholds = {int(fold): value for fold, value in stored["thresholds"].items()}
-        predicted = held_out.predictions[target.name][ModelId.parse(self.headline)][0]
+        predicted = held_out.predictions[target.name][ModelId.parse(self.results["headline"])][0]
         units = Units(held_out.sites, held_out.subjects, held_out.folds)
-        return scores_at_thresholds(target, predicted, thresholds, units) | stored
+        compute = partial(scores_at_thresholds, target, predicted, units=units)
+        return upgrade.operating_point(self.results["details"][target.name]["operating"], compute)
+
+
+def read_content(run: RunFolder, held_out: HeldOut | None = None) -> Content:
+    """Read a folder that has its results. The predictions are read too, unless the caller still has them."""
+    results = run.read_results()
+    held_out = held_out or _stored_held_out(run, results)
+    cohorts = read_cohorts(run.path, results, held_out.table_rows)
+    content = Content(
+        run.path.name, results, held_out, cohorts["scored"], cohorts.get("pretraining"), cohorts.get("start")
+    )
+    if results["protocol"] == "external":
+        return content
+    config = run.stored_config()
+    saved = read_info(run.model) if (run.model / "model.json").exists() else None
+    return replace(
+        content,
+        config=config,
+        recipe=run.recipe.read_text("utf-8") if run.recipe.exists() else "",
+        saved=saved if isinstance(saved, ModelInfo) else None,
+        curves=_curves(run, results),
+        maps=_maps(run, config.colours),
+        embedding=_embedding(run, results, held_out),
+        diagnosis=read_json(run.diagnosis) if run.diagnosis.exists() else None,
+    )
+
+
+def held_out_of(data: LabelledCohort, predictions: Predictions) -> HeldOut:
+    """Return the held-out scans of a study that has just been scored. Those without any label are left out."""
+    rows = np.any([target.known for target in data.tested_targets], axis=0)
+    tested = data.tested
+    targets = [target.scored(rows) for target in data.tested_targets]
+    kept = {
+        name: {model: [draws[0][rows]] for model, draws in models.items() if model.has_all_labels}
+        for name, models in predictions.items()
+    }
+    return HeldOut(tested.ids[rows], tested.sites[rows], tested.subjects[rows], data.units.folds[rows], targets, kept)
+
+
+def _stored_held_out(folder: RunFolder, results: Results) -> HeldOut:
+    """Return the same from a folder, which has a target's predictions only for the scans that have its label."""
+    run = FinishedRun(folder.path, {}, None, results, read_predictions(folder.path, results))
+    names = list(results["targets"])
+    scans = pd.concat(map(run.scored_scans, names))
+    scans = scans[~scans.index.duplicated()].sort_index()
+    targets = []
+    predictions: Predictions = {}
+    for name in names:
+        target = run.target(name)
+        rows = scans.index.get_indexer(run.scored_scans(name).index)
+        targets.append(replace(target, values=_spread(target.values, rows, len(scans), np.nan)))
+        models = [model for model in map(ModelId.parse, run.marks(name)) if model.has_all_labels]
+        predictions[name] = {
+            model: [_spread(run.predictions(target, str(model)), rows, len(scans), 0)] for model in models
+        }
+
+    sites = {site for score in results["scores"] for site in (*score["by_site"], *score["unscored_sites"])}
+    as_typed = {escape_formula(site): site for site in sites}
+    site_names = np.array([as_typed.get(site, site) for site in scans["site"]])
+    folds = scans["fold"].to_numpy(str).astype(int)
+    return HeldOut(scans.index.to_numpy(str), site_names, scans["subject"].to_numpy(str), folds, targets, predictions)
+
+
+def _spread(values: np.ndarray, rows: np.ndarray, count: int, fill: float) -> np.ndarray:
+    """Return `count` rows, of which `rows` hold the values."""
+    whole = np.full((count, *values.shape[1:]), fill, float)
+    whole[rows] = values
+    return whole
+
+
+def _curves(run: RunFolder, results: Results) -> dict[str, dict[str, list[float]]]:
+    """Return objective -> fit -> the loss of each epoch. Fine-tuning is left out."""
+    curves: dict[str, dict[str, list[float]]] = {}
+    for fit in results["provenance"]["fits"]:
+        for folder in sorted(run.fit(fit["name"]).path.glob("*/")):
+            if folder.name.startswith("finetune"):
+                continue
+            history = read_log(folder)
+            if not history:
+                continue
+            columns = PRIORS[folder.name].curves if folder.name in PRIORS else ("loss",)
+            for column in columns:
+                title = folder.name if column == "loss" else f"{folder.name} {column}"
+                curves.setdefault(title, {})[fit["name"]] = [row[column] for row in history]
+    return curves
+
+
+def _maps(run: RunFolder, colours: int) -> dict[str, MeanMap]:
+    reference = run.model / "reference.safetensors"
+    if not ((run.path / MAPS).exists() and reference.exists()):
+        return {}
+    maps, header = read_tensors(run.path / MAPS)
+    background = read_tensors(reference)[0]["template"][:colours].mean(0)
+    return {name: MeanMap(background, values, upgrade.maps_header(header)["scans"]) for name, values in maps.items()}
+
+
+def _embedding(run: RunFolder, results: Results, held_out: HeldOut) -> Embedding | None:
+    """Return the last fit's features of evenly spaced held-out scans."""
+    fits = results["provenance"]["fits"]
+    if not fits:
+        return None
+    path = run.fit(fits[-1]["name"]).path / EMBEDDING
+    if not path.exists():
+        return None
+    features = Features.load(path)
+    rows = np.arange(0, len(held_out.ids), math.ceil(len(held_out.ids) / _MOST_SCANS_EMBEDDED))
+    # The ids of stored predictions are as a CSV file holds them.
+    positions = pd.Series(range(len(features.ids)), list(map(escape_formula, features.ids)))
+    chosen = positions[list(map(escape_formula, held_out.ids[rows].tolist()))].to_numpy()
+    return Embedding(rows, np.asarray(features.values[chosen], np.float32))

@@ -4,43 +4,80 @@ import json
 import textwrap
 from collections.abc import Iterator
 
-import numpy as np
 from markupsafe import Markup
-from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from medkdu.reports import canvas, criteria, page
-from medkdu.reports.findings import Record, aligned
+from medkdu.evaluation.scores import Record
+from medkdu.reports import templates
+from medkdu.reports.findings import aligned
 from medkdu.reports.privacy import without_folders
 
+NOT_BY_THE_LEAST_SUM = "Do not choose a strength by the least sum: in medkdu's own check, that one trained worst."
+# What is known of how well each figure predicts accuracy. The numbers are those of docs/results.md.
+KNOWN = {
+    "check": (
+        "The one check against accuracy is small: a small CNN on CIFAR-10, three epochs, one seed, accuracies good to "
+        "about ±2 points. There is none on MRI or X-rays. To choose, train each candidate."
+    ),
+    "purity": (
+        "On images with random bits added, label purity ranked five priors roughly as accuracy did (Spearman's ρ "
+        "0.90). With the label itself as a sixth, ρ was 0.77: that purest prior gave 36.1%, and the best 41.2%. "
+        "Purity across sites was not checked."
+    ),
+    "epsilon": "ε did not rank the priors: ρ with accuracy was 0.20, where the theory expects a negative one.",
+    "warnings": (
+        "The warnings' thresholds were not checked against accuracy. On IXI, prior.remove=site lowered site purity "
+        "from 0.88 to 0.47. No run has shown that it raises a score."
+    ),
+    "encoder": (
+        "Alignment, uniformity, effective rank and the theorems' bounds were not checked against accuracy. The bound "
+        "on the mean classifier's risk held for five crops, but rose where the risk fell, so it ranks nothing."
+    ),
+    "strength": (
+        "Of five crops, the least sum of distances, in pixels and in features, picked the one that trained worst: "
+        "43.6% against 49.0% for the best. Cutout and colour were not checked."
+    ),
+}
+# It stands on both sides of the section in report.html. Users' text is escaped, so it cannot hold the mark.
 _MARK = "<!-- diagnosis -->"
 
 
+def known_for(folds: list[Record]) -> dict[str, str]:
+    """Return what is known of the figures that these folds of a diagnosis hold."""
+    kernels = [kernel for fold in folds for kernel in fold["kernels"]]
+    topics = ["check"]
+    if kernels:
+        topics += ["purity", "epsilon"]
+    if any(kernel["warnings"] for kernel in kernels):
+        topics.append("warnings")
+    if any(fold["encoder"] for fold in folds):
+        topics.append("encoder")
+    topics.append("strength")
+    return {topic: KNOWN[topic] for topic in topics}
+
+
 def section(content: Record) -> Markup:
-    content = without_folders(content)
-    figures = [
-        {"kernels": _kernels(x["kernels"]) if x["kernels"] else None, "strengths": _strengths(x["strengths"])}
-        for x in content["folds"]
-    ]
-    # What is known comes from this release and not from the file, so that an older diagnosis shows it too.
-    html = page.fill(
+    """Return the diagnosis as a section of a page."""
+    from medkdu.reports.figures import encoder_plots
+
+    html = templates.fill(
         "diagnosis.html.j2",
-        found=content,
-        figures=figures,
-        entry=json.dumps,
-        known=criteria.known_for(content["folds"]),
-        caution=criteria.NOT_BY_THE_LEAST_SUM,
+        found=without_folders(content),
+        plots=encoder_plots,
+        as_json=json.dumps,
+        known=known_for(content["folds"]),
+        caution=NOT_BY_THE_LEAST_SUM,
         ordered_by=_ordered_by,
     )
     return Markup(html)
 
 
 def alone(content: Record) -> str:
-    return page.fill("alone.html.j2", title="Diagnosis", simulated=content["simulated"], body=section(content))
+    """Return the diagnosis as a page of its own."""
+    return templates.fill("alone.html.j2", title="Diagnosis", simulated=content["simulated"], body=section(content))
 
 
 def spliced(report: str, content: Record) -> str:
-    """Users' text is escaped, so it cannot hold the mark."""
+    """Return a report's page with this diagnosis in place of the one that it had."""
     parts = report.split(_MARK)
     return _MARK.join([parts[0], str(section(content)), parts[2]]) if len(parts) == 3 else report
 
@@ -59,9 +96,9 @@ def summary(content: Record) -> Iterator[str]:
                 f"effective rank {encoder['effective_rank']:.3g}."
             )
         yield _strength_table(fold["strengths"])
-        yield criteria.NOT_BY_THE_LEAST_SUM
+        yield NOT_BY_THE_LEAST_SUM
     yield "\nWhat is known of these figures:"
-    for sentence in criteria.known_for(content["folds"]).values():
+    for sentence in known_for(content["folds"]).values():
         yield textwrap.fill(sentence, 110, initial_indent="- ", subsequent_indent="  ")
 
 
@@ -94,38 +131,3 @@ def _strength_table(sweep: Record) -> str:
         distances = [f"{row[space][key]:.3g}" for key in ("same_class", "same_image", "sum")]
         rows.append([json.dumps(row["entry"]), *distances])
     return aligned(rows)
-
-
-@canvas.embedded
-def _kernels(kernels: list[Record]) -> Figure:
-    figure, (purity, spectrum, shares) = canvas.panels(3, 3)
-    for x in kernels:
-        site = x["site_purity"] or {"value": 0, "chance": 0}
-        (dot,) = purity.plot(site["value"], x["label_purity"]["value"], "o", label=x["prior"][:60])
-        spectrum.loglog(np.arange(len(x["spectrum"])) + 1, np.clip(x["spectrum"], 1e-8, 1), color=dot.get_color())
-        shares.semilogx(*np.reshape(x["shares"], (-1, 2)).T, color=dot.get_color())
-        shares.plot(x["sigma"] or np.nan, x["share"], "o", color=dot.get_color())
-    purity.axhline(x["label_purity"]["chance"], color="black", linestyle=":", linewidth=1)
-    purity.axvline(site["chance"], color="black", linestyle=":", linewidth=1)
-    purity.set(
-        xlabel="purity by site" if x["site_purity"] else "one site", ylabel="purity by label", xlim=(-0.05, 1.05)
-    )
-    spectrum.set(xlabel="eigenvalue of the kernel", ylabel="share of the trace")
-    shares.set(xlabel="σ", ylabel="tr(α)/n", ylim=(0, 1))
-    for axis in (spectrum.xaxis, spectrum.yaxis, shares.xaxis):  # the usual labels are mathtext, which is off
-        axis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
-    figure.legend(loc="outside upper center", ncols=3)
-    return figure
-
-
-@canvas.embedded
-def _strengths(sweep: Record) -> Figure:
-    spaces, rows = [space for space in ("pixels", "features") if sweep["rows"][0][space]], sweep["rows"]
-    figure, panels = canvas.panels(len(spaces))
-    names = {"same_class": "least, within a class", "same_image": "most, within an image", "sum": "their sum"}
-    for axes, space in zip(panels, spaces, strict=True):
-        for key, name in names.items():
-            axes.plot([x["strength"] for x in rows], [x[space][key] for x in rows], "o-", label=name)
-        axes.set(xlabel=f"strength of {sweep['kind']}", ylabel=f"distance in {space}", ylim=0)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    return figure

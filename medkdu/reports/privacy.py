@@ -8,8 +8,9 @@ from typing import Any
 import yaml
 
 from medkdu.errors import shareable
-from medkdu.reports import findings
+from medkdu.evaluation.records import Results
 from medkdu.reports.content import Content
+from medkdu.reports.findings import counted, data_warnings
 
 # An absolute path up to its last name. Every run has a model/, so that keeps its run's name too.
 _FOLDERS = re.compile(
@@ -35,19 +36,17 @@ def without_folders(value: Any) -> Any:
     return value
 
 
-def shared_warnings(results: findings.Described) -> list[str]:
-    """Return a run's warnings as anyone may read them, without its alerts.
+def shared_warnings(results: Results) -> list[str]:
+    """Return a run's warnings as anyone may read them, without its alerts."""
+    warnings = data_warnings(results)
+    if warnings and results["rules"].on_warnings:
+        return [results["rules"].on_warnings.format(counted(len(warnings), "warning"))]
+    return list(map(shared_text, warnings))
 
-    Earlier releases wrote ids anywhere in a warning, also of people whom no other file of the run names. So their
-    warnings are only counted.
-    """
-    warnings = findings.data_warnings(results)
-    if warnings and not findings.is_weighted(results):
-        return [
-            f"An earlier medkdu gave {findings.counted(len(warnings), 'warning')}, which can name participants and "
-            "so cannot be shown here. Read them in the run's results.json before you quote a figure."
-        ]
-    return [without_folders(shareable(warning)) for warning in warnings]
+
+def shared_text(warning: str) -> str:
+    """Return a warning or an alert without its ids and folders."""
+    return without_folders(shareable(warning))
 
 
 def shared_content(content: Content) -> Content:
@@ -56,8 +55,7 @@ def shared_content(content: Content) -> Content:
     results["warnings"] = shared_warnings(results)
     results["skipped"] = {kind: [""] * len(texts) for kind, texts in results["skipped"].items()}
     results["provenance"] = without_folders(results["provenance"])
-    if "alerts" in results:
-        results["alerts"] = [alert | {"text": without_folders(shareable(alert["text"]))} for alert in results["alerts"]]
+    results["alerts"] = [alert | {"text": shared_text(alert["text"])} for alert in results["alerts"]]
     if "choices" in results:
         results["choices"] = without_folders(results["choices"])
     recipe = yaml.safe_dump(without_folders(yaml.safe_load(content.recipe) or {}), sort_keys=False, allow_unicode=True)

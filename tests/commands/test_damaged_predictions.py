@@ -7,7 +7,7 @@ import pytest
 from support import command
 
 from medkdu.errors import DamagedFileError
-from medkdu.files import read_json
+from medkdu.runs.folder import RunFolder
 from medkdu.runs.predictions import FinishedRun, load_run
 
 DAMAGE = {
@@ -31,7 +31,7 @@ def run(finished, tmp_path):
 @pytest.mark.parametrize("has_checksums", [True, False])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_report_and_compare_name_the_file(run, tmp_path, capsys, damage, has_checksums):
-    if not has_checksums:  # as in an earlier release
+    if not has_checksums:  # as in the first two releases
         (run / "checksums.json").unlink()
     path = run / "predictions.csv"
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
@@ -51,6 +51,6 @@ def test_one_changed_digit_is_noticed(run):
 def test_sure_predictions_are_not_scored_without_their_log_odds(run):
     (run / "log_odds.csv").unlink(missing_ok=True)
     table = pd.read_csv(run / "predictions.csv", dtype=str).assign(prediction="1.0")
-    stored = FinishedRun(run, {}, None, read_json(run / "results.json"), table)
+    stored = FinishedRun(run, {}, None, RunFolder(run).read_results(), table)
     with pytest.raises(DamagedFileError, match=r"log_odds\.csv"):
         stored.predictions(stored.target("diagnosis"), "raw")

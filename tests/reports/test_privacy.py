@@ -44,6 +44,7 @@ def run(tmp_path_factory):
     home = tmp_path_factory.mktemp("privacy") / HOME
     root = messy_cohort(home / "data", {"alpha": (9, 6), "beta": (6, 6)}, prefix=ID)
     keys = {"prior__kind": "pca", "train__epochs": 1, "data__skip_bad": True, "eval__targets": "diagnosis"}
+    keys["eval__skip"] = "random,prior"
     run_tiny(root, home / "run", cache=home / "cache", **keys)
     return home / "run"
 

@@ -1,1 +1,5 @@
-"""The figures of a report, each as wide as one column of a journal."""
+"""Everything that is drawn with matplotlib.
+
+matplotlib and scikit-learn take over a second to import, which a message about a bad table should not wait for. So
+other modules import this package inside the function that draws.
+"""

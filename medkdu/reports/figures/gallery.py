@@ -12,12 +12,13 @@ from medkdu.evaluation.model_ids import ModelId
 from medkdu.evaluation.records import Score
 from medkdu.evaluation.scores import MEAN
 from medkdu.files import safe_name
-from medkdu.reports import canvas, findings
+from medkdu.reports import findings
 from medkdu.reports.content import Content
-from medkdu.reports.figures import embedding, flow, predictions, scores, training
-from medkdu.reports.figures.looks import DAGGER, marked
+from medkdu.reports.figures import canvas, encoder_plots, forest_plots, prediction_plots
+from medkdu.reports.figures.canvas import DAGGER, marked
+from medkdu.reports.figures.flow_diagram import diagram, flow_boxes
 from medkdu.reports.findings import MARKS, METRIC_NAMES
-from medkdu.reports.participants import flow_boxes
+from medkdu.reports.thumbnails import data_uri
 
 _MOST_PANELS = 24
 _DOTS_AN_INCH = 300
@@ -25,6 +26,8 @@ _DOTS_AN_INCH = 300
 
 @dataclass(frozen=True)
 class Drawing:
+    """A finished figure, in both formats."""
+
     name: str
     caption: str
     svg: bytes
@@ -32,11 +35,11 @@ class Drawing:
 
     @property
     def uri(self) -> str:
-        return canvas.data_uri(self.svg, "image/svg+xml")
+        return data_uri(self.svg, "image/svg+xml")
 
 
-class _Sketch(NamedTuple):
-    """`scores` are those of the models that it shows."""
+class _Plot(NamedTuple):
+    """A figure that is not rendered yet. `scores` are those of the models that it shows."""
 
     name: str
     caption: str
@@ -45,33 +48,35 @@ class _Sketch(NamedTuple):
 
 
 def figure_name(kind: str, target: str, metric: str = "") -> str:
+    """Return the name of a target's figure, by which its files and the page know it."""
     return "-".join(filter(None, [kind, safe_name(target), metric]))
 
 
 def draw_all(content: Content) -> dict[str, Drawing]:
+    """Return every figure of a report by its name, each as wide as one column of a journal."""
     with canvas.styled(canvas.FOR_A_COLUMN):
-        return {sketch.name: _finished(sketch, content) for sketch in _sketches(content)}
+        return {plot.name: _rendered(plot, content) for plot in _plots(content)}
 
 
-def _finished(sketch: _Sketch, content: Content) -> Drawing:
-    """What a reader must know is written into the figure itself, which travels without its caption."""
-    marks = dict.fromkeys(MARKS[mark] for score in sketch.scores for mark in score["marks"])
+def _rendered(plot: _Plot, content: Content) -> Drawing:
+    """Render a plot. What a reader must know is written into the figure itself, which travels without its caption."""
+    marks = dict.fromkeys(MARKS[mark] for score in plot.scores for mark in score["marks"])
     notes = [f"{DAGGER} {mark}" for mark in marks]
     if content.results["simulated"]:
         notes.append("Simulated data")
     if notes:
-        sketch.figure.supxlabel("\n".join(notes), x=0.99, ha="right", style="italic")
-        sketch.figure.set_figheight(sketch.figure.get_figheight() + 0.13 * len(notes))
-    models = findings.glossary([score["model"] for score in sketch.scores], content.results)
-    caption = f"{sketch.caption} {models}".strip()
-    svg, pdf = (canvas.saved(sketch.figure, kind, _DOTS_AN_INCH) for kind in ("svg", "pdf"))
-    return Drawing(sketch.name, caption, svg, pdf)
+        plot.figure.supxlabel("\n".join(notes), x=0.99, ha="right", style="italic")
+        plot.figure.set_figheight(plot.figure.get_figheight() + 0.13 * len(notes))
+    models = findings.glossary([score["model"] for score in plot.scores], content.results)
+    caption = f"{plot.caption} {models}".strip()
+    svg, pdf = (canvas.saved(plot.figure, kind, _DOTS_AN_INCH) for kind in ("svg", "pdf"))
+    return Drawing(plot.name, caption, svg, pdf)
 
 
-def _sketches(content: Content) -> Iterator[_Sketch]:
-    yield _Sketch("flow", "The flow of scans and subjects through the study.", flow.diagram(flow_boxes(content)))
+def _plots(content: Content) -> Iterator[_Plot]:
+    yield _Plot("flow", "The flow of scans and subjects through the study.", diagram(flow_boxes(content)))
     if content.curves:
-        yield _Sketch("training", "The training loss of each fit, by epoch.", training.losses(content.curves))
+        yield _Plot("training", "The training loss of each fit, by epoch.", encoder_plots.losses(content.curves))
     yield from _across_targets(content)
     if content.has_a_mean:
         yield from _of_scores(content, MEAN, "the mean over the targets")
@@ -82,7 +87,7 @@ def _sketches(content: Content) -> Iterator[_Sketch]:
     yield from _of_the_embedding(content)
 
 
-def _across_targets(content: Content) -> Iterator[_Sketch]:
+def _across_targets(content: Content) -> Iterator[_Plot]:
     by_metric: dict[str, list[str]] = {}
     for name in content.results["targets"]:
         by_metric.setdefault(content.metrics(name)[0], []).append(name)
@@ -95,32 +100,32 @@ def _across_targets(content: Content) -> Iterator[_Sketch]:
             for model, score in rows[0].items()
             if all(model in row for row in rows)
         ]
-        of_models = [[row[mean["model"]] for row in rows] for mean in scores.strongest(means, len(names))]
+        of_models = [[row[mean["model"]] for row in rows] for mean in forest_plots.strongest(means, len(names))]
         shown = [max(own, key=lambda score: len(score["marks"])) for own in of_models]
         caption = f"Held-out {METRIC_NAMES[metric]} for each target, with 95% intervals.{_only(shown, means)}"
-        yield _Sketch(f"targets-{metric}", caption, scores.by_target(names, shown, of_models), shown)
+        yield _Plot(f"targets-{metric}", caption, forest_plots.by_target(names, shown, of_models), shown)
 
 
 def _only(shown: Sequence[Score], every: Sequence[Score]) -> str:
     return " Of the other models, only the strongest are shown." if len(shown) < len(every) else ""
 
 
-def _of_scores(content: Content, target: str, subject: str) -> Iterator[_Sketch]:
+def _of_scores(content: Content, target: str, subject: str) -> Iterator[_Plot]:
     for metric in content.metrics(target):
         own = content.scores(target, metric)
         kind = "Held-out"
         if findings.within_sites(content.results):
-            kind = "Weighted mean within-site" if findings.is_weighted(content.results) else "Mean within-site"
+            kind = "Weighted mean within-site" if content.results["rules"].weights_sites else "Mean within-site"
         caption = f"{kind} {METRIC_NAMES[metric]} for {subject}, with 95% intervals."
-        yield _Sketch(figure_name("scores", target, metric), caption, scores.by_model(own), own)
+        yield _Plot(figure_name("scores", target, metric), caption, forest_plots.by_model(own), own)
         sites = len(own[0]["by_site"])
         if sites > 1:
-            shown = scores.strongest(own, sites + 1)
+            shown = forest_plots.strongest(own, sites + 1)
             caption = f"Each site's {METRIC_NAMES[metric]} for {subject}, with 95% intervals.{_only(shown, own)}"
-            yield _Sketch(figure_name("sites", target, metric), caption, scores.by_site(shown), shown)
+            yield _Plot(figure_name("sites", target, metric), caption, forest_plots.by_site(shown), shown)
 
 
-def _of_predictions(content: Content, target: Target) -> Iterator[_Sketch]:
+def _of_predictions(content: Content, target: Target) -> Iterator[_Plot]:
     own = content.scores(target.name, content.metrics(target.name)[0])
     masks = {site: target.known & (content.held_out.sites == site) for site in own[0]["by_site"]}
     largest = sorted(masks, key=lambda site: -masks[site].sum())[:_MOST_PANELS]
@@ -132,41 +137,41 @@ def _of_predictions(content: Content, target: Target) -> Iterator[_Sketch]:
 
     # A target that is scored by accuracy may have only one class at a site, and so no curve.
     if target.kind == "binary" and "auc" in target.metrics:
-        figure = predictions.roc_curves(target, predicted, sites)
-        yield _Sketch(figure_name("roc", target.name), f"ROC curves for {target.name}{where}.", figure, own)
-        figure = predictions.precision_recall_curves(target, predicted, sites)
+        figure = prediction_plots.roc_curves(target, predicted, sites)
+        yield _Plot(figure_name("roc", target.name), f"ROC curves for {target.name}{where}.", figure, own)
+        figure = prediction_plots.precision_recall_curves(target, predicted, sites)
         caption = f"Precision-recall curves for {target.name}{where}. The level line is the prevalence."
-        yield _Sketch(figure_name("precision-recall", target.name), caption, figure, own)
+        yield _Plot(figure_name("precision-recall", target.name), caption, figure, own)
     else:
-        draw = predictions.confusion if target.classes else predictions.scatter
+        draw = prediction_plots.confusion if target.classes else prediction_plots.scatter
         caption = f"Predicted against true {target.name}{where}."
-        yield _Sketch(figure_name("predicted", target.name), caption, draw(target, leading, sites), own[:1])
+        yield _Plot(figure_name("predicted", target.name), caption, draw(target, leading, sites), own[:1])
 
 
-def _of_the_leading_model(content: Content, target: Target) -> Iterator[_Sketch]:
+def _of_the_leading_model(content: Content, target: Target) -> Iterator[_Plot]:
     name = target.name
-    figure = predictions.calibration(content.results["details"][name]["calibration"], name)
+    figure = prediction_plots.calibration(content.results["details"][name]["calibration"], name)
     caption = f"Calibration for {name}: all held-out scans, in bins of equal size."
-    yield _Sketch(figure_name("calibration", name), caption, figure, [content.leading_score(name)])
+    yield _Plot(figure_name("calibration", name), caption, figure, [content.leading_score(name)])
 
-    fewer = findings.by_label_budget(content.results, name)
+    fewer = content.by_label_budget(name)
     if fewer:
-        figure = scores.by_labels(fewer, content.results["provenance"]["labelled"])
+        figure = forest_plots.by_labels(fewer, content.results["provenance"]["labelled"])
         caption = f"Scores for {name} by the number of labelled subjects, with 95% intervals."
-        yield _Sketch(figure_name("labels", name), caption, figure, [own[1] for own in fewer.values()])
+        yield _Plot(figure_name("labels", name), caption, figure, [own[1] for own in fewer.values()])
 
     if name in content.maps:
         mean_map = content.maps[name]
         caption = (
-            f"The saved model's mean occlusion map for {name}, over {mean_map.scans or 'some'} scans that it was "
+            f"The saved model's mean occlusion map for {name}, over {mean_map.scans} scans that it was "
             "fitted on. Red regions move a score toward the truth, and blue ones away. It describes the model, and is "
             "no test of anatomy. Regions and table columns are in no map."
         )
-        yield _Sketch(figure_name("map", name), caption, training.mean_map(mean_map.background, mean_map.values))
+        yield _Plot(figure_name("map", name), caption, encoder_plots.mean_map(mean_map.background, mean_map.values))
 
 
-def _of_the_embedding(content: Content) -> Iterator[_Sketch]:
-    plane = embedding.plane_of(content.embedding.features) if content.embedding else None
+def _of_the_embedding(content: Content) -> Iterator[_Plot]:
+    plane = encoder_plots.plane_of(content.embedding.features) if content.embedding else None
     if plane is None or content.embedding is None:
         return
     rows = content.embedding.rows
@@ -178,12 +183,12 @@ def _of_the_embedding(content: Content) -> Iterator[_Sketch]:
         caution += " It is the base recipe's encoder, and no candidate's."
     sites = content.held_out.sites[rows]
     if len(set(sites)) > 1:
-        yield _Sketch("embedding", f"{about}, by site.{caution}", embedding.by_group(plane, sites))
+        yield _Plot("embedding", f"{about}, by site.{caution}", encoder_plots.plane_by_group(plane, sites))
     for target in content.held_out.targets:
         values = target.values[rows]
         if target.classes:
             names = np.array([*target.classes, ""])[np.nan_to_num(values, nan=-1).astype(int)]
-            figure = embedding.by_group(plane, names)
+            figure = encoder_plots.plane_by_group(plane, names)
         else:
-            figure = embedding.by_value(plane, values, target.name)
-        yield _Sketch(figure_name("embedding", target.name), f"{about}, by {target.name}.{caution}", figure)
+            figure = encoder_plots.plane_by_value(plane, values, target.name)
+        yield _Plot(figure_name("embedding", target.name), f"{about}, by {target.name}.{caution}", figure)

@@ -1,4 +1,4 @@
-"""Scores with their intervals: by model, by site, by target, and by the number of labels."""
+"""Scores with their intervals: by model, by site, by target, by the number of labels, and across runs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from medkdu.evaluation.metrics import CHANCE, LOWER_IS_BETTER
 from medkdu.evaluation.model_ids import budget_name
 from medkdu.evaluation.records import Limits, Score
-from medkdu.reports.canvas import in_a_column, short
-from medkdu.reports.figures.looks import look_of, marked
+from medkdu.evaluation.scores import Record
+from medkdu.reports.figures.canvas import BLUE, add_legend, embedded, in_a_column, look_of, marked, short
 from medkdu.reports.findings import METRIC_NAMES
 
 # So many intervals fill a page.
@@ -19,6 +19,7 @@ _INCHES_AN_INTERVAL = 0.075
 
 
 def by_model(scores: Sequence[Score]) -> Figure:
+    """Draw a row for each model."""
     figure, axes = in_a_column(0.65 + 0.2 * len(scores))
     for row, score in enumerate(scores):
         _draw_intervals(axes, score, [row], [score["value"]], [score["ci95"]])
@@ -35,6 +36,7 @@ def strongest(scores: Sequence[Score], rows: int) -> list[Score]:
 
 
 def by_site(scores: Sequence[Score]) -> Figure:
+    """Draw a row for the mean and one for each site, with every model in each."""
     sites = list(scores[0]["by_site"])
     values = [[score["value"], *(score["by_site"].get(site, np.nan) for site in sites)] for score in scores]
     limits = [[score["ci95"], *map(score["by_site_ci95"].get, sites)] for score in scores]
@@ -44,19 +46,22 @@ def by_site(scores: Sequence[Score]) -> Figure:
 
 
 def by_target(targets: Sequence[str], models: Sequence[Score], of_models: Sequence[Sequence[Score]]) -> Figure:
-    """For each model, `models` has the score that names it in the legend, and `of_models` its score of each target."""
+    """Draw a row for each target.
+
+    For each model, `models` has the score that names it in the legend, and `of_models` its score of each target.
+    """
     values = [[score["value"] for score in scores] for scores in of_models]
     limits = [[score["ci95"] for score in scores] for scores in of_models]
     return _grouped(targets, models, values, limits)[0]
 
 
 def by_labels(rows: Mapping[str, Mapping[float, Score]], labelled: Mapping[str, Sequence[int]]) -> Figure:
-    """`labelled` has, for each budget, each fold's number of labelled subjects."""
+    """Draw each model's score against the labels. `labelled` has each fold's labelled subjects for each budget."""
     figure, axes = in_a_column(2.9)
     budgets = list(next(iter(rows.values())))
     names = [budget_name(budget) + (" scans" if budget > 1 else "") for budget in budgets]
     places = np.array(budgets)
-    if budget_name(1) in labelled:  # the first release did not count them, and had shares alone
+    if budget_name(1) in labelled:  # without the counts, each budget lies at its share
         places = np.array([np.mean(labelled[budget_name(budget)]) for budget in budgets])
         names = [f"{count:,.0f}\n({name})" for count, name in zip(places, names, strict=True)]
     for nudge, (model, scores) in zip(np.linspace(0.92, 1.08, len(rows)), rows.items(), strict=True):
@@ -72,11 +77,28 @@ def by_labels(rows: Mapping[str, Mapping[float, Score]], labelled: Mapping[str, 
     return figure
 
 
-def add_legend(figure: Figure, axes: Axes) -> None:
-    """Put it above the plot, in as many columns as its longest name allows."""
-    handles, names = axes.get_legend_handles_labels()
-    columns = min(len(names), max(1, 56 // (max(map(len, names)) + 6)))
-    figure.legend(handles, names, loc="outside upper center", ncols=columns, handlelength=1.6)
+@embedded
+def of_comparison(groups: Sequence[Sequence[Record]]) -> Figure:
+    """Draw each group of a comparison's rows: the scores, and beside them their differences from the first."""
+    figure = Figure((9, sum(0.9 + 0.24 * len(rows) for rows in groups)))
+    grid = figure.subplots(len(groups), 2, squeeze=False, sharey="row", height_ratios=list(map(len, groups)))
+    for (scores, differences), rows in zip(grid, groups, strict=True):
+        for at, row in enumerate(rows):
+            _draw_dot(scores, at, row["value"], row["ci95"], is_filled=True)
+            if row["difference"] is not None:
+                is_significant = row["p_holm"] is not None and row["p_holm"] < 0.05
+                _draw_dot(differences, at, row["difference"], row["difference_ci95"], is_significant)
+        scores.set_yticks(range(len(rows)), [row["model"][-60:] + (" *" if row["marks"] else "") for row in rows])
+        scores.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{short(rows[0]['target'])}: {_axis_name(rows[0]['metric'])}")
+        differences.axvline(0, color="black", linestyle=":", linewidth=1)
+        differences.set_xlabel("minus the first, paired")
+    return figure
+
+
+def _draw_dot(axes: Axes, height: int, value: float, limits: Limits, is_filled: bool) -> None:
+    if limits is not None:
+        axes.plot(limits, [height, height], color=BLUE)
+    axes.plot(value, height, "o", color=BLUE, markerfacecolor=None if is_filled else "white")
 
 
 def _grouped(
@@ -105,8 +127,11 @@ def _label_rows(axes: Axes, names: Sequence[str], metric: str) -> None:
     if metric in CHANCE:
         axes.axvline(CHANCE[metric], color="black", linestyle=":", linewidth=0.8)
     axes.set_yticks(range(len(names)), names)
-    better = "lower" if metric in LOWER_IS_BETTER else "higher"
-    axes.set(ylim=(len(names) - 0.5, -0.5), xlabel=f"{METRIC_NAMES[metric]} ({better} is better)")
+    axes.set(ylim=(len(names) - 0.5, -0.5), xlabel=_axis_name(metric))
+
+
+def _axis_name(metric: str) -> str:
+    return f"{METRIC_NAMES[metric]} ({'lower' if metric in LOWER_IS_BETTER else 'higher'} is better)"
 
 
 def _ends(intervals: Sequence[Limits]) -> np.ndarray:

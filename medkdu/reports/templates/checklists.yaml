@@ -1,5 +1,5 @@
-# The numbers are those of TRIPOD+AI (2024) and CLAIM (2024). `facts` names the sentences of a run that answer an item,
-# and `author` says whether something is left to write.
+# The numbers are those of TRIPOD+AI (2024) and CLAIM (2024). `facts` names the topics that answer an item, which
+# are macros of the about_*.md.j2 templates. `author` says whether something is left to write.
 TRIPOD+AI:
   - { item: "1", topic: "A title naming the model's task, patients and outcome", facts: [], author: true }
   - { item: "2", topic: "An abstract that follows the separate list for abstracts", facts: [], author: true }

@@ -1,23 +1,29 @@
-"""What all plots share."""
+"""What all figures share: their style and sizes, each model's colour, and the step from a figure to bytes."""
 
-import base64
 import io
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
+from medkdu.evaluation.model_ids import ModelId, Variant
+from medkdu.evaluation.records import Score
+from medkdu.reports.thumbnails import data_uri
+
 P = ParamSpec("P")
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Their yellow is too pale for a line.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#000000")
+BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, BLACK = COLOURS
+GREY = "#808080"
+DAGGER = "†"
 # One column of a journal, in inches.
 COLUMN = 3.45
 
@@ -52,20 +58,18 @@ _UNDATED: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationD
 
 @contextmanager
 def styled(more: dict[Any, Any] | None = None) -> Iterator[None]:
+    """Draw in the style of the pages, with `more` of matplotlib's settings."""
     with mpl.rc_context(_STYLE | (more or {})), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables still show such names
         yield
 
 
 def saved(figure: Figure, kind: str, dpi: int) -> bytes:
+    """Return a figure as "png", "svg" or "pdf"."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format=kind, dpi=dpi, metadata=_UNDATED.get(kind))
     figure.set_layout_engine("none")  # the next format keeps this layout
     return buffer.getvalue()
-
-
-def data_uri(content: bytes, media_type: str) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 def embedded(draw: Callable[P, Figure]) -> Callable[P, str]:
@@ -96,5 +100,52 @@ def panels(count: int, height: float = 2.6) -> tuple[Figure, list[Axes]]:
 
 
 def in_a_column(height: float) -> tuple[Figure, Axes]:
+    """Return a figure as wide as one column of a journal."""
     figure = Figure((COLUMN, height))
     return figure, figure.add_subplot()
+
+
+def add_legend(figure: Figure, axes: Axes) -> None:
+    """Put a legend above the plot, in as many columns as its longest name allows."""
+    handles, names = axes.get_legend_handles_labels()
+    columns = min(len(names), max(1, 56 // (max(map(len, names)) + 6)))
+    figure.legend(handles, names, loc="outside upper center", ncols=columns, handlelength=1.6)
+
+
+class Look(NamedTuple):
+    """How a model is drawn, which is the same in every figure."""
+
+    colour: str
+    marker: str
+    line: str
+
+
+# There are more models than safe colours, so two of one colour differ in their markers and lines.
+_LOOKS = {
+    "initial": Look(SKY, "h", "--"),
+    "random": Look(GREY, "s", "--"),
+    "prior": Look(GREEN, "D", "-."),
+    "raw": Look(VERMILION, "^", "-"),
+    "demographics": Look(PURPLE, "v", ":"),
+    "regions": Look(ORANGE, "p", "--"),
+    "features": Look(ORANGE, "<", "-"),
+    "knn": Look(SKY, "P", "-"),
+    "finetuned": Look(BLACK, "X", "--"),
+    "stack": Look(BLACK, "*", "-"),
+    "selected": Look(GREEN, ">", "-"),
+    "best": Look(BLACK, "o", "-"),
+    "covariates": Look(SKY, "d", "-."),
+}
+_METHOD = Look(BLUE, "o", "-")
+
+
+def look_of(name: str) -> Look:
+    model = ModelId.parse(name)
+    if model.variant == Variant.ADAPTED:
+        return Look(look_of(model.base).colour, "x", ":")
+    return _LOOKS.get(model.variant or model.base, _METHOD)
+
+
+def marked(score: Score) -> str:
+    """Return a model's name, with a dagger if a note belongs to its score."""
+    return score["model"] + (f" {DAGGER}" if score["marks"] else "")

@@ -9,10 +9,8 @@ from matplotlib.figure import Figure
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from medkdu.evaluation.metrics import Target
-from medkdu.reports.canvas import COLUMN, in_a_column, short
-from medkdu.reports.figures.looks import BLUE, look_of
-from medkdu.reports.figures.scores import add_legend
-from medkdu.reports.findings import Record
+from medkdu.evaluation.scores import Record
+from medkdu.reports.figures.canvas import BLUE, COLUMN, add_legend, in_a_column, look_of, short
 
 # A model's name -> its predictions. The first model is the one that the report leads with.
 Predicted = Mapping[str, np.ndarray]
@@ -67,21 +65,23 @@ def confusion(target: Target, predicted: np.ndarray, sites: Sites) -> Figure:
     return figure
 
 
-def calibration(found: Record, name: str) -> Figure:
+def calibration(curve: Record, name: str) -> Figure:
     figure, axes = in_a_column(2.7)
-    both = [*found["predicted"], *found["observed"]]
+    both = [*curve["predicted"], *curve["observed"]]
     _draw_reference(axes, [min(both), max(both)], [min(both), max(both)])
-    axes.plot(found["predicted"], found["observed"], "o-", color=BLUE, markersize=4, linewidth=1.2)
+    axes.plot(curve["predicted"], curve["observed"], "o-", color=BLUE, markersize=4, linewidth=1.2)
     axes.set(xlabel=f"mean predicted, for {short(name)}", ylabel="mean observed")
     return figure
 
 
 def _columns(panels: int) -> int:
-    return 1 if panels == 1 else 2 if panels <= 4 else 3 if panels <= 18 else 4
+    if panels <= 4:
+        return min(panels, 2)
+    return 3 if panels <= 18 else 4
 
 
 def _panels(sites: Sites, across: str, up: str, above: float = 0) -> tuple[Figure, list[tuple[Axes, np.ndarray]]]:
-    """The axes are named once, and only the outer panels have numbers."""
+    """Return a figure, and each site's panel and mask. The axes are named once, and only outer panels have numbers."""
     columns = _columns(len(sites))
     rows = math.ceil(len(sites) / columns)
     side = min(2.4, (COLUMN - 0.5) / columns)

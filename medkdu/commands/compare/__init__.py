@@ -1,1 +1,0 @@
-"""`medkdu compare`: finished runs side by side, on the same subjects and folds."""

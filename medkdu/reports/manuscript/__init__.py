@@ -1,1 +1,0 @@
-"""What a paper needs beside the figures: tables, the methods with their references, and reporting checklists."""
