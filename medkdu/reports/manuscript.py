@@ -89,7 +89,7 @@ def _facts_of_training(content: Content, config: Config) -> dict[str, Any]:
         views = (method.views or views) if method.augmented else 0
     supervised = {score["target"] for score in results["scores"] if "supervised" in score["marks"]}
     inputs = content.saved.inputs if content.saved else None
-    kinds = [name.partition("_")[0] for names in (inputs or {}).values() for name in names] or ["image"]
+    sources = [name.partition("_")[0] for names in (inputs or {}).values() for name in names] or ["image"]
     return {
         "is_vae": method and method.vae(config),
         "is_built_in": method and not config.select and config.eval.probe in ("linear", "svm"),
@@ -99,7 +99,7 @@ def _facts_of_training(content: Content, config: Config) -> dict[str, Any]:
         "kernels": [fit["kernel"] for fit in fits if fit["kernel"]],
         "supervised_targets": [target for target in results["targets"] if target in supervised],
         "probe": _with_options(config.eval.probe, config.eval.probe_options),
-        "saved_inputs": dict.fromkeys(kind if kind in ("columns", "demographics") else "image" for kind in kinds),
+        "saved_inputs": dict.fromkeys(each if each in ("columns", "demographics") else "image" for each in sources),
     }
 
 
