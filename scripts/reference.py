@@ -18,8 +18,7 @@ from recipe_schema import recipe_schema
 
 import medkdu
 from medkdu.cli import app
-from medkdu.recipe.schema import Config
-from medkdu.recipe.traits import TRAITS
+from medkdu.recipe.schema import TRAITS, Config
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "<!-- Written by `make reference` from the code. Change it there. -->"
@@ -161,7 +160,8 @@ def described(name: str, thing: Any) -> Iterator[str]:
             yield title
             yield "\n".join("- " + re.sub(r"^([\w, ]+):", r"`\1`:", " ".join(entry.split())) for entry in entries)
         elif block.startswith("    "):
-            yield f"```text\n{textwrap.dedent(block)}\n```"
+            language = "pycon" if block.lstrip().startswith(">>>") else "text"
+            yield f"```{language}\n{textwrap.dedent(block)}\n```"
         elif block:
             yield block
 

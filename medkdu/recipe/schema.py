@@ -1,34 +1,126 @@
-"""The validated recipe, and what must hold between its sections."""
+"""`Config`, a whole validated recipe: what its modality sets, what must hold between its sections, and its identity."""
 
 import math
 import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from medkdu import limits
 from medkdu.files import FORMAT
 from medkdu.plugins import is_own, name_of
-from medkdu.recipe.documents import Section
-from medkdu.recipe.fields import (
-    as_list,
-    guess_types,
-)
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.evaluation import Eval
-from medkdu.recipe.sections.image import Image
-from medkdu.recipe.sections.training import Loss, Model, Prior, Train
-from medkdu.recipe.traits import TRAITS, Traits
+from medkdu.recipe.data_keys import Data, Image
+from medkdu.recipe.eval_keys import Eval
+from medkdu.recipe.fields import Section, as_list, guess_types
+from medkdu.recipe.training_keys import Loss, Model, Prior, Train
 
 Format = Annotated[int, Field(ge=1, le=FORMAT)]
 _SELECTABLE = r"method|seed|augment|(model|loss|prior|train)\..+|eval\.(probe.*|standardise)"
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The plain facts about a modality. The code that reads its images is in `medkdu.images`.
+
+    Attributes:
+        axes: 3 for a volume, 2 for a picture, and 0 for a table without images.
+        colours: The channels of an image, unless the recipe names its own.
+        defaults: What a recipe starts from, where that is not a key's own default.
+        own_keys: The keys that only some modalities read. In any other, a value would be ignored without a word.
+        benchmark: The images are of no patients. They are scored by accuracy, on splits that are taken as published.
+        multi_site: `eval.protocol=auto` always leaves sites out.
+        findings: A column of 1, 0 and -1 is a finding, where -1 means uncertain.
+        squeezed: A picture is squeezed to the recipe's shape, and not cut to it.
+    """
+
+    axes: int
+    colours: int
+    defaults: dict[str, Any]
+    own_keys: tuple[str, ...]
+    benchmark: bool = False
+    multi_site: bool = False
+    findings: bool = False
+    squeezed: bool = False
+
+    @property
+    def has_images(self) -> bool:
+        return self.axes > 0
+
+    @property
+    def is_volume(self) -> bool:
+        return self.axes == 3
+
+    @property
+    def cached_dtype(self) -> str:
+        return "float32" if self.is_volume else "uint8"
+
+
+_PICTURE_KEYS = ("image.resize", "image.mean", "image.std", "image.bits", "data.layout")
+
+TRAITS = {
+    "mri": Traits(
+        axes=3,
+        colours=1,
+        defaults={"augment": ["Cutout"]},
+        own_keys=(
+            "image.channels",
+            "image.spacing",
+            "image.centre",
+            "image.normalise",
+            "image.flatten_mm",
+            "image.brain_mask",
+            "image.n4",
+            "image.registration",
+            "image.tissues",
+            "image.modulate",
+            "image.smooth_mm",
+            "eval.mirror_raw",
+            "eval.standardise_raw",
+            "eval.regions",
+            "eval.atlas",
+            "data.site_from_dicom",
+            "data.pattern",
+            "data.stack",
+            "data.volumes",
+            "data.orientation",
+            "data.voxel_mm",
+        ),
+        multi_site=True,
+    ),
+    "xray": Traits(
+        axes=2,
+        colours=1,
+        defaults={
+            "image": {"shape": 224, "mean": 0.5024, "std": 0.2898},
+            "model": {"encoder": "resnet18"},
+            "augment": ["RandomResizedCrop", "RandomHorizontalFlip", "RandomRotation"],
+        },
+        own_keys=(*_PICTURE_KEYS, "data.views"),
+        findings=True,
+        squeezed=True,
+    ),
+    "natural": Traits(
+        axes=2,
+        colours=3,
+        defaults={
+            "image": {"shape": 224, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
+            "model": {"encoder": "resnet18"},
+            "augment": ["all"],
+        },
+        own_keys=(*_PICTURE_KEYS, "data.download", "data.classes"),
+        benchmark=True,
+    ),
+    "table": Traits(
+        axes=0,
+        colours=0,
+        defaults={"prior": {"kind": "none"}, "train": {"epochs": 0}, "eval": {"features": "*"}},
+        own_keys=(),
+    ),
+}
 
 
 class Config(Section):
@@ -186,3 +278,58 @@ class Config(Section):
                         f"image.channels: {channel} is not among {section}.volumes ({volumes}). Correct it."
                     )
         return self
+
+
+# What runs a training, and what it logs, may change between a stop and a resume.
+FREE_TRAIN = {"device", "workers", "save_minutes", "tensorboard", "cpu_patches"}
+# So may the checks that the data must pass, and where things are. The data's fingerprint guards what files hold.
+_CHECKS = {"allow_near_copies", "allow_mixed_processing", "allow_shared_ids"}
+_FREE_DATA = {"root", "table", "join", "stack", "sites", *_CHECKS}
+FREE_BESIDE_PATHS = {
+    "cache",
+    *(f"train.{key}" for key in FREE_TRAIN),
+    *(f"{section}.{key}" for section in ("data", "pretrain_data") for key in _CHECKS),
+}
+_FREE: dict[str, Any] = {
+    "format": True,
+    "cache": True,
+    "data": _FREE_DATA,
+    "pretrain_data": _FREE_DATA,
+    "model": {"weights"},
+    "prior": {"path"},
+    "eval": {"atlas", "features_table"},
+    "train": FREE_TRAIN,
+}
+
+
+def without_free_keys(config: Config) -> dict[str, Any]:
+    """Return a recipe without the keys that may change between a stop and a resume."""
+    return config.model_dump(mode="json", exclude=_FREE)
+
+
+def flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value of nested keys with its dotted key."""
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def identity(config: Config) -> dict[str, Any]:
+    """Return the keys that make a run what it is, dotted."""
+    return dict(flatten(without_free_keys(config)))
+
+
+def own_parts(config: Config) -> list[str]:
+    """Return the names of the user's own parts that a recipe uses."""
+    transforms = [name for entry in config.augment for name in entry]
+    names = (config.method, config.model.encoder, config.prior.kind, *transforms, config.eval.probe)
+    return [name for name in names if is_own(name)]
+
+
+def differences(there: Config, here: Config) -> dict[str, tuple[Any, Any]]:
+    """Return the keys in which two runs differ, with both values."""
+    first = identity(there)
+    second = identity(here)
+    return {key: (first.get(key), second.get(key)) for key in first | second if first.get(key) != second.get(key)}

@@ -6,8 +6,8 @@ import pytest
 from medkdu import InputError
 from medkdu.data.sites import load_site_file
 from medkdu.images.picture_transforms import augmentation
-from medkdu.recipe.documents import shipped
-from medkdu.recipe.loading import dump_recipe, load_recipe, load_recipes, parse_overrides
+from medkdu.recipe.loading import Sweep, dump_recipe, load_recipe, load_recipes, parse_overrides
+from medkdu.recipe.yaml_files import shipped
 
 
 def recipe(tmp_path, text, encoding="utf-8"):
@@ -160,6 +160,19 @@ def test_overrides_can_change_the_kind_of_prior_and_drop_a_cohort(tmp_path):
     sweep = load_recipes("nih-cpu", {"sweep.prior.kind": "columns,vae", "sweep.loss.ridge": "null"})
     assert [(len(x.config.prior.columns), x.config.loss.ridge) for x in sweep.points] == [(12, None), (0, None)]
     assert not load_recipe(recipe(tmp_path, "pretrain_data.root: x"), {"pretrain_data": None}).pretrain_data.given
+
+
+@pytest.mark.parametrize("heading", ["sweep", "select"])
+def test_an_override_fixes_a_varied_key_and_null_ends_them_all(heading):
+    def varied(overrides):
+        loaded = load_recipes({heading: {"seed": [0, 1], "loss.t": [1, 2]}}, overrides)
+        return list(loaded.points[0].values if isinstance(loaded, Sweep) else loaded.select)
+
+    assert varied({f"{heading}.method": "kdu,du"}) == ["seed", "loss.t", "method"]
+    assert varied({"seed": 3}) == varied({f"{heading}.seed": None}) == ["loss.t"]
+    assert varied({heading: None}) == []
+    with pytest.raises(InputError, match=f"{heading} must list values under keys"):
+        varied({heading: "seed"})
 
 
 def test_the_commands_for_the_papers_tables_are_valid():

@@ -1,4 +1,4 @@
-"""The keys of the encoder, its loss, its prior and its training."""
+"""The keys of the encoder and its training: `model`, `loss`, `prior` and `train`."""
 
 import math
 from pathlib import Path
@@ -15,12 +15,12 @@ from pydantic import (
 )
 
 from medkdu.plugins import is_own
-from medkdu.recipe.documents import Section
 from medkdu.recipe.fields import (
     AtLeastTwo,
     Names,
     Options,
     PartName,
+    Section,
     as_list,
     expecting,
 )

@@ -1,4 +1,4 @@
-"""Reads YAML without its guesses, and validates it with errors in the user's terms.
+"""Finds and reads the YAML of recipes and site files, without YAML's guesses.
 
 Plain YAML turns the site NO into false and 010 into 8, and lets a repeated key win. Here every
 scalar but null stays text, and the schema alone decides what is a number.
@@ -8,43 +8,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from medkdu import limits
-from medkdu.errors import InputError, did_you_mean, listing, refuse
+from medkdu.errors import InputError, did_you_mean, listing
 from medkdu.files import read_text
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        coerce_numbers_to_str=True,
-        allow_inf_nan=False,
-        str_strip_whitespace=True,
-        use_attribute_docstrings=True,
-    )
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _keywords_in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
-        if not isinstance(value, str):
-            return value
-        annotation = cls.model_fields[str(info.field_name)].annotation
-        word = value.strip().lower()
-        return word if word in _keywords(annotation) else value
-
-
-def _keywords(annotation: Any) -> list[Any]:
-    """Return the values of a `Literal`, which may be one member of a union."""
-    literals = [part for part in (annotation, *get_args(annotation)) if get_origin(part) is Literal]
-    return [word for literal in literals for word in get_args(literal)]
-
-
-S = TypeVar("S", bound=Section)
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -76,7 +46,7 @@ class _OpenCollection:
 
 
 def _check_size(text: str, source: str) -> None:
-    """Count from the parser's events, since a few nested aliases can stand for billions of values."""
+    """Refuse YAML that is too large or deep before it is built. A few aliases can stand for billions of values."""
     values = 0
     stack = [_OpenCollection(None, 0)]  # the document, and the collections that are open in it
     anchored: dict[str | None, tuple[int, int]] = {}  # each anchor's values and levels
@@ -126,13 +96,13 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def shipped(folder: str) -> dict[str, Path]:
-    """The YAML files in `configs` or `sites`, by name."""
+    """Return the YAML files in `configs` or `sites`, by name."""
     home = Path(str(files(f"medkdu.{folder}") / "__init__.py")).parent
     return {path.stem: path for path in sorted(home.glob("*.yaml"))}
 
 
 def find_yaml(name: str, folder: str, beside: Path = Path()) -> Path:
-    """A path to a YAML file, or the name of one that ships in `folder`."""
+    """Return the file for a path, or for the name of one that ships in `folder`."""
     known = shipped(folder)
     path = beside / Path(name).expanduser()
     if path.is_file():
@@ -143,46 +113,3 @@ def find_yaml(name: str, folder: str, beside: Path = Path()) -> Path:
     raise InputError(
         f"{name}: no such file, and none of that name in {folder}/ ({listing(known, 30)})." + did_you_mean(name, known)
     )
-
-
-def validate(schema: type[S], content: dict[str, Any], source: str) -> S:
-    try:
-        return schema.model_validate(content)
-    except ValidationError as error:
-        refuse([f"{source}: {_explain(schema, problem)}" for problem in error.errors()])
-        raise
-
-
-def _explain(schema: type[BaseModel], problem: Any) -> str:
-    key = ".".join(str(part) for part in problem["loc"])
-    if problem["type"] == "extra_forbidden":
-        known = list(_section_at(schema, problem["loc"][:-1]).model_fields)
-        hint = did_you_mean(str(problem["loc"][-1]), known)
-        return f'unknown key "{key}".{hint} The keys there are: {listing(known, 30)}.'
-    if problem["type"] == "missing":
-        return f"{key} is missing. Add it."
-    if problem["type"] == "value_error":
-        error = problem["ctx"]["error"]
-        return f"{key}: {error}" if key else str(error)
-    wanted = "Input should be `key: value` lines" if problem["type"] == "model_type" else problem["msg"]
-    given = "empty" if problem["input"] is None else repr(problem["input"])
-    return f"{key} is {given}. {wanted.replace('Input', 'It', 1)}."
-
-
-def _section_at(schema: type[BaseModel], location: tuple[Any, ...]) -> type[BaseModel]:
-    """Return the section that a path of keys leads to. Positions in lists are passed over."""
-    for key in location:
-        if key in schema.model_fields:
-            schema = _section_in(schema.model_fields[key].annotation) or schema
-    return schema
-
-
-def _section_in(annotation: Any) -> type[BaseModel] | None:
-    """Return `Target` for `Target`, and also for `tuple[Target, ...]`."""
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    for argument in get_args(annotation):
-        section = _section_in(argument)
-        if section:
-            return section
-    return None

@@ -1,4 +1,4 @@
-"""The keys of what is predicted, and of how it is scored."""
+"""The keys of `eval`, which say what is predicted and how it is scored."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -14,8 +14,7 @@ from pydantic import (
 )
 
 from medkdu.plugins import is_own
-from medkdu.recipe.documents import Section
-from medkdu.recipe.fields import AtLeastTwo, Groups, Names, Options, PartName, as_list, expecting, guess_types
+from medkdu.recipe.fields import AtLeastTwo, Groups, Names, Options, PartName, Section, as_list, expecting, guess_types
 
 
 class Target(Section):
