@@ -1,1 +1,1 @@
-"""The commands beside a run: init, demo, bench, diagnose and compare."""
+"""A module for each command that neither runs a study (`medkdu.study`) nor uses a saved model (`medkdu.inference`)."""

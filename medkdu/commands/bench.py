@@ -1,4 +1,4 @@
-"""Times full training steps of a recipe, reading and augmenting included."""
+"""`medkdu bench`: times full training steps of a recipe, reading and augmenting included."""
 
 import platform
 import statistics
@@ -23,8 +23,8 @@ from medkdu.images.modalities import modality_named
 from medkdu.methods import method_of
 from medkdu.networks.checks import check_network
 from medkdu.networks.from_recipe import random_network
+from medkdu.recipe.data_keys import Data
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.data import Data
 from medkdu.runs.folder import check_cache
 from medkdu.study.checks import require_images
 from medkdu.study.initial_weights import initial_network
@@ -36,7 +36,7 @@ from medkdu.training.stepper import Stepper
 
 
 def bench(config: Config, steps: int, warmup: int, after_step: Callable[[], None] = lambda: None) -> dict[str, Any]:
-    """On the recipe's images if it names any, and otherwise on noise. The prior is always noise."""
+    """Return the speed of training on the recipe's images, or on noise if it names none. The prior is always noise."""
     require_images(config, "bench")
     method = method_of(config)
     method.check_recipe(config)
@@ -62,7 +62,9 @@ def bench(config: Config, steps: int, warmup: int, after_step: Callable[[], None
             after_step()
             started = time.perf_counter()
     found = summarise(seconds[warmup:], len(rows) * batches.views)
-    peak, rate = peak_memory(hardware.device), matmul_rate(hardware)
+    peak = peak_memory(hardware.device)  # before the large matrices below
+    rate = matmul_rate(hardware)
+    work = _encoder_flops(config) / 1e9
     return found | {
         "encoder": config.model.encoder,
         "input": list(config.input_shape),
@@ -70,7 +72,7 @@ def bench(config: Config, steps: int, warmup: int, after_step: Callable[[], None
         "micro_batch": state.micro_batch,
         "simulated": not config.data.given or config.data.simulated,
         "peak_memory_gib": peak,
-        "gflop_per_view": (work := encoder_flops(config) / 1e9),
+        "gflop_per_view": work,
         "matmul_gflop_per_second": rate,
         "share_of_matmul_rate": found["views_per_second"] * work / rate / distributed.size(),
         "precision": hardware.precision,
@@ -88,6 +90,7 @@ def summarise(seconds: Sequence[float], views: int) -> dict[str, Any]:
 
 
 def peak_memory(device: torch.device) -> float:
+    """Return the most memory that this process has held on a GPU, or else on the host, in GiB."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
     if sys.platform == "win32":
@@ -97,8 +100,8 @@ def peak_memory(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def encoder_flops(config: Config) -> int:
-    """Of the plain encoder's convolutions for one view, forward and backward. Repeated passes earn nothing."""
+def _encoder_flops(config: Config) -> int:
+    """Count the plain encoder's operations for one view, forward and backward. Repeated passes earn nothing."""
     encoder = random_network(config).eval().to("meta")
     with FlopCounterMode(display=False) as counter:
         encoder(torch.empty(1, *config.input_shape, device="meta")).sum().backward()
@@ -106,7 +109,7 @@ def encoder_flops(config: Config) -> int:
 
 
 def matmul_rate(hardware: Hardware) -> float:
-    """The best of several large products, in GFLOP/s."""
+    """Return the best rate of several large matrix products, in GFLOP/s."""
     side, times = 2048 if hardware.device.type == "cpu" else 8192, []
     with hardware.autocast():
         matrix = torch.rand(side, side, device=hardware.device) @ torch.eye(side, device=hardware.device)
@@ -119,13 +122,12 @@ def matmul_rate(hardware: Hardware) -> float:
 
 
 def processor() -> str:
+    """Return the CPU's name."""
     info = Path("/proc/cpuinfo")
-    names = (
-        [line.partition(":")[2].strip() for line in info.read_text().splitlines() if "model name" in line]
-        if info.exists()
-        else []
-    )
-    return names[0] if names else platform.processor() or platform.machine()
+    for line in info.read_text().splitlines() if info.exists() else []:
+        if "model name" in line:
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
 
 
 def _images(config: Config, modality: Modality) -> Scans:
@@ -134,9 +136,11 @@ def _images(config: Config, modality: Modality) -> Scans:
 
 
 def _noise(config: Config, folder: Path) -> Scans:
-    """One batch of it, on disk as a cache is."""
-    count, shape, random = config.train.batch_size, (config.colours, *config.image.stored), np.random.default_rng(0)
-    with (path := folder / "noise").open("wb") as file:
+    """Return one batch of random images, which lie on disk as a cache's do."""
+    count, shape = config.train.batch_size, (config.colours, *config.image.stored)
+    random = np.random.default_rng(0)
+    path = folder / "noise"
+    with path.open("wb") as file:
         for _ in range(count):
             if config.traits.is_volume:
                 image = random.standard_normal(shape, np.float32)

@@ -26,13 +26,18 @@ def check_all(loaded: Config | Sweep, page: Path | None) -> list[str]:
     """Check a run, or every run of a sweep, and return the warnings. `page` and the forecast are for the first."""
     configs = [point.config for point in loaded.points] if isinstance(loaded, Sweep) else [loaded]
     first = check(configs[0], page)
-    warnings = [*first.warnings, *(warning for config in configs[1:] for warning in check(config).warnings)]
+    of_the_others = [warning for config in configs[1:] for warning in check(config).warnings]
+    warnings = list(dict.fromkeys([*first.warnings, *of_the_others]))
     table = forecast_table(first)
     if table is not None:
-        print(*_describe(first, table), sep="\n", flush=True)
+        print(*_forecast_lines(first, table), sep="\n", flush=True)
         if len(configs) > 1:
             print(f"  That is the first of {len(configs)} runs. They share the stages that they have in common.")
-    return list(dict.fromkeys(warnings))
+    if first.data.targets:
+        print(f"Ready to run, with {len(warnings)} warning(s).")
+    else:
+        print(f"Ready for medkdu pretrain, with {len(warnings)} warning(s). A run needs eval.targets.")
+    return warnings
 
 
 def check(config: Config, page: Path | None = None) -> Study:
@@ -51,6 +56,7 @@ def check(config: Config, page: Path | None = None) -> Study:
 
 
 def _folder_for_checks(config: Config) -> Path:
+    """Return a folder in the cache, or a temporary one where the cache cannot be written."""
     folder = cache_folder(config) / "checks"
     with if_writable(cache_folder(config)):
         folder.mkdir(parents=True, exist_ok=True)
@@ -72,7 +78,7 @@ def forecast_table(study: Study) -> pd.DataFrame | None:
     return table
 
 
-def _describe(study: Study, table: pd.DataFrame) -> list[str]:
+def _forecast_lines(study: Study, table: pd.DataFrame) -> list[str]:
     hardware = choose_hardware(study.config.train)
     lines = [f"Forecast from short trials on this machine ({hardware.device}, {hardware.precision}, one process):"]
     lines.append(f"  {'':12}{'Time':>10}{'Memory':>10}{'Disk':>10}")

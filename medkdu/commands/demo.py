@@ -1,30 +1,52 @@
-"""The demo: simulated scans on disk, then the ordinary path."""
+"""`medkdu demo`: writes simulated scans to disk, and runs an ordinary study on them."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from medkdu.console import say
 from medkdu.errors import InputError
 from medkdu.files import atomic_folder
 from medkdu.images.modalities import demo_writer
-from medkdu.recipe.documents import shipped
 from medkdu.recipe.loading import load_recipe
-from medkdu.recipe.traits import TRAITS
+from medkdu.recipe.yaml_files import shipped
 from medkdu.runs.folder import RunFolder
 from medkdu.study.run import run_study
 
 
-def demo(modality: str, out: Path | None) -> RunFolder:
-    demos = [name for name, traits in TRAITS.items() if traits.demo_recipe]
-    if modality not in demos:
-        raise InputError(f'There is no demo of "{modality}". Choose from: {", ".join(demos)}.')
-    traits = TRAITS[modality]
-    name = traits.demo_recipe
-    folder = RunFolder((out or Path("runs", name)).expanduser().resolve())
-    roots: dict[str, object] = {key: folder.simulated / place for key, place in traits.demo_roots.items()}
-    config = load_recipe(shipped("configs")[name], roots | traits.demo_keys)
-    folder.check(config)
+class Demo(NamedTuple):
+    """A shipped recipe, where its cohorts lie in the folder that the simulator fills, and its further keys."""
+
+    recipe: str
+    roots: dict[str, str]
+    overrides: dict[str, object]
+
+
+DEMOS = {
+    "mri": Demo(
+        "demo",
+        {"data.root": "study", "pretrain_data.root": "healthy"},
+        {"eval.stack": True, "eval.label_shares": [0.15, 0.4], "eval.label_draws": 3},
+    ),
+    "xray": Demo("demo-xray", {"data.root": "."}, {}),
+    "natural": Demo("demo-natural", {"data.root": "."}, {}),
+}
+
+
+def demo(modality: str, out: str | Path | None) -> RunFolder:
+    """Run a modality's demo, or resume it."""
+    if modality not in DEMOS:
+        raise InputError(f'There is no demo of "{modality}". Choose from: {", ".join(DEMOS)}.')
+    recipe, roots, overrides = DEMOS[modality]
+    run = RunFolder(folder_of_demo(modality, out))
+    cohorts = {key: run.simulated / place for key, place in roots.items()}
+    config = load_recipe(shipped("configs")[recipe], cohorts | overrides)
+    run.check(config)
     say("The demo's images, people and hospitals are all simulated.", style="bold")
-    if not folder.simulated.exists():
-        with atomic_folder(folder.simulated) as scratch:
+    if not run.simulated.exists():
+        with atomic_folder(run.simulated) as scratch:
             demo_writer(modality)(scratch)
-    return run_study(config, folder.path)
+    return run_study(config, run.path)
+
+
+def folder_of_demo(modality: str, out: str | Path | None) -> Path:
+    return Path(out or Path("runs", DEMOS[modality].recipe)).expanduser().resolve()

@@ -1,16 +1,24 @@
-"""Guesses what a data folder holds. Each guess is written down for the user to confirm."""
+"""Guesses what a data folder holds, and a first grid for its volumes. Each guess is written down to be confirmed."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from nibabel.affines import voxel_sizes
 
-from medkdu.commands.init.columns import guess_columns, present_values
-from medkdu.commands.init.grid import STAND_IN
-from medkdu.commands.init.outcomes import TargetGuess, guess_covariates, guess_targets, unmentioned_policy
-from medkdu.commands.prepare.recipe import RECIPE, RECORD
+from medkdu.commands.init.guess_columns import (
+    TargetGuess,
+    guess_columns,
+    guess_covariates,
+    guess_targets,
+    present_values,
+    unmentioned_policy,
+)
+from medkdu.commands.prepare import RECIPE, RECORD
 from medkdu.data.channels import without_extension
 from medkdu.data.cohort_builders import read_whole_table
 from medkdu.data.file_search import (
@@ -31,16 +39,20 @@ from medkdu.images.modalities import modality_of_file
 from medkdu.images.mri.dicom_series import sites_in_tags
 from medkdu.images.mri.layouts import find_scans, scans_under
 from medkdu.images.mri.steps import inspect
-from medkdu.images.mri.volume_files import IncompleteHeaderError
-from medkdu.images.mri.volumes import load
+from medkdu.images.mri.volume_files import HeaderDefaults, IncompleteHeaderError
+from medkdu.images.mri.volumes import load, read_volume
 from medkdu.images.xray import chexpert
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
-from medkdu.recipe.traits import TRAITS, Traits
+from medkdu.recipe.data_keys import Data, Image
+from medkdu.recipe.schema import TRAITS, Traits
 
 _SCANS_SAMPLED = 12
 _LEAST_SHARE_OF_HEADS = 0.15
 _MOST_TABLES_TRIED = 10
+
+_VOXELS_FOR_A_CPU = 80_000
+# What a first look at a file takes for granted where its header is silent. The recipe asks for the truth.
+_STAND_IN = HeaderDefaults("LAS", (1.5, 1.5, 1.5))
+_SIDE_MULTIPLE = 4
 
 
 @dataclass
@@ -58,6 +70,7 @@ class Guess:
         undescribed: The keys that must say what the scans' headers do not.
         unmentioned: The policy for empty findings, where the table shows which is meant.
         site_tags: The DICOM tags that the sites come from, where the table has none.
+        grid: The shape and spacing for volumes without a skull.
         doubts: What could not be told.
     """
 
@@ -77,6 +90,7 @@ class Guess:
     undescribed: set[str] = field(default_factory=set)
     unmentioned: str | None = None
     site_tags: tuple[str, ...] = ()
+    grid: tuple[list[int], float] | None = None
     doubts: list[str] = field(default_factory=list)
 
     @property
@@ -152,7 +166,7 @@ def _with_cells(root: Path, paths: list[Path]) -> Guess:
 
 
 def _keys_of(archive: Archive, table: Path, headers: list[str]) -> dict[str, Any]:
-    """Leave out what does not fit, as where the user has added a site column or chosen other files."""
+    """Return an archive's keys without those that do not fit, as where the user has added a site column."""
     keys = dict(archive.data)
     beside = list_folder(table.parent, SUFFIXES)
     stems = {without_extension(path.name): str(path) for path in beside}
@@ -165,7 +179,7 @@ def _keys_of(archive: Archive, table: Path, headers: list[str]) -> dict[str, Any
 
 
 def _require_natural_images(root: Path) -> None:
-    """Only class folders and packed data sets need no table."""
+    """Refuse a folder without a table, unless it holds class folders or a packed data set."""
     if scans_under(root):
         raise InputError(f"{root}: it holds scans, and no table that says whose they are. Name one with --table.")
     if not any(path.is_dir() or path.suffix in (".npz", ".bin", "") for path in list_folder(root)):
@@ -203,6 +217,8 @@ def _modality(guess: Guess) -> str:
 
 def _guess_about_volumes(guess: Guess, paths: list[Path]) -> None:
     _look_at_volumes(guess)
+    if not guess.has_heads:
+        guess.grid = _small_grid(guess.scans, as_cube=bool(guess.undescribed))
     if not guess.sites:
         sites, tags = sites_in_tags(paths)
         guess.sites = sorted(set(sites) - {""})
@@ -214,7 +230,7 @@ def _guess_about_volumes(guess: Guess, paths: list[Path]) -> None:
 
 
 def _look_at_volumes(guess: Guess) -> None:
-    """One site of heads among stripped ones is enough to need a brain mask."""
+    """Note what the headers lack, and whether there are skulls. One site with skulls is enough to need a brain mask."""
     heads = 0
     for path in guess.scans:
         is_array = path.suffix.lower() == ".npy"
@@ -226,7 +242,7 @@ def _look_at_volumes(guess: Guess) -> None:
                 if not guess.undescribed:
                     guess.doubts.append(str(error))
                 guess.undescribed |= {"orientation", "voxel_mm"} if is_array else {"orientation"}
-                scan = load(path, item, Data(**STAND_IN._asdict()), Image())
+                scan = load(path, item, Data(**_STAND_IN._asdict()), Image())
             heads += not is_array and bool(inspect(scan, Image()).facts.has_skull)
     guess.has_heads = heads >= _LEAST_SHARE_OF_HEADS * len(guess.scans)
 
@@ -247,3 +263,42 @@ def _guess_outcomes(guess: Guess) -> None:
             f'No column is headed as the subjects\' is, so each "{guess.column("id")}" counts as another person, '
             "unless ids, paths or a column show otherwise. If anyone was scanned twice, set data.columns.subject."
         )
+
+
+def _small_grid(scans: Sequence[Path], as_cube: bool) -> tuple[list[int], float]:
+    """Return a shape and spacing that take in the typical scan, at a size that two CPU cores can train on.
+
+    Only a cube is sure to take in a scan whose axes may point anywhere.
+    """
+    extents_mm = []
+    voxels_mm = []
+    faults = []
+    for path in scans:
+        try:
+            shape, voxel_mm = _shape_and_voxel_size(path)
+        except InputError as error:
+            faults.append(error)
+            continue
+        extents_mm.append(voxel_mm * shape)
+        voxels_mm.append(voxel_mm)
+    if not extents_mm:
+        raise InputError(f"None of the {len(scans)} scans that were tried can be read. {faults[0]}")
+
+    extent_mm = np.median(extents_mm, axis=0)
+    if as_cube:
+        extent_mm = np.full(3, extent_mm.max())
+    finest_mm = np.median(voxels_mm, axis=0).min()
+    affordable_mm = (extent_mm.prod() / _VOXELS_FOR_A_CPU) ** (1 / 3)
+    spacing = max(0.1, round(float(max(finest_mm, affordable_mm)), 1))
+
+    # Sides are rounded up to a multiple, unless they are only just past one.
+    multiples = np.ceil(extent_mm / spacing / _SIDE_MULTIPLE - 0.1).clip(min=2)
+    sides = (multiples * _SIDE_MULTIPLE).astype(int)
+    return sides.tolist(), spacing
+
+
+def _shape_and_voxel_size(path: Path) -> tuple[tuple[int, ...], np.ndarray]:
+    if path.suffix.lower() == ".npy":
+        return open_array(path).shape[-3:], np.array(_STAND_IN.voxel_mm)
+    volume = read_volume(path, _STAND_IN)
+    return volume.voxels.shape, voxel_sizes(volume.affine)

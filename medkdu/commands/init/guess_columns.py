@@ -1,18 +1,29 @@
-"""Guesses what to predict, and which columns hold age and sex."""
+"""Guesses from a table which columns say who, where and which file, what to predict, and which hold age and sex."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pandas as pd
 
-from medkdu.commands.init.columns import matching_headers, present_values
-from medkdu.data.tables.headers import find_column, header_key, is_age, is_sex
+from medkdu.data.file_search import FileFinder
+from medkdu.data.tables.headers import NAMES_PEOPLE, ROLES, find_column, header_key, is_age, is_sex, looks_like_an_id
 from medkdu.data.tables.implausible import means_missing
 from medkdu.data.tables.numbers import as_number
-from medkdu.data.tables.spelling import unify_synonyms
+from medkdu.data.tables.spelling import is_missing, person_key, unify_case, unify_synonyms
 from medkdu.data.tables.values import is_no_finding, listed_findings, parse_column
 from medkdu.errors import ProblemsError, listing
+from medkdu.images.mri.layouts import scans_under
+from medkdu.images.mri.matching import words_in
+
+_PLACE = r"(site|hospital|cent(re|er)|institution|clinic)"
+# Best first. A header counts if it matches, and its column could hold that role.
+_SITE = (rf"((study|scan|imaging)_?)?{_PLACE}_?(name|id|code|no)?", r".*scanner.*", rf"(.*_)?{_PLACE}(_.*)?")
+_PATH = (r".*(path|file|image).*", r".*(dicom|img|scan).*")
+_SESSION = (r".*(visit|viscode|wave|time_?point|session).*", r".*date.*")
+_PATHS_TRIED = 20
+_MOST_SCANS_A_SUBJECT = 20
 
 # Best first.
 _OUTCOMES = (
@@ -24,6 +35,84 @@ _OUTCOMES = (
 _ANOTHER_AGE = re.compile(r"onset|diagnos|death|first|mother|father|parent|maternal|paternal", re.IGNORECASE)
 _MOST_FINDINGS = 5
 _MOST_NUMERIC_CLASSES = 10
+
+
+def present_values(column: pd.Series) -> pd.Series:
+    """Return the cells that are not missing, in one spelling a value."""
+    return unify_case(column[~column.map(is_missing)])
+
+
+def guess_columns(root: Path, cells: pd.DataFrame, known: dict[str, str]) -> dict[str, list[str]]:
+    """Return the columns that may hold each role, best first. `known` are those of a public archive."""
+    columns = {role: [find_column(cells, name) or name] for role, name in known.items()}
+
+    def taken(role: str) -> str | None:
+        return columns[role][0] if role in columns else find_column(cells, *ROLES[role])
+
+    def offer(role: str, names: Iterable[str]) -> None:
+        if names := list(names):
+            columns[role] = names
+
+    if not taken("site"):
+        offer("site", (name for name in _matching_headers(cells, _SITE) if _could_be_sites(cells[name])))
+    if not taken("path"):
+        finder = FileFinder(root)
+        offer("path", (name for name in _matching_headers(cells, _PATH) if _lists_files(finder, cells[name])))
+    if taken("subject") in (None, taken("id")):
+        offer(
+            "subject",
+            (name for name in _matching_headers(cells, [NAMES_PEOPLE.pattern]) if _could_be_people(cells[name])),
+        )
+
+    free = cells.drop(columns=[name for name in cells if name in map(taken, ROLES)])
+    if not taken("subject") and not taken("id"):
+        ids = _id_columns(free, None if taken("path") else root)
+        offer("id", (name for name in ids if cells[name].is_unique))
+        offer("subject", (name for name in ids if not cells[name].is_unique))
+
+    naming = [name for name in (*map(taken, ("subject", "study", "session")), find_column(cells, "run")) if name]
+    if naming and not taken("id") and cells.duplicated(naming).any():
+        visits = [name for name in _matching_headers(free, _SESSION) if not cells.duplicated([*naming, name]).any()]
+        offer("id", (name for name in free if looks_like_an_id(name) and cells[name].is_unique))
+        if not taken("id") and not taken("session"):
+            offer("session", visits)
+    return columns
+
+
+def _matching_headers(headers: Collection[str], patterns: Iterable[str]) -> list[str]:
+    """Return the headers that fit a pattern, those of an earlier pattern first."""
+    names = [name for pattern in patterns for name in headers if re.fullmatch(pattern, header_key(name))]
+    return list(dict.fromkeys(names))
+
+
+def _could_be_sites(column: pd.Series) -> bool:
+    values = present_values(column)
+    return 2 <= values.nunique() <= len(values) / 3
+
+
+def _could_be_people(column: pd.Series) -> bool:
+    values = present_values(column)
+    return values.nunique() > len(values) / _MOST_SCANS_A_SUBJECT + 1
+
+
+def _lists_files(finder: FileFinder, column: pd.Series) -> bool:
+    return any(finder.candidates(list(present_values(column)[:_PATHS_TRIED])))
+
+
+def _id_columns(cells: pd.DataFrame, root: Path | None) -> list[str]:
+    """Return those that are headed as an id is, or whose values name the scans under `root`. The latter come first."""
+    words = {word for path in scans_under(root) for word in words_in(path.relative_to(root))} if root else set()
+    shares = {}
+    for name, column in cells.items():
+        values = present_values(column)
+        if values.nunique() < max(3, len(cells) / 5):
+            continue
+        share = values.map(person_key).isin(words).mean()
+        # Any column of small numbers, such as the ages, turns up in the paths of numbered scans.
+        are_numbers = values.map(as_number).notna().all()
+        if looks_like_an_id(name) or (share > 0.5 and (values.is_unique or not are_numbers)):
+            shares[name] = (looks_like_an_id(name) and share > 0.5, share)
+    return sorted(shares, key=lambda name: shares[name], reverse=True)
 
 
 @dataclass
@@ -40,7 +129,7 @@ class TargetGuess:
 def guess_targets(cells: pd.DataFrame, has_findings: bool) -> list[TargetGuess]:
     """Take the first column that is named like an outcome, or else the findings, or else age and sex."""
     varying = [name for name in cells if present_values(cells[name]).nunique() > 1]
-    outcomes = matching_headers(varying, _OUTCOMES)
+    outcomes = _matching_headers(varying, _OUTCOMES)
     if outcomes:
         column = cells[outcomes[0]]
         return _listed_in(column) or [_described(column)]
@@ -57,7 +146,7 @@ def guess_covariates(cells: pd.DataFrame, doubts: list[str]) -> list[str] | None
 
 
 def _readable(cells: pd.DataFrame, doubts: list[str]) -> Iterator[str]:
-    """A covariate that a recipe names must be right in every row."""
+    """Yield the columns that can be read in every row, as a covariate must. Note each other one in `doubts`."""
     for name, column in cells.items():
         values = present_values(column)
         try:
@@ -120,7 +209,7 @@ def _findings(cells: pd.DataFrame) -> dict[str, pd.Series]:
 
 
 def _commonest_findings(cells: pd.DataFrame) -> list[str]:
-    """A column that holds only ones is a finding too, if its other cells are empty."""
+    """Return the findings that most rows have. A column of only ones counts too, if its other cells are empty."""
     positives = {name: (numbers == 1).sum() for name, numbers in _findings(cells).items()}
     varying = [name for name, count in positives.items() if 0 < count < len(cells)]
     return sorted(varying, key=lambda name: -positives[name])[:_MOST_FINDINGS]

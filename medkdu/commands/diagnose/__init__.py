@@ -1,1 +1,0 @@
-"""`medkdu diagnose`: what the theory says of a kernel, an encoder and an augmentation."""

@@ -1,1 +1,0 @@
-"""`medkdu doctor`: whether this machine trains correctly, and how fast."""
