@@ -1,45 +1,25 @@
-"""A Python function for each command. Import them from `medkdu`.
+"""A Python function for each command. Import them from `medkdu`. The command line calls the same functions.
 
 A `recipe` is a YAML file, the name of a shipped recipe, or a dict of what such a file would hold. `overrides` are
 values by dotted key. Bad input raises `InputError` before anything is trained. `TrainingError` means that a training
 could not go on, and its last good checkpoint is kept.
 """
 
-import os
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+# Each function checks its arguments first, and only then imports its command, which takes seconds.
+
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from medkdu.commands import bench as _bench
-from medkdu.commands import demo as _demo
-from medkdu.commands import report as _report
-from medkdu.commands.check import check_all
-from medkdu.commands.compare import api as _compare
-from medkdu.commands.diagnose import api as _diagnose
-from medkdu.commands.doctor import api as _doctor
-from medkdu.commands.init import write as _init
-from medkdu.commands.prepare import api as _prepare
-from medkdu.console import say
+from medkdu.arguments import Overrides, Paths, as_files, existing, open_recipe, overrides_of_prior, refuse_typos
+from medkdu.console import conclude
 from medkdu.files import read_json
-from medkdu.inference import explain as _explain
-from medkdu.inference import export as _export
-from medkdu.inference import features as _features
-from medkdu.inference import predict as _predict
-from medkdu.inference import validate as _validate
 from medkdu.recipe.loading import Recipe, one_run
-from medkdu.runs import sweeps
-from medkdu.runs.folder import RunFolder
-from medkdu.study.in_memory import recipe_with_objects, table_as_file
-from medkdu.study.run import run_recipe
-from medkdu.study.stages import Step
-from medkdu.training import distributed
 
-Overrides = Mapping[str, Any] | None
-Paths = str | Path | Iterable[str | Path]
+if TYPE_CHECKING:
+    from medkdu.study.stages import Step
 
 
 def run(recipe: Recipe, out: str | Path, overrides: Overrides = None, *, reuse: Paths = ()) -> dict[str, Any]:
@@ -64,47 +44,65 @@ def run(recipe: Recipe, out: str | Path, overrides: Overrides = None, *, reuse: 
         >>> data = {"data.root": "scans", "data.table": table, "prior": table[["volume"]].to_numpy()}
         >>> results = medkdu.run("recipe.yaml", "runs/first", data)
     """
-    folder = _run_until(recipe, out, overrides, "evaluate", reuse)
-    return sweeps.read_summary(folder) or read_json(RunFolder(folder).results)
+    folder = run_until("evaluate", recipe, out, overrides, reuse)
+    from medkdu.runs.folder import RunFolder
+    from medkdu.runs.sweeps import read_summary
+
+    return read_summary(folder) or read_json(RunFolder(folder).results)
 
 
 def prior(
     recipe: Recipe, out: str | Path, overrides: Overrides = None, *, reuse: Paths = (), fold: int | str | None = None
 ) -> Path:
-    """As `run`, but stop once the priors are fitted, and return the folder.
+    """Run a study until its priors are fitted, and return its folder.
+
+    Args:
+        recipe, out, overrides, reuse: As for `run`.
+        fold: Take only the fold with this number, or with "all" only the saved model.
 
     Example:
         >>> medkdu.prior("recipe.yaml", "runs/steps")
     """
-    return _run_until(recipe, out, overrides, "prior", reuse, fold)
+    return run_until("prior", recipe, out, overrides, reuse, fold)
 
 
 def pretrain(
     recipe: Recipe, out: str | Path, overrides: Overrides = None, *, reuse: Paths = (), fold: int | str | None = None
 ) -> Path:
-    """As `run`, but stop once the encoders are trained, and return the folder.
+    """Run a study until its encoders are trained, and return its folder.
 
     With `eval.targets` set to None, one encoder is trained on all of `data`. The folder then serves as `model.weights`.
+
+    Args:
+        recipe, out, overrides, reuse: As for `run`.
+        fold: Take only the fold with this number, or with "all" only the saved model.
 
     Example:
         >>> encoder = medkdu.pretrain("recipe.yaml", "encoders/first", {"eval.targets": None})
     """
-    return _run_until(recipe, out, overrides, "pretrain", reuse, fold)
+    return run_until("pretrain", recipe, out, overrides, reuse, fold)
 
 
 def embed(
     recipe: Recipe, out: str | Path, overrides: Overrides = None, *, reuse: Paths = (), fold: int | str | None = None
 ) -> Path:
-    """As `run`, but stop once the cohort is embedded, and return the folder. `fold` is a number, or "all".
+    """Run a study until its cohort is embedded, and return its folder.
+
+    Args:
+        recipe, out, overrides, reuse: As for `run`.
+        fold: Take only the fold with this number, or with "all" only the saved model.
 
     Example:
         >>> medkdu.embed("recipe.yaml", "runs/steps", fold=0)
     """
-    return _run_until(recipe, out, overrides, "embed", reuse, fold)
+    return run_until("embed", recipe, out, overrides, reuse, fold)
 
 
 def evaluate(recipe: Recipe, out: str | Path, overrides: Overrides = None, *, reuse: Paths = ()) -> dict[str, Any]:
-    """The last step, after any that are missing. So it is the same as `run`.
+    """Take a study's last step, after any that are missing. So it is the same as `run`.
+
+    Args:
+        recipe, out, overrides, reuse: As for `run`.
 
     Example:
         >>> results = medkdu.evaluate("recipe.yaml", "runs/age", {"eval.targets": "age"}, reuse="runs/steps")
@@ -112,109 +110,143 @@ def evaluate(recipe: Recipe, out: str | Path, overrides: Overrides = None, *, re
     return run(recipe, out, overrides, reuse=reuse)
 
 
+def run_until(
+    step: "Step", recipe: Recipe, out: str | Path, overrides: Overrides, reuse: Paths, fold: int | str | None = None
+) -> Path:
+    """Do the work of the five functions above, and return the folder. It is not public."""
+    folder = Path(out).expanduser().resolve()
+    reused = existing("reuse", reuse)
+    with open_recipe(recipe, overrides, folder) as loaded:
+        from medkdu.study.run import run_recipe
+        from medkdu.training import distributed
+
+        with distributed.joined():
+            run_recipe(loaded, folder, step, None if fold is None else str(fold), reused)
+    return folder
+
+
+def init(folder: str | Path, *, table: str | Path | None = None, out: str | Path = ".") -> Path:
+    """Look at a data folder, write a commented recipe and site file to start from, and return the recipe's path.
+
+    Args:
+        folder: The folder with the scans.
+        table: Its table, if that is not obvious.
+        out: The folder for recipe.yaml and sites.yaml.
+
+    Example:
+        >>> recipe = medkdu.init("scans", out="study")
+    """
+    (root,) = existing("data.root", folder)
+    file = existing("data.table", table)[0] if table else None
+    from medkdu.commands.init.write import init
+
+    conclude(init(root, file, Path(out)))
+    return Path(out) / "recipe.yaml"
+
+
 def check(recipe: Recipe, overrides: Overrides = None, *, out: str | Path | None = None) -> list[str]:
-    """Raise every problem with the data and the design at once, or return the warnings. `out` is for the HTML page.
+    """Raise every problem with the data and the design at once, or print a forecast and return the warnings.
+
+    Args:
+        recipe, overrides: As for `run`.
+        out: The HTML file for the thumbnails and problems. By default, one in the cache.
 
     Example:
         >>> warnings = medkdu.check("recipe.yaml", {"eval.targets": "age"})
     """
-    with tempfile.TemporaryDirectory() as scratch, recipe_with_objects(recipe, overrides, Path(scratch)) as loaded:
+    with open_recipe(recipe, overrides) as loaded:
+        from medkdu.commands.check import check_all
+
         return check_all(loaded, Path(out) if out else None)
 
 
 def prepare(recipe: Recipe, out: str | Path, overrides: Overrides = None, *, part: str | None = None) -> Path:
     """Write brain scans as the recipe prepares them, with masks, participants.tsv and overlays. Return the folder.
 
-    With `part`, such as "2/8", only that share of the scans is prepared. A last call without it writes the table.
+    Args:
+        recipe, overrides: As for `run`.
+        out: A new folder, or one that an earlier call began.
+        part: Prepare only this share of the scans, such as "2/8". A last call without it writes the table.
 
     Example:
         >>> folder = medkdu.prepare("recipe.yaml", "prepared")
     """
-    with tempfile.TemporaryDirectory() as scratch, recipe_with_objects(recipe, overrides, Path(scratch)) as loaded:
-        say(_prepare.prepare(one_run(loaded), Path(out), part))
+    with open_recipe(recipe, overrides, only_data=True) as loaded:
+        config = one_run(loaded)
+        from medkdu.commands.prepare import prepare
+
+        conclude(prepare(config, Path(out), part))
     return Path(out)
 
 
-def init(folder: str | Path, *, table: str | Path | None = None, out: str | Path = ".") -> Path:
-    """Look at a data folder, write a recipe and a site file into `out`, and return the recipe's path.
-
-    Example:
-        >>> recipe = medkdu.init("scans", out="study")
-    """
-    say(_init.init(Path(folder), Path(table) if table else None, Path(out)))
-    return Path(out) / "recipe.yaml"
-
-
-def demo(modality: str = "mri", out: str | Path | None = None) -> dict[str, Any]:
-    """Simulate a cohort of "mri", "xray" or "natural" images, run a study on it, and return the results.
-
-    Example:
-        >>> results = medkdu.demo("xray", "runs/demo-xray")
-    """
-    return read_json(_demo.demo(modality, Path(out) if out else None).results)
-
-
 def diagnose(
-    recipe: Recipe, out: str | Path, overrides: Overrides = None, *, priors: Sequence[str] = (), **options: Any
+    recipe: Recipe,
+    out: str | Path,
+    overrides: Overrides = None,
+    *,
+    priors: Sequence[str] = (),
+    strength: str | None = None,
+    target: str | None = None,
+    fold: int | None = None,
+    edges: int = 100,
+    scans: int = 200,
+    views: int = 8,
 ) -> dict[str, Any]:
-    """Judge priors, augmentation and the encoder, and return what diagnosis.json holds.
+    """Judge priors, augmentation and any trained encoder, and return what diagnosis.json holds.
 
     Args:
+        recipe, out, overrides: As for `run`.
         priors: Others to rank, each a kind and then keys, as in "pca prior.dim=16".
-        options: The command's other flags: strength, target, fold, edges, scans and views.
+        strength: The augmentation to sweep: "crop", "colour" or "cutout".
+        target: The one whose classes are used. By default, the first.
+        fold: One fold. By default, each.
+        edges: The within-class edges that ε must add.
+        scans: How many are augmented.
+        views: How many each of them gets.
 
     Example:
         >>> diagnosis = medkdu.diagnose("recipe.yaml", "runs/steps", priors=["pca"], fold=0, views=2)
     """
-    with recipe_with_objects(recipe, overrides, Path(out)) as loaded:
-        say(_diagnose.diagnose(one_run(loaded), Path(out), _diagnose.Options(priors, **options)))
+    others = {text: overrides_of_prior(text) for text in priors}
+    with open_recipe(recipe, overrides, Path(out)) as loaded:
+        config = one_run(loaded)
+        from medkdu.commands.diagnose import Options, diagnose
+        from medkdu.runs.folder import RunFolder
+
+        conclude(diagnose(config, Path(out), Options(others, strength, target, fold, edges, scans, views)))
     return read_json(RunFolder(Path(out).expanduser()).diagnosis)
 
 
 def compare(runs: Paths, out: str | Path | None = None) -> str:
-    """Return the table of paired tests between finished runs or sweeps, as text. The first is the reference.
+    """Return the table of paired tests between methods and seeds on the same folds, as text.
 
-    With `out`, the figures are also written there as JSON, CSV, LaTeX and HTML.
+    Args:
+        runs: Finished runs or sweeps. The first is the reference.
+        out: A new folder for the figures as JSON, CSV, LaTeX and HTML.
 
     Example:
         >>> table = medkdu.compare(["runs/first", "runs/age"], out="comparison")
     """
-    return _compare.compare(_paths(runs), Path(out) if out else None)
+    folders = existing("run", runs)
+    from medkdu.commands.compare.api import compare
+
+    return compare(folders, Path(out) if out else None)
 
 
 def report(run: str | Path, out: str | Path) -> Path:
-    """Write a finished run's report, figures, tables and methods into the new folder `out`, and return the page.
+    """Write a run's report, figures, tables and methods anew, and return the page. It needs no data and no cache.
 
-    It trains nothing, and needs neither the data nor the cache.
+    Args:
+        run: A finished run or validation.
+        out: A new folder.
 
     Example:
         >>> page = medkdu.report("runs/first", "paper")
     """
-    return _report.report(Path(run), Path(out))
+    (folder,) = existing("run", run)
+    from medkdu.commands.report import report
 
-
-def validate(
-    model: str | Path,
-    table: str | Path | pd.DataFrame,
-    out: str | Path,
-    overrides: Overrides = None,
-    *,
-    trust_code: bool = False,
-) -> dict[str, Any]:
-    """Score a saved model on a new labelled cohort, write a report into `out`, and return what results.json holds.
-
-    Args:
-        table: A file, or a DataFrame whose paths count from `data.root` or else the working folder.
-        overrides: `data.` keys, and those of `eval.` that say how labels are read.
-        trust_code: Import the model's network, if that is not one of medkdu's.
-
-    Example:
-        >>> results = medkdu.validate("runs/first", "new/participants.tsv", "runs/validation")
-    """
-    overrides = overrides or {}
-    with _files(table, overrides.get("data.root", ".")) as (file,):
-        _validate.validate(Path(model), Path(file), Path(out), overrides, trust_code)
-    return read_json(RunFolder(Path(out).expanduser()).results)
+    return report(folder, Path(out))
 
 
 def predict(
@@ -227,21 +259,27 @@ def predict(
     adapt: bool = False,
     trust_code: bool = False,
 ) -> pd.DataFrame:
-    """Return a row for each new scan, with the model's predictions and a `flag`. With `out`, also write it as CSV.
+    """Return a row for each new scan, with the model's predictions and a `flag`.
 
     Args:
+        model: A finished run, its model/ folder, or a sweep over seeds, whose predictions are averaged.
         files: Scans, folders of a DICOM series, or tables of scans. Or a DataFrame with a path column.
+        out: A new CSV file to write the rows to.
         keep: Roles such as id and site, or other columns, to carry along from the tables.
+        skip_bad: Leave an unusable scan's row empty, and go on.
+        adapt: The scans are one new site, whose features are harmonised first.
+        trust_code: Import the model's network, if that is not one of medkdu's.
 
     Example:
         >>> table = medkdu.predict("runs/first", "new/participants.tsv", keep=["id", "site"])
     """
+    (folder,) = existing("model", model)
+    from medkdu.inference.predict import predict
+
     path = Path(out) if out else None
-    with _files(files) as names:
-        output = _predict.predict(
-            Path(model), names, path, skip_bad=skip_bad, adapt=adapt, keep=keep, trust_code=trust_code
-        )
-    say(str(output))
+    with as_files(files) as names:
+        output = predict(folder, names, path, skip_bad=skip_bad, adapt=adapt, keep=keep, trust_code=trust_code)
+    conclude(str(output))
     return output.table
 
 
@@ -254,16 +292,55 @@ def features(
     skip_bad: bool = False,
     trust_code: bool = False,
 ) -> pd.DataFrame:
-    """As `predict`, but with the encoder's features. `model` may also be a pretraining without targets.
+    """Return a row for each new scan, with the encoder's features and a `flag`.
+
+    Args:
+        model: A finished run, a pretraining without targets, or the model/ folder of either.
+        files, out, keep, skip_bad, trust_code: As for `predict`.
 
     Example:
         >>> table = medkdu.features("encoders/first", "new/participants.tsv", keep=["id"])
     """
+    (folder,) = existing("model", model)
+    from medkdu.inference.features import features
+
     path = Path(out) if out else None
-    with _files(files) as names:
-        output = _features.features(Path(model), names, path, skip_bad=skip_bad, keep=keep, trust_code=trust_code)
-    say(str(output))
+    with as_files(files) as names:
+        output = features(folder, names, path, skip_bad=skip_bad, keep=keep, trust_code=trust_code)
+    conclude(str(output))
     return output.table
+
+
+def validate(
+    model: str | Path,
+    table: str | Path | pd.DataFrame,
+    out: str | Path,
+    overrides: Overrides = None,
+    *,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Score a saved model on a new labelled cohort, write a report, and return what results.json holds.
+
+    Args:
+        model: A finished run, or its model/ folder.
+        table: A file, or a DataFrame whose paths count from `data.root` or else the working folder.
+        out: A new folder.
+        overrides: `data.` keys, and those of `eval.` that say how labels are read.
+        trust_code: As for `predict`.
+
+    Example:
+        >>> results = medkdu.validate("runs/first", "new/participants.tsv", "runs/validation")
+    """
+    (folder,) = existing("model", model)
+    overrides = overrides or {}
+    refuse_typos({}, overrides)
+    with as_files(table, overrides.get("data.root", ".")) as names:
+        (file,) = existing("data.table", names)
+        from medkdu.inference.validate import validate
+        from medkdu.runs.folder import RunFolder
+
+        validate(folder, file, Path(out), overrides, trust_code)
+    return read_json(RunFolder(Path(out).expanduser()).results)
 
 
 def explain(
@@ -275,25 +352,57 @@ def explain(
     method: str | None = None,
     trust_code: bool = False,
 ) -> Path:
-    """Write maps of where each scan's scores come from, and return the folder. `method` is "occlusion" or "gradcam".
+    """Write maps of where each scan's scores come from, and return their folder.
+
+    Args:
+        model: A finished run, or its model/ folder.
+        files, trust_code: As for `predict`.
+        out: A new folder.
+        target: One target. By default, all.
+        method: "occlusion" or "gradcam". By default, both.
 
     Example:
         >>> medkdu.explain("runs/first", "new/scans/n000.nii.gz", "maps", target="age")
     """
-    methods = [method] if method else _explain.METHODS
-    with _files(files) as names:
-        say(_explain.explain(Path(model), names, Path(out), target, methods, trust_code=trust_code))
+    (folder,) = existing("model", model)
+    from medkdu.inference.explain import METHODS, explain
+
+    with as_files(files) as names:
+        conclude(explain(folder, names, Path(out), target, [method] if method else METHODS, trust_code=trust_code))
     return Path(out)
 
 
 def export(model: str | Path, out: str | Path, *, trust_code: bool = False) -> Path:
-    """Write the encoder's state dict, the model as ONNX and a model card, and return the folder.
+    """Write the encoder's state dict, the model as ONNX and a model card, and return their folder.
+
+    Args:
+        model: A finished run, a pretraining without targets, or the model/ folder of either.
+        out: A new folder.
+        trust_code: As for `predict`.
 
     Example:
         >>> medkdu.export("runs/first", "exported")
     """
-    say(_export.export(Path(model), Path(out), trust_code=trust_code))
+    (folder,) = existing("model", model)
+    from medkdu.inference.export import export
+
+    conclude(export(folder, Path(out), trust_code=trust_code))
     return Path(out)
+
+
+def demo(modality: str = "mri", out: str | Path | None = None) -> dict[str, Any]:
+    """Simulate a cohort, run a whole study on it, and return what results.json holds.
+
+    Args:
+        modality: "mri", "xray" or "natural".
+        out: The run folder. By default, one in runs/.
+
+    Example:
+        >>> results = medkdu.demo("xray", "runs/demo-xray")
+    """
+    from medkdu.commands.demo import demo
+
+    return read_json(demo(modality, out).results)
 
 
 def bench(
@@ -301,47 +410,32 @@ def bench(
 ) -> dict[str, Any]:
     """Time full training steps, on the recipe's images or else on noise, and return the figures.
 
+    Args:
+        recipe, overrides: As for `run`.
+        steps: The steps to time.
+        warmup: The steps to take before those.
+
     Example:
         >>> rate = medkdu.bench("recipe.yaml", steps=2)["views_per_second"]
     """
-    with (
-        distributed.joined(),
-        tempfile.TemporaryDirectory() as scratch,
-        recipe_with_objects(recipe, overrides, Path(scratch)) as loaded,
-    ):
-        return _bench.bench(one_run(loaded), steps, warmup)
+    with open_recipe(recipe, overrides, only_data=True) as loaded:
+        config = one_run(loaded)
+        from medkdu.commands.bench import bench
+        from medkdu.training import distributed
+
+        with distributed.joined():
+            return bench(config, steps, warmup)
 
 
 def doctor(out: str | Path = "medkdu-doctor.json") -> dict[str, Any]:
-    """Check that this machine trains correctly, time it, and return what the new JSON file `out` then holds.
+    """Check that this machine trains correctly, time it, and return the findings.
+
+    Args:
+        out: A new JSON file for them.
 
     Example:
         >>> is_sound = medkdu.doctor("doctor.json")["passed"]
     """
-    return _doctor.doctor(Path(out).expanduser())
+    from medkdu.commands.doctor import doctor
 
-
-def _run_until(
-    recipe: Recipe, out: str | Path, overrides: Overrides, stop_after: Step, reuse: Paths, fold: int | str | None = None
-) -> Path:
-    folder = Path(out).expanduser().resolve()
-    with distributed.joined(), recipe_with_objects(recipe, overrides, folder) as loaded:
-        run_recipe(loaded, folder, stop_after, None if fold is None else str(fold), _paths(reuse))
-    return folder
-
-
-@contextmanager
-def _files(files: Paths | pd.DataFrame, root: str | Path = ".") -> Iterator[list[str]]:
-    if isinstance(files, pd.DataFrame):
-        with table_as_file(files, root) as path:
-            yield [str(path)]
-    else:
-        yield _names(files)
-
-
-def _paths(paths: Paths) -> list[Path]:
-    return [Path(name) for name in _names(paths)]
-
-
-def _names(paths: Paths) -> list[str]:
-    return [str(paths)] if isinstance(paths, str | os.PathLike) else [str(path) for path in paths]
+    return doctor(Path(out).expanduser())

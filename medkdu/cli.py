@@ -1,24 +1,26 @@
-"""The command line. Heavy imports wait until a command runs, so that --help is instant."""
+"""The command line. Each command declares its flags, and calls the function of its name in `medkdu.api`.
+
+That module is imported only then, so that --help and completion are instant.
+"""
 
 import errno
 import io
 import json
+import os
 import sys
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import medkdu
 from medkdu import completion
-from medkdu.console import say
+from medkdu.console import concluding_on_stdout, say
 from medkdu.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
-    from medkdu.recipe.loading import Sweep
-    from medkdu.recipe.schema import Config
-    from medkdu.runs.folder import RunFolder
     from medkdu.study.stages import Step
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -85,9 +87,10 @@ def demo(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. By default, one in runs/.")] = None,
 ) -> None:
     """Simulate a cohort and run a whole study on it."""
-    from medkdu.commands.demo import demo
+    from medkdu.commands.demo import folder_of_demo
 
-    print(_findings(demo(modality.value, out)))
+    medkdu.demo(modality.value, out)
+    print(_findings(folder_of_demo(modality.value, out)))
 
 
 @app.command()
@@ -97,9 +100,7 @@ def init(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where recipe.yaml and sites.yaml go.")] = Path(),
 ) -> None:
     """Look at a data folder, and write a commented recipe and site file to start from."""
-    from medkdu.commands.init.write import init
-
-    print(init(folder, table, out))
+    medkdu.init(folder, table=table, out=out)
 
 
 @app.command()
@@ -109,16 +110,7 @@ def check(
     out: Annotated[Path | None, typer.Option(metavar="HTML", help="Where the page of thumbnails goes.")] = None,
 ) -> None:
     """List every problem with the data and the design, without training."""
-    loaded = _load(recipe, overrides)
-    from medkdu.commands.check import check_all
-    from medkdu.recipe.loading import Sweep
-
-    warnings = check_all(loaded, out)
-    config = loaded.points[0].config if isinstance(loaded, Sweep) else loaded
-    if config.eval.targets:
-        print(f"Ready to run, with {len(warnings)} warning(s).")
-    else:
-        print(f"Ready for medkdu pretrain, with {len(warnings)} warning(s). A run needs eval.targets.")
+    medkdu.check(recipe, _parsed(overrides), out=out)
 
 
 @app.command()
@@ -131,10 +123,7 @@ def prepare(
     ] = None,
 ) -> None:
     """Write brain scans as the recipe prepares them, with masks, a table and overlays. Run it again to resume."""
-    config = _load_one(recipe, overrides)
-    from medkdu.commands.prepare.api import prepare
-
-    print(prepare(config, out, part))
+    medkdu.prepare(recipe, out, _parsed(overrides), part=part)
 
 
 @app.command()
@@ -154,11 +143,18 @@ def diagnose(
     views: Annotated[int, typer.Option(min=2, max=64, help="Views of each.")] = 8,
 ) -> None:
     """Judge priors and augmentation before training, and the encoder once the run folder has one."""
-    config = _load_one(recipe, overrides)
-    from medkdu.commands.diagnose.api import Options, diagnose
-
-    options = Options(prior or (), strength, target, fold, edges, scans, views)
-    print(diagnose(config, out, options))
+    medkdu.diagnose(
+        recipe,
+        out,
+        _parsed(overrides),
+        priors=prior or (),
+        strength=strength,
+        target=target,
+        fold=fold,
+        edges=edges,
+        scans=scans,
+        views=views,
+    )
 
 
 @app.command()
@@ -169,17 +165,13 @@ def compare(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder for HTML, CSV and LaTeX.")] = None,
 ) -> None:
     """Compare methods and seeds on the same folds, with paired tests."""
-    from medkdu.commands.compare.api import compare
-
-    print(compare(runs, out))
+    print(medkdu.compare(runs, out))
 
 
 @app.command()
 def report(run: Annotated[Path, typer.Argument(help="A finished run or validation.")], out: NewFolder) -> None:
     """Write a finished run's report, figures, tables and methods anew. It trains nothing, and needs no data."""
-    from medkdu.commands.report import report
-
-    print(f"Report, with its figures, tables and methods.md beside it: {report(run, out)}")
+    print(f"Report, with its figures, tables and methods.md beside it: {medkdu.report(run, out)}")
 
 
 @app.command()
@@ -193,9 +185,7 @@ def predict(
     trust_code: TrustCode = False,
 ) -> None:
     """Score new scans with a finished model."""
-    from medkdu.inference.predict import predict
-
-    print(predict(model, files, out, skip_bad=skip_bad, adapt=adapt, keep=_columns(keep), trust_code=trust_code))
+    medkdu.predict(model, files, out, keep=_columns(keep), skip_bad=skip_bad, adapt=adapt, trust_code=trust_code)
 
 
 @app.command()
@@ -208,9 +198,7 @@ def features(
     trust_code: TrustCode = False,
 ) -> None:
     """Write the encoder's features of new scans as a table."""
-    from medkdu.inference.features import features
-
-    print(features(model, files, out, skip_bad=skip_bad, keep=_columns(keep), trust_code=trust_code))
+    medkdu.features(model, files, out, keep=_columns(keep), skip_bad=skip_bad, trust_code=trust_code)
 
 
 @app.command()
@@ -225,16 +213,12 @@ def validate(
     trust_code: TrustCode = False,
 ) -> None:
     """Score a finished model on a new labelled cohort, with intervals, calibration and a report."""
-    from medkdu.inference.validate import validate
-    from medkdu.recipe.loading import parse_overrides
-    from medkdu.runs.folder import RunFolder
-
-    results = validate(model, table, out, parse_overrides(overrides or []), trust_code)
+    results = medkdu.validate(model, table, out, _parsed(overrides), trust_code=trust_code)
     alerts = [alert["text"] for alert in results["alerts"]]  # they follow the scores
     for warning in results["warnings"]:
         if warning not in alerts:
             say(f"Warning: {warning}", style="yellow")
-    print(_findings(RunFolder(out.expanduser().resolve())))
+    print(_findings(out.expanduser().resolve()))
 
 
 @app.command()
@@ -247,18 +231,13 @@ def explain(
     trust_code: TrustCode = False,
 ) -> None:
     """Write maps of where each scan's scores come from."""
-    from medkdu.inference.explain import explain
-
-    methods = [method.value] if method else [each.value for each in MapMethod]
-    print(explain(model, files, out, target, methods, trust_code=trust_code))
+    medkdu.explain(model, files, out, target=target, method=method.value if method else None, trust_code=trust_code)
 
 
 @app.command()
 def export(model: Model, out: NewFolder, trust_code: TrustCode = False) -> None:
     """Write the encoder for plain MONAI or torchvision, the model as ONNX, and a model card."""
-    from medkdu.inference.export import export
-
-    print(export(model, out, trust_code=trust_code))
+    medkdu.export(model, out, trust_code=trust_code)
 
 
 @app.command()
@@ -270,19 +249,15 @@ def bench(
     out: Annotated[Path | None, typer.Option(metavar="JSON", help="A new file for the figures.")] = None,
 ) -> None:
     """Time full training steps, on the recipe's images or else on noise, and print the figures as JSON."""
-    config = _load_one(recipe, overrides)
-    if out and out.exists():
-        raise InputError(f"{out}: this already exists. Choose another --out.")
-    from medkdu.commands.bench import bench
-    from medkdu.files import FORMAT, write_json
-    from medkdu.training import distributed
+    from medkdu.files import FORMAT, require_new, write_json
 
-    with distributed.joined():
-        found = bench(config, steps, warmup)
-        if distributed.leads():
-            print(json.dumps({"format": FORMAT, **found}, indent=1))
-            if out:
-                write_json(out, found)
+    if out:
+        require_new(out, folder=False)
+    found = medkdu.bench(recipe, _parsed(overrides), steps=steps, warmup=warmup)
+    if _is_main_process():
+        print(json.dumps({"format": FORMAT, **found}, indent=1))
+        if out:
+            write_json(out, found)
 
 
 @app.command()
@@ -292,9 +267,7 @@ def doctor(
     ),
 ) -> None:
     """Check that this machine trains correctly, and time it. It needs no data."""
-    from medkdu.commands.doctor.api import doctor
-
-    passed = doctor(out.expanduser())["passed"]
+    passed = medkdu.doctor(out)["passed"]
     print(f"{'No check' if passed else 'A check'} failed. To get help, send this file: {out}")
     raise typer.Exit(0 if passed else 1)
 
@@ -302,14 +275,11 @@ def doctor(
 def _add_step(name: str, stop_after: "Step", summary: str) -> None:
     @app.command(name, help=summary)
     def step(recipe: Recipe, out: Out, overrides: Overrides = None, fold: Fold = None, reuse: Reuse = None) -> None:
-        loaded = _load(recipe, overrides)
-        from medkdu.study.run import run_recipe
-        from medkdu.training import distributed
+        from medkdu.api import run_until
 
-        with distributed.joined():
-            run_recipe(loaded, out, stop_after, fold, reuse or ())
-            if distributed.leads():
-                print(_outcome(loaded, out, stop_after, fold))
+        run_until(stop_after, recipe, out, _parsed(overrides), reuse or (), fold)
+        if _is_main_process():
+            print(_outcome(out, stop_after, fold))
 
 
 _add_step("run", "evaluate", "Run a whole study. Run it again to resume.")
@@ -319,53 +289,56 @@ _add_step("embed", "embed", "Go as far as embedding the cohort.")
 _add_step("evaluate", "evaluate", "Go on to the scores, model and report.")
 
 
-def _load(recipe: str, overrides: list[str] | None) -> "Config | Sweep":
+def _parsed(overrides: list[str] | None) -> dict[str, Any]:
     from medkdu.recipe.loading import parse_overrides
-    from medkdu.study.loading import load_study
 
-    return load_study(recipe, parse_overrides(overrides or []))
-
-
-def _load_one(recipe: str, overrides: list[str] | None) -> "Config":
-    from medkdu.recipe.loading import one_run
-
-    return one_run(_load(recipe, overrides))
+    return parse_overrides(overrides or [])
 
 
 def _columns(names: str) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()]
 
 
-def _outcome(loaded: "Config | Sweep", out: Path, stop_after: "Step", fold: str | None) -> str:
-    from medkdu.recipe.loading import Sweep
+def _is_main_process() -> bool:
+    """Read this from torchrun's variables, since the process group has ended when a command's function returns."""
+    return int(os.environ.get("WORLD_SIZE", 1)) < 2 or os.environ.get("RANK", "0") == "0"
+
+
+def _outcome(out: Path, stop_after: "Step", fold: str | None) -> str:
+    """Return what to say when a study has run as far as it was asked to."""
     from medkdu.reports.findings import sweep_summary
     from medkdu.runs.folder import RunFolder
     from medkdu.runs.sweeps import read_summary
 
-    run = RunFolder(out.expanduser().resolve())
-    if isinstance(loaded, Sweep):
-        return f"{sweep_summary(read_summary(run.path))}\n\nEvery run and score: {out}"
+    folder = out.expanduser().resolve()
+    run = RunFolder(folder)
+    if sweep := read_summary(folder):
+        return f"{sweep_summary(sweep)}\n\nEvery run and score: {out}"
     if fold is not None:
         return f"Fold {fold} is done. When all are, run this without --fold."
     if stop_after == "evaluate":
-        return _findings(run)
-    if run.is_complete and not loaded.eval.targets:
+        return _findings(folder)
+    if run.is_complete and not run.stored_config().eval.targets:
         return f"The encoder is in {run.model}. Give it to a study as model.weights, or to medkdu features."
-    return f"Done as far as {stop_after}: {run.path}"
+    return f"Done as far as {stop_after}: {folder}"
 
 
-def _findings(folder: "RunFolder") -> str:
+def _findings(folder: Path) -> str:
     from medkdu.reports.findings import summary
+    from medkdu.runs.folder import RunFolder
 
-    results = folder.read_results()
-    return f"{summary(results)}\n\nReport, with {len(results['warnings'])} warning(s): {folder.report}"
+    run = RunFolder(folder)
+    results = run.read_results()
+    return f"{summary(results)}\n\nReport, with {len(results['warnings'])} warning(s): {run.report}"
 
 
 def main() -> None:
+    """Run a command. Its exit status is 2 for bad input, and 1 for a training that fails or a full disk."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a batch job's log may be ASCII
     try:
-        app(prog_name="medkdu")
+        with concluding_on_stdout():
+            app(prog_name="medkdu")
     except (InputError, TrainingError) as error:
         say(f"Error: {error}", style="red")
         sys.exit(2 if isinstance(error, InputError) else 1)

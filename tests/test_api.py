@@ -1,49 +1,92 @@
 """The Python interface, as a notebook uses it."""
 
 import doctest
+import inspect
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import typer
-from support import TINY, same_tensors, table_of, write_cohort
+from support import TINY, command, same_tensors, table_of, write_cohort
 
 import medkdu
 from medkdu import InputError
 from medkdu.cli import app
+from medkdu.commands import bench, demo, doctor
 from medkdu.data.feature_matrix import Features
+from medkdu.images.xray import simulate
 
 COMMANDS = list(typer.main.get_command(app).commands)
-# In an order in which each finds the folders that it reads. The demo and the doctor have tests of their own.
-EXAMPLES = (
-    "init check prepare run prior embed evaluate diagnose pretrain compare validate predict features explain export "
-    "report bench"
-)
+# Each of these writes a folder that a later example reads.
+FIRST_EXAMPLES = ("run", "prior", "embed", "evaluate", "pretrain")
 
 
-def test_each_command_has_a_function_with_an_example():
-    assert sorted(COMMANDS) == sorted(["demo", "doctor", *EXAMPLES.split()])
-    assert [name for name in COMMANDS if f"medkdu.{name}(" not in getattr(medkdu, name).__doc__] == []
+def test_each_command_has_a_function():
+    assert set(COMMANDS) <= set(medkdu.__all__)
 
 
-def test_the_examples_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", medkdu.__all__)
+def test_a_public_name_describes_every_argument_and_has_an_example(name):
+    thing = getattr(medkdu, name)
+    docstring = inspect.cleandoc(thing.__doc__)
+    lists = "".join(re.findall(r"^(?:Args|Attributes):\n((?: .*\n)+)", docstring, re.MULTILINE))
+    described = {word for names in re.findall(r"^    (\w[\w, ]*): ", lists, re.MULTILINE) for word in names.split(", ")}
+    is_an_error = inspect.isclass(thing) and issubclass(thing, Exception)
+    parameters = [] if is_an_error else inspect.signature(thing).parameters.values()
+    named = {each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    assert named <= described
+    assert f"medkdu.{name}" in docstring.partition("\nExample:\n")[2]
+
+
+def test_the_examples_run(tmp_path, monkeypatch, capsys):
     write_cohort(tmp_path / "scans")
-    write_cohort(tmp_path / "new", {"north": (8, 8)}, prefix="n", seed=1)
-    (tmp_path / "recipe.yaml").write_text(f"extends: {TINY}\ndata: {{root: scans}}\nprior: {{kind: pca}}")
+    write_cohort(tmp_path / "new", {"north": (4, 4), "south": (4, 4)}, prefix="n", seed=1)
+    quick = "prior: {kind: pca}\ntrain: {epochs: 1}\neval: {folds: 2, skip: [random, prior]}"
+    (tmp_path / "recipe.yaml").write_text(f"extends: {TINY}\ndata: {{root: scans}}\n{quick}")
     monkeypatch.chdir(tmp_path)
-    names = {"medkdu": medkdu, "pd": pd}
-    for name in [*EXAMPLES.split(), "read_table", "InputError", "TrainingError"]:
-        for example in doctest.DocTestParser().get_examples(getattr(medkdu, name).__doc__):
-            exec(example.source, names)
-    assert (names["recipe"].is_file(), names["rate"] > 0, names["results"]["protocol"]) == (True, True, "external")
-    assert names["table"]["id"].tolist() == [f"n{number:03d}" for number in range(16)]
+    # At their own sizes, the demo, the doctor and the benchmark take minutes. Each has further tests of its own.
+    monkeypatch.setattr(simulate, "_PATIENTS", {"train": 40, "valid": 24})
+    small_demo = {"image.shape": 16, "model.options.width": 4, "train.epochs": 1, "train.batch_size": 16}
+    small_demo |= {"eval.targets": "Edema", "eval.mean": False, "eval.maps": 0}
+    monkeypatch.setitem(demo.DEMOS, "xray", demo.DEMOS["xray"]._replace(overrides=small_demo))
+    monkeypatch.setattr(doctor, "_checks", lambda: [("Shared memory", doctor.check_shared_memory)])
+    monkeypatch.setattr(bench, "matmul_rate", lambda hardware: 100.0)
+
+    made = {}
+    things = {name: getattr(medkdu, name) for name in (*FIRST_EXAMPLES, *medkdu.__all__)}
+    for name, thing in (things | {"from_loss": medkdu.Method.from_loss}).items():
+        made[name] = {"medkdu": medkdu, "pd": pd}
+        for example in doctest.DocTestParser().get_examples(thing.__doc__):
+            exec(example.source, made[name])
+
+    assert made["init"]["recipe"].is_file()
+    assert made["bench"]["rate"] > 0
+    assert made["validate"]["results"]["protocol"] == "external"
+    assert made["features"]["table"]["id"].tolist() == [f"n{number:03d}" for number in range(16)]
+    assert made["read_image"]["axial_slice"].shape == (8, 8)
+    assert made["demo"]["results"]["simulated"]
+    assert made["doctor"]["is_sound"]
     assert all((tmp_path / path).exists() for path in ("comparison/comparison.json", "maps", "exported/model.onnx"))
+
+    capsys.readouterr()
+    assert command("demo", "xray") == 0
+    assert str(tmp_path / "runs/demo-xray/report.html") in capsys.readouterr().out
+
+
+def test_a_commands_conclusion_is_standard_output_only_on_the_command_line(clean_root, tmp_path, capsys):
+    assert command("init", clean_root, "--out", tmp_path / "shell") == 0
+    in_a_shell = capsys.readouterr()
+    medkdu.init(clean_root, out=tmp_path / "python")
+    in_python = capsys.readouterr()
+    assert ["Found mri data" in text for text in (*in_a_shell, *in_python)] == [True, False, False, True]
 
 
 @pytest.fixture
 def recipe(clean_root):
-    return {"extends": TINY, "data": {"root": clean_root}, "eval": {"targets": ["diagnosis"], "folds": 2}}
+    scoring = {"targets": ["diagnosis"], "folds": 2}
+    return {"extends": TINY, "data": {"root": clean_root}, "train": {"epochs": 1}, "eval": scoring}
 
 
 def test_a_dict_a_dataframe_and_an_array_equal_the_same_in_files(recipe, clean_root, tmp_path):
