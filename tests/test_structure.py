@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -9,20 +10,24 @@ import pytest
 import medkdu
 from medkdu.methods import METHODS
 from medkdu.priors import PRIORS
-from medkdu.recipe.traits import TRAITS
+from medkdu.recipe.schema import TRAITS
 
 PACKAGE = Path(medkdu.__file__).parent
 # The attribute or key that holds a name -> the names, and the package that may branch on them.
 NAMES = {"method": (METHODS, "methods"), "kind": (PRIORS, "priors"), "modality": (TRAITS, "images")}
 
 
+@cache
+def comparisons(source):
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Compare | ast.Match)]
+
+
 def branches(source, holder, names):
     """Yield each comparison of something called `holder` with one of these names."""
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Compare | ast.Match):
-            texts = {x.value for x in ast.walk(node) if isinstance(x, ast.Constant) and isinstance(x.value, str)}
-            if texts & set(names) and re.search(rf"\b{holder}\b", ast.unparse(node)):
-                yield ast.unparse(node)
+    for node in comparisons(source):
+        texts = {x.value for x in ast.walk(node) if isinstance(x, ast.Constant) and isinstance(x.value, str)}
+        if texts & set(names) and re.search(rf"\b{holder}\b", ast.unparse(node)):
+            yield ast.unparse(node)
 
 
 def test_the_search_finds_a_branch():

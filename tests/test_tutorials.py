@@ -15,13 +15,15 @@ from medkdu.recipe.loading import load_recipe
 
 DOCS = Path(__file__).parents[1] / "docs"
 SHORT = ["prior.epochs=1", "train.batch_size=12", "eval.label_draws=2", "eval.maps=0"]
+SHORT += ["model.encoder=convnet", "model.options.width=4", "model.head_hidden=16"]
+FEWER_BASELINES = "eval.skip=random,prior"
 SMALL_BRAINS = ["image.shape=8", "image.spacing=2", "image.centre=null"]
-SMALL_PICTURES = ["model.encoder=convnet", "image.shape=32"]
+SMALL_PICTURES = ["image.shape=32"]
 NO_DOWNLOADS = ["model.weights=null", "model.freeze=null", "prior.kind=pca"]
 CUTS = {
-    "bipolar": ["model.encoder=convnet", "prior.kind=pca", *SMALL_BRAINS],
+    "bipolar": ["prior.kind=pca", *SMALL_BRAINS],
     "ixi-best": [*SMALL_BRAINS, "eval.regions=false", "model.grid=2", "model.head_grid=1"],
-    "chexpert": SMALL_PICTURES,
+    "chexpert": [*SMALL_PICTURES, "eval.targets=Edema,Cardiomegaly"],
     "nih-cpu": SMALL_PICTURES,
     "guangzhou-cpu": [*NO_DOWNLOADS, "image.shape=32", "eval.label_counts=12"],
 }
@@ -31,13 +33,15 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.S)
 
 
-def follow(page):
+def follow(page, *cuts):
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
     assert lines
     for line in lines:
         program, *words = shlex.split(line)
         if words[0] in ("check", "run", "pretrain", "diagnose") and not words[1].endswith("config.yaml"):
-            words += SHORT + CUTS.get(words[1], []) + ([] if "train.epochs=0" in words else ["train.epochs=1"])
+            words += [*SHORT, *CUTS.get(words[1], []), *cuts] + (
+                [] if "train.epochs=0" in words else ["train.epochs=1"]
+            )
         assert (program, command(*words)) == ("medkdu", 0), line
 
 
@@ -65,13 +69,14 @@ def test_heads():
     shutil.copy("HEADS/scans/p000.nii.gz", "new.nii.gz")
     write_cohort(Path("BIOBD"), seed=1)
     write_cohort(Path("BHB"), {"far": (14, 0)}, prefix="h", seed=2)
-    follow("tutorials/heads.md")
+    follow("tutorials/heads.md", FEWER_BASELINES, "eval.folds=2")
     assert list(pd.read_csv("predictions.csv")) == ["path", "age", "sex", "flag"]
     (occlusion,) = Path("maps").glob("*.nii.gz")  # Grad-CAM cannot follow a stack
     assert occlusion.name.endswith("age_occlusion.nii.gz")
 
-    for page in ("diagnose.md", "compare.md", "report.md"):
-        follow(page)
+    follow("diagnose.md", FEWER_BASELINES, "eval.folds=2", "--fold=0", "--views=2")
+    follow("compare.md", FEWER_BASELINES, "eval.folds=2", "eval.targets=age")
+    follow("report.md")
     assert "simclr, stack, ensemble of 2" in set(pd.read_csv("comparison/comparison.csv")["model"])
 
     write_cohort(Path("new"), seed=3)
@@ -94,7 +99,7 @@ def test_few_labels():
     layouts.write_chexpert(Path("CheXpert-v1.0-small"), patients=(10, 8))
     layouts.write_gloria(Path("gloria.ckpt"))
     layouts.write_radiographs(Path("radiographs"), ["Edema"])
-    follow("tutorials/few-labels.md")
+    follow("tutorials/few-labels.md", FEWER_BASELINES, "image.shape=16")
     assert "kdu@12" in set(pd.read_csv("comparison/comparison.csv")["model"])
     assert "kdu-finetuned" in set(pd.read_csv("runs/own/predictions.csv")["model"])
     assert "The saved model is another one" in Path("runs/own/report.html").read_text()
@@ -105,7 +110,7 @@ def test_new_hospital(capsys):
     page = "tutorials/new-hospital.md"
     write_cohort(Path("IXI"), {"Guys": (24, 0), "HH": (24, 0), "IOP": (12, 0)})
     exec(blocks(page, "python")[0], {})
-    follow(page)
+    follow(page, FEWER_BASELINES)
     assert set(pd.read_csv("runs/new/predictions.csv")["site"]) == {"IOP"}
     _, _, *words = shlex.split(blocks(page, "console")[0].splitlines()[0])
     assert command(*words) == 2
@@ -117,6 +122,6 @@ def test_benchmark():
     for at, pixels in enumerate(layouts.pictures(labels := layouts.labels_of(36), 32)):
         layouts.put(Path("pictures", "train" if at < 24 else "val", f"class{labels[at]}", f"{at}.png"), pixels)
     layouts.put(Path("new.png"), layouts.pictures([0], 32, seed=1)[0])
-    follow("tutorials/benchmark.md")
+    follow("tutorials/benchmark.md", FEWER_BASELINES, "image.shape=16")
     assert {"simclr", "kdu"} <= set(pd.read_csv("comparison/comparison.csv")["model"])
     assert pd.read_csv("predictions.csv")["label"][0].startswith("class")

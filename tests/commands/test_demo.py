@@ -54,7 +54,7 @@ def demo(installed):
 
 def test_the_wheel_holds_every_recipe_and_site_file(installed):
     home, python = installed
-    code = "from medkdu.recipe.documents import shipped as s; print(*s('configs').values(), *s('sites').values())"
+    code = "from medkdu.recipe.yaml_files import shipped as s; print(*s('configs').values(), *s('sites').values())"
     expected = [*CHECKOUT.glob("configs/*.yaml"), *CHECKOUT.glob("sites/*.yaml")]
     assert set(python("-c", code).split()) == {str(home / "site/medkdu" / p.relative_to(CHECKOUT)) for p in expected}
 

@@ -6,14 +6,19 @@ from pathlib import Path
 import layouts
 import numpy as np
 import pytest
-from support import TINY, command, editing, run_tiny, small, write_cohort
+from matplotlib.figure import Figure
+from support import TINY, command, editing, small, write_cohort
 
 from medkdu.files import read_json, write_json
 from medkdu.reports.criteria import KNOWN, NOT_BY_THE_LEAST_SUM
 
-pytestmark = pytest.mark.figures
+# The suite leaves figures unrendered, and one test here renders them.
+SAVEFIG = Figure.savefig
+QUICK = ["prior.kind=pca", "prior.dim=8", "train.epochs=1", "eval.targets=diagnosis", "eval.skip=random,prior,raw"]
 
-QUICK = ["prior.kind=pca", "prior.dim=8", "train.epochs=1"]
+
+def finish_run(root, out):
+    assert command("run", TINY, f"data.root={root}", *QUICK, "--out", out) == 0
 
 
 def diagnosed(root, out, *words):
@@ -46,11 +51,10 @@ def test_priors_are_ranked_and_bad_kernels_named(tmp_path):
 
 
 def test_a_trained_run_is_diagnosed_into_its_report_without_held_out_labels(clean_root, tmp_path):
-    keys = {"prior__kind": "pca", "prior__dim": 8, "train__epochs": 1}
-    diagnosed(clean_root, tmp_path / "a")
-    run_tiny(clean_root, tmp_path / "a", **keys)
+    diagnosed(clean_root, tmp_path / "a", "--views", 2)
+    finish_run(clean_root, tmp_path / "a")
     assert "None is trained yet" in (tmp_path / "a/report.html").read_text()
-    folds = diagnosed(clean_root, tmp_path / "a", "--strength", "crop")
+    folds = diagnosed(clean_root, tmp_path / "a", "--strength", "crop", "--views", 2)
     report = (tmp_path / "a/report.html").read_text()
     assert (report.count("Theorem 7"), report.count("None is trained yet")) == (3, 0)
     assert folds[0]["kernels"][0]["sigma"] == read_json(tmp_path / "a/fits/fold-0/kernel.json")["sigma"]
@@ -59,7 +63,7 @@ def test_a_trained_run_is_diagnosed_into_its_report_without_held_out_labels(clea
     with editing(root := shutil.copytree(clean_root, tmp_path / "data")) as table:
         table.loc[:11, "diagnosis"] = ["patient", "control"] * 6
     assert command("pretrain", TINY, f"data.root={root}", *QUICK, "--out", tmp_path / "b") == 0
-    changed = diagnosed(root, tmp_path / "b", "--strength", "crop")
+    changed = diagnosed(root, tmp_path / "b", "--strength", "crop", "--views", 2)
     assert [a == b for a, b in zip(folds, changed, strict=True)] == [True, False, False]
 
 
@@ -71,11 +75,12 @@ def test_each_strength_is_swept_in_2d(tmp_path, kind):
     rows = fold["strengths"]["rows"]
     assert rows[-1]["pixels"]["same_image"] > rows[0]["pixels"]["same_image"]
     least = rows[np.argmin([x["pixels"]["sum"] for x in rows])]["entry"]
-    assert fold["strengths"]["least_sum"] == fold["strengths"]["recommended"] == least
+    assert fold["strengths"]["least_sum"] == least
     assert list(read_json(tmp_path / "out/diagnosis.json")["known"])[:3] == ["check", "purity", "epsilon"]
 
 
-def test_every_output_says_what_is_known_and_recommends_nothing(clean_root, tmp_path, capsys):
+def test_every_output_says_what_is_known_and_recommends_nothing(clean_root, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", SAVEFIG)
     assert command("pretrain", TINY, f"data.root={clean_root}", *QUICK, "--fold", 0, "--out", tmp_path) == 0
     capsys.readouterr()
     (fold,) = diagnosed(clean_root, tmp_path, "--fold", 0, "--prior", "pca loss.sigma=1e5")
@@ -92,14 +97,14 @@ def test_every_output_says_what_is_known_and_recommends_nothing(clean_root, tmp_
 
 
 def test_an_older_diagnosis_is_shown_in_a_report_with_what_is_known(clean_root, tmp_path):
-    diagnosed(clean_root, tmp_path, "--fold", 0)
+    diagnosed(clean_root, tmp_path, "--fold", 0, "--views", 2)
     content = read_json(tmp_path / "diagnosis.json")
     del content["known"]
     for key in ("least_sum", "caution"):
         del content["folds"][0]["strengths"][key]
     write_json(tmp_path / "diagnosis.json", content)
 
-    run_tiny(clean_root, tmp_path, prior__kind="pca", prior__dim=8, train__epochs=1)
+    finish_run(clean_root, tmp_path)
     report = html.unescape((tmp_path / "report.html").read_text())
     assert all(sentence in report for sentence in (KNOWN["purity"], KNOWN["strength"], NOT_BY_THE_LEAST_SUM))
     assert KNOWN["encoder"] not in report

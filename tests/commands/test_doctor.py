@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -9,17 +10,17 @@ from pretend_gpu import pretending
 from support import command
 
 import medkdu
-from medkdu.commands import bench
-from medkdu.commands.doctor import api, gradients, machine
+from medkdu.commands import bench, doctor
 from medkdu.training import workers
 
 
 @pytest.fixture(autouse=True)
 def _small_work(monkeypatch):
-    monkeypatch.setattr(gradients, "SHAPES", {"2D": (3, 32, 32), "3D": (1, 32, 32, 32)})
+    monkeypatch.setattr(doctor, "SHAPES", {"2D": (3, 32, 32), "3D": (1, 32, 32, 32)})
+    monkeypatch.setattr(doctor, "Model", partial(doctor.Model, options={"width": 8}))
     monkeypatch.setattr(bench, "matmul_rate", lambda hardware: 100.0)
-    monkeypatch.setattr(api, "_TIMED_ON_A_CPU", {"cifar10-cpu": 4})
-    monkeypatch.setattr(api, "_TIMED_ON_A_GPU", {})
+    monkeypatch.setattr(doctor, "_TIMED_ON_A_CPU", {"cifar10-cpu": 4})
+    monkeypatch.setattr(doctor, "_TIMED_ON_A_GPU", {})
 
 
 def statuses(report):
@@ -49,7 +50,7 @@ def test_a_gpu_is_checked_in_each_precision(tmp_path):
 
 @pytest.mark.parametrize("wrong", [torch.zeros_like, lambda gradient: gradient * torch.nan])
 def test_a_wrong_gradient_on_the_device_fails(tmp_path, monkeypatch, wrong):
-    backpropagate = gradients.backpropagate
+    backpropagate = doctor.backpropagate
 
     def faulty(objective, *rest):
         first = next(objective.parameters())
@@ -57,7 +58,7 @@ def test_a_wrong_gradient_on_the_device_fails(tmp_path, monkeypatch, wrong):
             first.register_hook(wrong)
         return backpropagate(objective, *rest)
 
-    monkeypatch.setattr(gradients, "backpropagate", faulty)
+    monkeypatch.setattr(doctor, "backpropagate", faulty)
     with pretending(capability=(7, 0)):
         assert command("doctor", "--out", tmp_path / "doctor.json") == 1
     report = json.loads((tmp_path / "doctor.json").read_text())
@@ -65,9 +66,10 @@ def test_a_wrong_gradient_on_the_device_fails(tmp_path, monkeypatch, wrong):
     assert statuses(report)["Gradient on cuda in fp32"] == statuses(report)["Gradient on cuda in fp16"] == "failed"
 
 
-def test_two_processes_that_keep_their_own_batch_statistics_fail():
+def test_two_processes_that_keep_their_own_batch_statistics_fail(monkeypatch):
     """As those on a CPU do."""
-    finding = gradients.check_two_processes("cpu")
+    monkeypatch.undo()  # the two processes build the network at its own size
+    finding = doctor.check_two_processes("cpu")
     assert finding.status == "failed"
     assert "It differs from the CPU's" in finding.message
 
@@ -78,14 +80,14 @@ def test_a_gpu_beside_a_build_for_cpus_is_found(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    finding = machine.check_driver()
+    finding = doctor.check_driver()
     assert (finding.status, finding.figures) == ("failed", {"nvidia_smi": ["Tesla T4, 550.54, 15360 MiB"]})
     assert "a build for CPUs" in finding.message
 
 
 def test_a_check_that_raises_does_not_stop_the_others(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "check_driver", lambda: 1 / 0)
+    monkeypatch.setattr(doctor, "check_driver", lambda: 1 / 0)
     monkeypatch.setattr(workers, "shared_memory_bytes", lambda: 64 * 2**20)
-    monkeypatch.setattr(api, "_TIMED_ON_A_CPU", {})
+    monkeypatch.setattr(doctor, "_TIMED_ON_A_CPU", {})
     found = statuses(medkdu.doctor(tmp_path / "doctor.json"))
     assert (found["Driver"], found["Shared memory"]) == ("failed", "warning")

@@ -16,7 +16,9 @@ from medkdu import InputError
 from medkdu.commands.init.write import init
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.build import build_study
+from medkdu.study.keys import fingerprint
 
+NARROW = {"model.encoder": "convnet", "model.options.width": 4}
 DOCS = Path(__file__).parents[2] / "docs/archives.md"
 # Its name in the docs -> its writer, scans, subjects, sites, and each target's positive scans.
 ARCHIVES = {
@@ -32,12 +34,12 @@ ARCHIVES = {
 
 def initialised(root, tmp_path):
     said = init(root, None, tmp_path / "study")
-    return said, build_study(load_recipe(tmp_path / "study/recipe.yaml", {}))
+    return said, build_study(load_recipe(tmp_path / "study/recipe.yaml", NARROW))
 
 
-def facts(plan):
-    positives = {target.name: np.nansum(target.values) for target in plan.data.targets}
-    return len(plan.data.cohort), len(set(plan.data.cohort.subjects)), len(set(plan.data.cohort.sites)), positives
+def facts(study):
+    positives = {target.name: np.nansum(target.values) for target in study.data.targets}
+    return len(study.data.cohort), len(set(study.data.cohort.subjects)), len(set(study.data.cohort.sites)), positives
 
 
 @pytest.mark.parametrize("name", ARCHIVES)
@@ -48,25 +50,25 @@ def test_init_and_the_docs_give_a_right_recipe_for_each_archive(tmp_path, name):
 
     (row,) = [line for line in DOCS.read_text().splitlines() if line.startswith(f"| {name} ")]
     keys = yaml.safe_load("\n".join(re.findall(r"`([^`]+)`", row.split(" | ")[1])))
-    recipe = load_recipe(keys, {"data.root": root, "image.shape": 16, "prior.kind": "pca", "model.encoder": "convnet"})
+    recipe = load_recipe(keys, {"data.root": root, "image.shape": 16, "prior.kind": "pca", **NARROW})
     assert list(facts(build_study(recipe))) == expected
 
 
 def test_each_visit_has_its_own_diagnosis_and_age(tmp_path):
     archives.bids(root := tmp_path / "data")
-    plan = build_tiny(root)
-    rows = np.flatnonzero(plan.data.cohort.subjects == "sub-02")
-    assert [target.values[rows].tolist() for target in plan.data.targets] == [[0, 1], [21, 23]]
-    assert [path.parts[-3] for path, _ in plan.data.cohort.sources(rows)] == ["ses-1", "ses-2"]
+    study = build_tiny(root)
+    rows = np.flatnonzero(study.data.cohort.subjects == "sub-02")
+    assert [target.values[rows].tolist() for target in study.data.targets] == [[0, 1], [21, 23]]
+    assert [path.parts[-3] for path, _ in study.data.cohort.sources(rows)] == ["ses-1", "ses-2"]
 
 
 def test_a_visits_own_value_replaces_that_of_its_person(tmp_path):
     archives.bids(root := tmp_path / "data")
     with editing(root) as table:
         table[["session", "diagnosis"]] = ["ses-2", "control"]
-    plan = build_tiny(root)
-    assert plan.data.targets[0].values[plan.data.cohort.subjects == "sub-02"].tolist() == [1]
-    assert any("diagnosis is read from the sessions.tsv files" in warning for warning in plan.warnings)
+    study = build_tiny(root)
+    assert study.data.targets[0].values[study.data.cohort.subjects == "sub-02"].tolist() == [1]
+    assert any("diagnosis is read from the sessions.tsv files" in warning for warning in study.warnings)
 
 
 def test_a_join_that_leaves_the_visits_unmatched_must_be_asked_for(root):
@@ -75,15 +77,15 @@ def test_a_join_that_leaves_the_visits_unmatched_must_be_asked_for(root):
     table[["participant_id"]].assign(ID=range(36), VISCODE="bl").to_csv(root / "labels.csv", index=False)
     with pytest.raises(InputError, match='whatever its "VISCODE"'):
         build_tiny(root, data__join="labels.csv")
-    plan = build_tiny(root, data__join=[{"table": "labels.csv", "by": {"participant_id": "participant_id"}}])
-    assert plan.data.cohort.ids[0] == "p000/m24"
+    study = build_tiny(root, data__join=[{"table": "labels.csv", "by": {"participant_id": "participant_id"}}])
+    assert study.data.cohort.ids[0] == "p000/m24"
 
 
 def test_each_adni_row_gets_its_own_image(tmp_path):
     archives.adni(root := tmp_path / "data")
     with pytest.raises(InputError, match=r'data\.columns\.id="Image Data ID"'):
         build_tiny(root, eval__targets="Group")
-    cohort = initialised(root, tmp_path)[1].cohort
+    cohort = initialised(root, tmp_path)[1].data.cohort
     assert [path.parent.name for path, _ in cohort.sources()] == cohort.ids.tolist()
 
 
@@ -93,6 +95,7 @@ def test_listed_findings_are_trained_resumed_predicted_and_validated(tmp_path):
     table[:32].to_csv(root / "ours.csv", index=False)
     table[32:].to_csv(root / "theirs.csv", index=False)
     keys = {"modality": "xray", "image.spacing": 1.5, "image.shape": 16, "prior.kind": "pca", "eval.folds": 2}
+    keys |= {"train.epochs": 1}
     keys |= {"data.table": root / "ours.csv", "data.columns.path": "Image Index", "eval.targets": "Finding Labels"}
     results = medkdu.run(TINY, out=tmp_path / "run", overrides=keys)
     assert {score["target"] for score in results["scores"]} == {"Edema", "Mass"}
@@ -135,7 +138,7 @@ def test_a_join_gives_what_one_table_does(root, clean_root):
         labels = pd.DataFrame({"Person": table["participant_id"], "diagnosis": table.pop("diagnosis")})
     labels[::-1].to_csv(root / "labels.csv", index=False)
     join = [{"table": "labels.csv", "by": {"participant_id": "Person"}}]
-    assert build_tiny(root, data__join=join).fingerprint == build_tiny(clean_root).fingerprint
+    assert fingerprint(build_tiny(root, data__join=join)) == fingerprint(build_tiny(clean_root))
     with pytest.raises(InputError, match="shares no id column"):
         build_tiny(root, data__join="labels.csv")
     labels[1:].to_csv(root / "labels.csv", index=False)
@@ -157,17 +160,17 @@ def test_a_messy_table(root, tmp_path, listed):
         messy["File"] = clean["path"]
     messy.loc[36] = {"MRID": "Total", "ICV": "50,400.0"}
     messy.to_csv(root / "participants.tsv", sep="\t", index=False)
-    said, plan = initialised(root, tmp_path)
-    assert plan.data.cohort.ids.tolist() == clean["participant_id"].tolist()
-    assert {target.name: len(target.classes) for target in plan.data.targets} == {"Age at scan (y)": 0, "sex": 2}
-    assert plan.data.covariates["Age at scan (y)"].iloc[3] == 89
+    said, study = initialised(root, tmp_path)
+    assert study.data.cohort.ids.tolist() == clean["participant_id"].tolist()
+    assert {target.name: len(target.classes) for target in study.data.targets} == {"Age at scan (y)": 0, "sex": 2}
+    assert study.data.covariates["Age at scan (y)"].iloc[3] == 89
     assert all(words in said for words in ('"MRID" as the id', '">89" as 89', "row 38: it holds a total"))
 
 
 def test_init_groups_spellings_of_control_and_ignores_unknown(root, tmp_path):
     with editing(root) as table:
         table.loc[:2, "diagnosis"] = ["HC", "HC", "unknown"]
-    (target,) = initialised(root, tmp_path)[1].targets
+    (target,) = initialised(root, tmp_path)[1].data.targets
     assert (target.classes, target.known.sum(), np.nansum(target.values)) == (("control", "patient"), 35, 18)
 
 
@@ -197,7 +200,7 @@ def test_a_finding_that_a_report_does_not_mention_is_absent(tmp_path, cells, pre
     table = pd.read_csv(write_radiographs(root := tmp_path / "data") / "labels.csv")[["path", "patient_id"]]
     findings = {"Edema": np.resize(cells, 48), "Mass": np.resize(cells[::-1], 48)}
     table.assign(**findings).to_csv(root / "labels.csv", index=False)
-    targets = initialised(root, tmp_path)[1].targets
+    targets = initialised(root, tmp_path)[1].data.targets
     assert [np.nanmean(target.values) for target in targets] == pytest.approx([prevalence] * 2)
 
 
@@ -217,6 +220,6 @@ def test_init_keeps_a_family_together(root, tmp_path):
     with editing(root) as table:
         table["family_id"] = [row // 2 for row in range(36)]
         table["sub_id"] = table.pop("participant_id")
-    said, plan = initialised(root, tmp_path)
-    assert (len(set(plan.data.cohort.subjects)), len(set(plan.data.cohort.people))) == (18, 36)
+    said, study = initialised(root, tmp_path)
+    assert (len(set(study.data.cohort.subjects)), len(set(study.data.cohort.people))) == (18, 36)
     assert "kept in one fold" in said

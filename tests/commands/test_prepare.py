@@ -13,7 +13,7 @@ from support import TINY, command, snapshot, table_of
 
 import medkdu
 from medkdu import InputError
-from medkdu.commands.prepare import api, scans
+from medkdu.commands import prepare
 from medkdu.data.preprocessing import Facts
 from medkdu.images.mri import registration
 from medkdu.recipe.loading import load_recipe
@@ -23,6 +23,7 @@ AFFINE = {"image.registration": "affine", "image.n4": False, "image.shape": [28,
 KEYS = [f"{key}={value}" for key, value in AFFINE.items()]
 PLAIN = {"image.shape": [28, 32, 28], "image.spacing": 6, "prior.kind": "pca", "train.epochs": 1}
 STUDY = {"eval.targets": "sex", "eval.folds": "site", "train.epochs": 1, "train.batch_size": 4, "eval.maps": 0}
+STUDY |= {"model.options.width": 4}
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +72,8 @@ def test_parts_and_a_stop_give_the_same_folder_and_repeat_no_work(brains, prepar
     (tmp_path / "images/s4.nii.gz").write_bytes(bytes(1000))
 
     written = []
-    write = scans._write
-    monkeypatch.setattr(scans, "_write", lambda job, *rest: written.append(job.id) or write(job, *rest))
+    write = prepare._write_scan
+    monkeypatch.setattr(prepare, "_write_scan", lambda job, *rest: written.append(job.id) or write(job, *rest))
     assert command(*words) == 0
     assert len(written) == 10
     assert {path.relative_to(tmp_path): content for path, content in snapshot(tmp_path).items()} == {
@@ -109,10 +110,10 @@ def test_a_bad_scan_is_a_row_with_its_cause_and_no_table_is_needed(brains, tmp_p
 
 def test_a_head_among_its_sites_stripped_brains_is_not_handed_on(brains, tmp_path, monkeypatch):
     def outcome_of(job, *_):
-        return scans.Outcome(Facts(has_skull=job.id == "s2"))
+        return prepare.ScanOutcome(Facts(has_skull=job.id == "s2"))
 
-    monkeypatch.setattr(api, "prepare_one", outcome_of)
-    monkeypatch.setattr(api, "_write_recipe", lambda *_: None)
+    monkeypatch.setattr(prepare, "_prepare_scan", outcome_of)
+    monkeypatch.setattr(prepare, "_recipe_for_prepared", lambda *_: "")
     keys = {"data.root": brains, **AFFINE}
     with pytest.raises(InputError, match=r"at north differ: 5 without a skull, 1 with a skull \(s2\)"):
         medkdu.prepare("t1-raw", tmp_path, keys)
@@ -131,7 +132,7 @@ def test_a_row_without_a_file_stays_in_the_table(brains, tmp_path):
 def test_the_written_recipe_takes_the_prepared_files_as_they_are(brains, prepared):
     raw = build_study(load_recipe("t1-raw", {"data.root": brains, **AFFINE, **STUDY}))
     again = build_study(load_recipe(prepared / "recipe.yaml", STUDY))
-    np.testing.assert_allclose(again.scans.stored(range(12)), raw.scans.stored(range(12)), atol=1e-4)
+    np.testing.assert_allclose(again.data.scans.stored(range(12)), raw.data.scans.stored(range(12)), atol=1e-4)
     with pytest.raises(InputError, match=r"prepared already.*recipe\.yaml"):
         medkdu.check("t1-raw", {"data.root": prepared, **STUDY})
 
@@ -172,7 +173,7 @@ def test_our_maps_and_anothers_do_not_pass_for_each_other(brains, run, tmp_path)
         nib.save(nib.Nifti1Image(truth["gm"], image.affine), theirs / f"s{number}.nii")
     ours = medkdu.prepare("t1-raw", tmp_path / "ours", {"data.root": brains, **AFFINE, "image.tissues": "gm"})
     for name, root in (("on-ours", ours), ("on-theirs", theirs)):
-        medkdu.run(TINY, tmp_path / name, {"data.root": root, **PLAIN, **STUDY})
+        medkdu.run(TINY, tmp_path / name, {"data.root": root, **PLAIN, **STUDY, "eval.skip": "random,prior,raw"})
 
     files = [ours / "images/s0.nii.gz", theirs / "s0.nii"]
     assert ["tissue map" in flag for flag in medkdu.predict(tmp_path / "on-ours", files)["flag"]] == [False, True]
