@@ -1,9 +1,10 @@
-"""Messages and progress bars, all on standard error."""
+"""Messages and progress bars. They go to standard error, apart from the conclusion of a command in a shell."""
 
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import TextIO
 
@@ -12,10 +13,28 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 # Markup is off because messages quote users' text.
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+_CONCLUDES_ON_STDOUT = ContextVar("concludes on stdout", default=False)
 
 
 def say(message: str, style: str | None = None) -> None:
     _console.print(message, style=style)
+
+
+def conclude(message: str) -> None:
+    """Say what a command has found or written. On the command line, that is its standard output."""
+    if _CONCLUDES_ON_STDOUT.get():
+        print(message)
+    else:
+        say(message)
+
+
+@contextmanager
+def concluding_on_stdout() -> Iterator[None]:
+    token = _CONCLUDES_ON_STDOUT.set(True)
+    try:
+        yield
+    finally:
+        _CONCLUDES_ON_STDOUT.reset(token)
 
 
 @cache

@@ -8,7 +8,11 @@ import numpy as np
 import pandas as pd
 
 from medkdu.cohort import leaks
-from medkdu.cohort.columns import (
+from medkdu.cohort.folds import Design, make_design, pretraining_design
+from medkdu.cohort.hospitals import hospital_of_each_scan
+from medkdu.cohort.problems import Problems
+from medkdu.cohort.processing import check_processed_alike
+from medkdu.cohort.study_columns import (
     StudyColumns,
     on_controls_alone,
     read_columns,
@@ -16,10 +20,6 @@ from medkdu.cohort.columns import (
     with_features_table,
     with_head_size,
 )
-from medkdu.cohort.folds import Design, make_design, pretraining_design
-from medkdu.cohort.hospitals import hospital_of_each_scan
-from medkdu.cohort.problems import Problems
-from medkdu.cohort.processing import check_processed_alike
 from medkdu.cohort.targets import check_targets, check_together, read_target
 from medkdu.data.cache import cache_folder, digest, prepare
 from medkdu.data.cohort import Cohort
@@ -198,12 +198,14 @@ class CohortReader:
             self.columns, self.targets = on_controls_alone(self.columns, self.targets)
 
     def read_scans(self) -> None:
-        """Prepare every image into the cache, if there are images."""
+        """Prepare every image into the cache, if there are images. Each cohort gains the warnings of its readers."""
         if not self.config.traits.has_images:
             return
-        for cohort in self.cohorts:
+        for position, cohort in enumerate(self.cohorts):
             with self.problems.noting("Unusable scans"):
-                self.scans.append(prepare(cohort, modality_named(self.config.modality), self.config))
+                scans = prepare(cohort, modality_named(self.config.modality), self.config)
+                self.scans.append(scans)
+                self.cohorts[position] = scans.cohort
 
     def check_scans(self, data: LabelledCohort) -> None:
         """Look for samples that are copies of each other, and for scans that were processed differently."""

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from scipy.special import logit
-from sklearn.base import BaseEstimator, clone
 
 from medkdu import plugins
 from medkdu.errors import InputError
@@ -190,6 +189,8 @@ def learner_of(settings: Eval) -> Learner | None:
 
 def estimator_named(name: str, options: Mapping[str, Any]) -> Any:
     """Return the scikit-learn estimator of this name, which may also be a class or function that makes one."""
+    from sklearn.base import BaseEstimator, clone
+
     part = plugins.resolve(name, "eval.probe")
     try:
         estimator = clone(part).set_params(**options) if isinstance(part, BaseEstimator) else part(**options)

@@ -26,8 +26,7 @@ Models = Mapping[ModelId, Sequence[np.ndarray]]
 Predictions = dict[str, dict[ModelId, list[np.ndarray]]]
 
 MEAN = "mean"
-# The version of the statistics, which runs and models record. Those without one have version 1.
-# Up to version 2, every site counted equally.
+# The version of the statistics, which runs and models record. `upgrade.rules` says how the others differ.
 SCORING = 3
 
 

@@ -10,7 +10,7 @@ from medkdu.errors import listing
 from medkdu.model.info import EncoderInfo, ModelInfo
 from medkdu.recipe.schema import Config
 from medkdu.reports import findings
-from medkdu.reports.findings import MARKS, METRIC_NAMES, headline_alerts, number, span
+from medkdu.reports.findings import MARKS, METRIC_NAMES, model_alerts, number, span
 
 _SCHEMES = {
     "sites": "the same recipe, scored within each site while that site was left out",
@@ -36,7 +36,7 @@ def estimates(info: ModelInfo) -> Iterator[str]:
 
 def _warnings(info: EncoderInfo) -> list[str]:
     """Return how the training or the predictions failed, and what the leak audit could not cover."""
-    alerts = headline_alerts(info.as_json()) if isinstance(info, ModelInfo) else [each["text"] for each in info.alerts]
+    alerts = model_alerts(info) if isinstance(info, ModelInfo) else [each["text"] for each in info.alerts]
     gaps = info.start["gaps"] if info.start else []
     return list(dict.fromkeys([*alerts, *gaps]))
 

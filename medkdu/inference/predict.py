@@ -20,7 +20,7 @@ from medkdu.inference.output import ScanTable, TableWithNotes, require_usable
 from medkdu.inference.table_inputs import given_columns
 from medkdu.model.predictor import ENCODER
 from medkdu.model.saved import Model, SavedModel, load_model
-from medkdu.reports.findings import headline_alerts
+from medkdu.reports.findings import model_alerts
 from medkdu.runs.sweeps import listed_runs
 
 # A new scanner can shift a value out of its possible range, but not by this many widths of that range.
@@ -152,9 +152,9 @@ def _ensemble_notes(members: Sequence[Model]) -> Iterator[str]:
     if len(members) == 1:
         return
     yield f"Those scores are the first of {len(members)} averaged models'. medkdu compare scores the ensemble."
-    shown = headline_alerts(members[0].info.as_json())
+    shown = model_alerts(members[0].info)
     for member in members[1:]:
-        for text in headline_alerts(member.info.as_json()):
+        for text in model_alerts(member.info):
             if text not in shown:
                 yield f"Warning: {member.folder}: {text}"
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from medkdu import upgrade
 from medkdu.cohort.audit import check_image_kind, check_unseen, seen_sites, unknown_sites
-from medkdu.cohort.columns import StudyColumns, control_mask
 from medkdu.cohort.confounders import find_confounds
 from medkdu.cohort.folds import Design, external_design
 from medkdu.cohort.labelled import CohortReader, LabelledCohort, is_simulated, load_cohort
 from medkdu.cohort.problems import Problems, cohort_warnings, require_no_bad_rows, without_bad_rows
 from medkdu.cohort.processing import check_familiar
+from medkdu.cohort.study_columns import StudyColumns, control_mask
 from medkdu.cohort.targets import column_that_lists, read_fitted_target
 from medkdu.data.cache import cache_folder
 from medkdu.data.cohort import Cohort
@@ -85,7 +85,7 @@ def validate(folder: Path, table: Path, out: Path, overrides: Mapping[str, Any],
         write_predictions(data, predictions, scratch)
         write_json(scratch / "results.json", results)
         write_cohorts(scratch, data)
-        content = content_of(RunFolder(scratch), results, held_out_of(data, predictions))
+        content = content_of(RunFolder(scratch), held_out_of(data, predictions))
         write_check_page(content, scratch)
         write_all(replace(content, title=out.name), scratch)
     return results

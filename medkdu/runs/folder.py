@@ -34,7 +34,6 @@ VIEWS = "views.safetensors"
 
 _SECONDS_TO_SET_UP = 20
 _ELSEWHERE = "Choose another --out."
-SCORE_AGAIN = "To score the run again, delete its results.json, and give medkdu run RUN/config.yaml --out RUN."
 
 
 class Fingerprint(NamedTuple):

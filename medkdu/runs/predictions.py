@@ -28,7 +28,6 @@ from medkdu.runs.folder import SCORE_AGAIN, RunFolder
 COLUMNS = ("id", "subject", "site", "fold", "model", "target", "truth", "prediction")
 CHECKSUMS = "checksums.json"
 _TABLES = ("predictions.csv", "probabilities.csv", "log_odds.csv")
-
 SCAN_COLUMNS = ["subject", "site", "fold", "truth"]
 
 
@@ -160,13 +159,13 @@ class FinishedRun:
         if self._exact_log_odds is not None:
             exact = _by_class(self._exact_log_odds, target, model, rows.index)
         # The margin keeps rounding from asking for a scan that was only just not saturated.
-        needs_them = self.results["scoring"] > 1 and "auc" in target.metrics
+        needs_them = self.results["rules"].stores_log_odds and "auc" in target.metrics
         if needs_them and np.isnan(exact[saturated(predicted - 0.1)]).any():
             raise _damaged(self.path / "log_odds.csv", "rows are missing")
         return np.where(np.isnan(exact), predicted, exact)
 
     def draws(self, target: Target, model: ModelId) -> list[np.ndarray]:
-        """Return `predictions` for each draw of the labels. An earlier medkdu stored none with fewer labels."""
+        """Return `predictions` for each draw of the labels. There are none of a budget that was not stored."""
         if model.has_all_labels:
             return [self.predictions(target, str(model))]
         tensors, ids = self._draws
@@ -201,18 +200,6 @@ class FinishedRun:
         path = self.path / "log_odds.csv"
         return _read_by_class(path, "log_odds") if path.exists() else None
 
-    def tie_warnings(self) -> list[str]:
-        """Warn of probabilities that were rounded to 1, in a run that stored no log odds."""
-        auc_targets = {escape_formula(score["target"]) for score in self.results["scores"] if score["metric"] == "auc"}
-        tables = [self.table.rename(columns={"prediction": "probability"})]
-        if (self.path / "probabilities.csv").exists():
-            tables.append(self._probabilities)
-        stored = pd.concat(tables)
-        rounded = stored[(stored["probability"] == "1.0") & stored["target"].isin(auc_targets)]
-        return [
-            f'{model} has probabilities of exactly 1 for "{target}", whose ties can distort its AUC.'
-            for model, target in rounded[["model", "target"]].drop_duplicates().to_numpy()
-        ]
 
 
 def load_run(path: Path) -> FinishedRun:
@@ -232,7 +219,7 @@ def load_run(path: Path) -> FinishedRun:
 def read_predictions(folder: Path, results: Results) -> pd.DataFrame:
     """Return predictions.csv, unless a file of predictions differs from what was written.
 
-    Earlier releases stored no checksums, so the table is also held against what results.json says of it.
+    A run may have no checksums, so the table is also held against what results.json says of it.
     """
     if (folder / CHECKSUMS).exists():
         for name, written in read_json(folder / CHECKSUMS)["sha256"].items():

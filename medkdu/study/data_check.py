@@ -15,9 +15,8 @@ from medkdu.data.seen import NO_SITE
 from medkdu.errors import by_kind, listing
 from medkdu.evaluation.failures import unlikeness, usual_limit
 from medkdu.files import write_text
-from medkdu.reports import canvas, page, tables
-from medkdu.reports.cohorts import cohort_table
-from medkdu.reports.figures import training
+from medkdu.reports import page
+from medkdu.reports.cohorts import cohort_summary, cohort_table
 from medkdu.reports.thumbnails import thumbnail
 from medkdu.runs.folder import RunFolder
 from medkdu.study.pretraining import Pretraining
@@ -27,7 +26,6 @@ from medkdu.training.batches import Batches
 
 _MOST_THUMBNAILS = 1200
 _FEWEST_PEERS = 8
-
 _MOST_SITES_PICTURED = 6
 
 
@@ -104,7 +102,7 @@ def write_data_check(study: Study, path: Path) -> list[str]:
     )
     write_text(path, html)
 
-    lines = [tables.as_text(cohort, study.confounds)]
+    lines = [cohort_summary(cohort, study.confounds)]
     odd = [name for gallery in by_site for name in gallery.scans.cohort.ids[gallery.rows[gallery.ratios > 1]].tolist()]
     if odd:
         lines.append(f"{len(odd)} scan(s) look unlike the rest of their site: {listing(odd)}.")
@@ -129,8 +127,9 @@ def _pictures(gallery: Gallery, room: int, are_wide: bool) -> dict[str, Any]:
 
 def _picture_of_views(pretraining: Pretraining) -> str:
     """Return a few scans with their augmented views, as a data URI."""
-    with canvas.styled(canvas.FOR_A_COLUMN):
-        return canvas.data_uri(canvas.saved(training.views(_views(pretraining)), "png", dpi=260), "image/png")
+    from medkdu.reports.figures.encoder_plots import sample_views
+
+    return sample_views(_views(pretraining))
 
 
 def _views(pretraining: Pretraining) -> dict[str, list[np.ndarray]]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
+from medkdu import upgrade
 from medkdu.console import say
 from medkdu.errors import InputError, listing
 from medkdu.recipe.loading import Sweep
@@ -13,9 +14,9 @@ from medkdu.runs import sweeps
 from medkdu.runs.folder import RunFolder
 from medkdu.runs.store import Store, explain_untrained, runs_to_reuse
 from medkdu.study.build import build_study
-from medkdu.study.checks import require_images
 from medkdu.study.data_check import introduce, write_data_check
 from medkdu.study.keys import fingerprint
+from medkdu.study.recipe_checks import require_images
 from medkdu.study.stages import Stage, Step, costs_of, run_stages, stages_of
 from medkdu.study.study import Study
 from medkdu.study.sweep_summary import write_summary
@@ -46,7 +47,7 @@ def run_study(
         require_images(config, stop_after)
     run.check(config)
     if distributed.agree(distributed.leads() and run.is_settled(config)):
-        warning = run.objective_warning() or f"{run.path} was finished by an earlier medkdu."
+        warning = run.objective_warning() or upgrade.settled_warning(run.path)
         say(f"Warning: {warning} It is left as it is. For today's scores, use another --out.", style="yellow")
         return run
 
@@ -117,19 +118,17 @@ def _set_up(study: Study, run: RunFolder, stages: Sequence[Stage], store: Store,
         findings = write_data_check(study, run.data_check)
         say("\n".join([*findings, f"Thumbnails: {run.data_check}"]))
     store.write_keys(run)
-    outputs = [output for stage in stages if not stage.is_done() for output in stage.outputs]
-    store.fetch(outputs)
-    explain_untrained([output for output in outputs if output.run == run], reused, study.config)
+    # A candidate's outputs wait for their stage, since its trial may still put it out.
+    outputs = [output for stage in stages if not stage.is_done() for output in stage.outputs if output.run == run]
+    store.fetch(outputs, from_own_folders=False)
+    explain_untrained(outputs, reused, study.config)
 
 
 def _showing_time_left(study: Study, stages: Sequence[Stage]) -> AbstractContextManager[None]:
     """Return a context in which each training shows how long the whole command will still take."""
-    config = study.config
-    epochs = sum(output.epochs for stage in stages if not stage.is_done() for output in stage.outputs)
-    scans = max((len(fit.train) for fit in study.fits), default=0)
-    views = scans * epochs * config.train.views + len(study.data.cohort) * config.eval.finetune_epochs
+    images = sum(stage.images for stage in stages if not stage.is_done())
     costs = []
-    if distributed.leads() and views and views * math.prod(config.input_shape) >= _WORTH_A_FORECAST:
+    if distributed.leads() and images and images * math.prod(study.config.input_shape) >= _WORTH_A_FORECAST:
         say("Trying each stage in small, to tell the time left")
         with distributed.alone():
             costs = costs_of(stages)

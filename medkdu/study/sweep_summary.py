@@ -5,7 +5,7 @@ from typing import Any
 
 from medkdu.files import write_csv, write_json
 from medkdu.recipe.loading import Sweep
-from medkdu.reports.findings import SWEEP_CAUTION, all_warnings, headline_model
+from medkdu.reports.findings import SWEEP_CAUTION, all_warnings
 from medkdu.runs.folder import RunFolder
 from medkdu.runs.sweeps import listed_runs
 
@@ -35,4 +35,4 @@ def _outcome(run: RunFolder) -> dict[str, Any]:
     results = run.read_results()
     objective = run.objective_warning()
     warnings = ([objective] if objective else []) + all_warnings(results)
-    return {"headline": headline_model(results), "scores": results["scores"], "warnings": warnings}
+    return {"headline": results["headline"], "scores": results["scores"], "warnings": warnings}

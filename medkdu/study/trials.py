@@ -19,16 +19,14 @@ from torch import Tensor, nn
 
 from medkdu.data.scans import Scans
 from medkdu.evaluation.confounds import site_accuracy
+from medkdu.evaluation.feature_source import fit_on
 from medkdu.evaluation.linear_models import LARGE
 from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.probes import Learner
-from medkdu.evaluation.sources import fit_on
 from medkdu.evaluation.splits import Split
 from medkdu.priors.base import LearnedPrior, Transform
 from medkdu.priors.pretrained import PretrainedPrior
 from medkdu.recipe.schema import Config
-from medkdu.reports import canvas
-from medkdu.reports.figures import training
 from medkdu.study.fits import Fit
 from medkdu.study.initial_weights import initial_network
 from medkdu.study.pretraining import Pretraining
@@ -382,11 +380,13 @@ def voxels_usage(scans: Scans, config: Config) -> Usage:
 
 def seconds_a_panel() -> float:
     """Time one panel of a figure in the report."""
+    from medkdu.reports.figures import canvas, encoder_plots
+
     losses = {"first": {"fit": [2.0, 1.0]}, "second": {"fit": [2.0, 1.0]}}
 
     def draw() -> None:
         with canvas.styled(canvas.FOR_A_COLUMN):
-            figure = training.losses(losses)
+            figure = encoder_plots.losses(losses)
             for kind in ("svg", "pdf"):
                 canvas.saved(figure, kind, dpi=100)
 

@@ -45,7 +45,8 @@ def estimate(metric, target, predicted, units):
 
 
 def as_results(scores, comparisons, targets):
-    about = {"method": "kdu", "modality": "mri", "protocol": "sites", "simulated": False}
+    about = {"method": "kdu", "headline": "kdu", "method_label": "the encoder"}
+    about |= {"modality": "mri", "protocol": "sites", "simulated": False}
     return about | {"scores": [x | {"marks": []} for x in scores], "comparisons": comparisons, "targets": targets}
 
 
