@@ -17,8 +17,8 @@ from medkdu.images.modalities import modality_named
 from medkdu.images.mri.augment import Cutout
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.networks import random_network
-from medkdu.training.allocator import reusing_memory
 from medkdu.training.hardware import choose_hardware
+from medkdu.training.memory import reusing_memory
 
 
 def race(count: int, **sides: Callable[[], object]) -> dict[str, dict]:

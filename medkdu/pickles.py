@@ -14,9 +14,9 @@ _LITERALS = {
     "STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8",
     "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8",
 }  # fmt: skip
-_FRESH: dict[str, Any] = {
+_NEW_VALUES: dict[str, Any] = {
     "NEWTRUE": lambda: True,
-    "NEWFALSE": bool,
+    "NEWFALSE": lambda: False,
     "EMPTY_DICT": dict,
     "EMPTY_LIST": list,
     "EMPTY_SET": list,
@@ -26,7 +26,10 @@ _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 @dataclass(eq=False)
 class Call:
-    """`name` is a dotted one such as numpy.dtype, or "stored" for what the file keeps outside the pickle."""
+    """An object that unpickling would have made, by calling `name` with `args`.
+
+    `name` is a dotted one such as numpy.dtype, or "stored" for what the file keeps outside the pickle.
+    """
 
     name: str
     args: Any = ()
@@ -34,8 +37,8 @@ class Call:
     items: dict[Any, Any] = field(default_factory=dict)
 
 
-def read_inert(file: BinaryIO) -> Any:
-    """The next pickle in `file`. Python 2's strings come back as Latin-1 text. Raises ValueError."""
+def parse_pickle(file: BinaryIO) -> Any:
+    """Return the data of the next pickle in `file`, or raise ValueError. Python 2's strings become Latin-1 text."""
     stack: list[Any] = []
     below: list[list[Any]] = []
     memo: dict[Any, Any] = {}
@@ -61,13 +64,15 @@ def read_inert(file: BinaryIO) -> Any:
 
 
 def _apply(name: str, argument: Any, stack: list[Any], marked: list[Any]) -> None:
+    """Do to `stack` what the opcode `name` would. `marked` are the values that it takes from above the last mark."""
+
     def pop(count: int) -> list[Any]:
         return [stack.pop() for _ in range(count)][::-1]
 
     if name in _LITERALS:
         stack.append(argument)
-    elif name in _FRESH:
-        stack.append(_FRESH[name]())
+    elif name in _NEW_VALUES:
+        stack.append(_NEW_VALUES[name]())
     elif name in _TUPLES or name in ("TUPLE", "FROZENSET"):
         stack.append(tuple(marked + pop(_TUPLES.get(name, 0))))
     elif name in ("GLOBAL", "STACK_GLOBAL"):
@@ -102,7 +107,7 @@ def _apply(name: str, argument: Any, stack: list[Any], marked: list[Any]) -> Non
 
 
 def mapping(value: Any) -> dict[Any, Any]:
-    """The items of a dict, or of an object such as an OrderedDict."""
+    """Return the items of a dict, or of an object such as an OrderedDict."""
     if isinstance(value, Call):
         return value.items
     return value if isinstance(value, dict) else {}

@@ -11,9 +11,28 @@ from medkdu.losses.kernels import KERNELS, default_ridge, kernel_matrix, squared
 
 
 class DecoupledUniformity(nn.Module):
-    """log mean over i ≠ j of exp(-t |μi - μj|²), where μi is the mean of sample i's unit-length views.
+    """The Decoupled Uniformity loss, which pushes the centroids of a batch's samples apart.
 
-    Call it as `loss(z)`, with `z` of shape (n, views, d), not yet normalised.
+    A sample's centroid μi is the mean of its views' embeddings, each scaled to unit length:
+
+        loss = log mean over i ≠ j of exp(-t |μi - μj|²)
+
+    No term aligns a sample's views. Centroids get far apart only by being long, and a centroid is long only if its
+    views agree. This is Definition 3.2 of Dufumier, Barbano, Louiset, Duchesnay and Gori, "Integrating Prior Knowledge
+    in Contrastive Learning with Kernel", ICML 2023.
+
+    Args:
+        t: The scale of the squared distances between centroids.
+
+    Shapes:
+        z: (n, views, d), the embeddings of n ≥ 2 samples. They need not be normalised.
+        Output: A scalar, in at least float32.
+
+    Example:
+        >>> import torch
+        >>> loss = medkdu.DecoupledUniformity()
+        >>> z = torch.randn(64, 2, 128, requires_grad=True)  # samples, views, features
+        >>> loss(z).backward()
     """
 
     def __init__(self, t: float = 2.0) -> None:
@@ -28,17 +47,34 @@ class DecoupledUniformity(nn.Module):
 
 
 class KernelDecoupledUniformity(nn.Module):
-    """Decoupled Uniformity of the centroids μ = (K + ρI)⁻¹ K M, where K is the kernel of a prior.
+    """The Kernel Decoupled Uniformity loss, which also draws together the samples that a prior finds alike.
 
-    Call it as `loss(z, prior)`, with `z` of shape (n, views, d), not yet normalised, and `prior`
-    of shape (n, p) or (n,). With `prior=None` it is plain Decoupled Uniformity. The prior gets no
-    gradient. The kernel and its solve are float64, and the rest at least float32, also under autocast.
+    Each row of M is the mean of one sample's embeddings, scaled to unit length. K is the kernel matrix of the prior:
+
+        μ    = (K + ρI)⁻¹ K M
+        loss = log mean over i ≠ j of exp(-t |μi - μj|²)
+
+    This is Definition 3.7 and Algorithm 2 of Dufumier, Barbano, Louiset, Duchesnay and Gori, "Integrating Prior
+    Knowledge in Contrastive Learning with Kernel", ICML 2023. As in that algorithm, the pairs i = j are left out. The
+    kernel and its solve are float64, and the rest is at least float32, also under autocast.
 
     Args:
         kernel: "rbf" is exp(-|a-b|₂² / 2σ²), "laplacian" is exp(-|a-b|₁ / σ), "cosine" has no σ.
         sigma: The bandwidth σ, in the prior's units.
         t: The scale of the squared distances between centroids.
         ridge: ρ. None is the paper's 0.01·√n.
+
+    Shapes:
+        z: (n, views, d), the embeddings of n ≥ 2 samples. They need not be normalised.
+        prior: (n, p) or (n,). It gets no gradient. Without it, the loss is `DecoupledUniformity`.
+        Output: A scalar, in at least float32.
+
+    Example:
+        >>> import torch
+        >>> loss = medkdu.KernelDecoupledUniformity(kernel="rbf", sigma=5.0)
+        >>> z = torch.randn(64, 2, 128, requires_grad=True)  # samples, views, features
+        >>> ages = 20 + 60 * torch.rand(64)
+        >>> loss(z, prior=ages).backward()
     """
 
     def __init__(self, kernel: str = "rbf", sigma: float = 5.0, t: float = 2.0, ridge: float | None = None) -> None:
@@ -76,7 +112,7 @@ class KernelDecoupledUniformity(nn.Module):
 
 
 def _centroids(z: Tensor) -> Tensor:
-    """(n, views, d) -> (n, d) in float64, which autocast leaves alone."""
+    """Return the mean (n, d) of each sample's unit-length views, in float64, which autocast leaves alone."""
     if z.ndim != 3 or 0 in z.shape[1:]:
         raise InputError(
             f"z has shape {tuple(z.shape)}, not (samples, views, features). "
@@ -91,9 +127,10 @@ def _centroids(z: Tensor) -> Tensor:
 
 
 def _uniformity(centroids: Tensor, t: float, like: Tensor) -> Tensor:
-    """Centred centroids are at most 2 long, so float32 can take over in a large batch, where it saves time."""
+    """Return log mean over i ≠ j of exp(-t |μi - μj|²), on the device of `like`."""
     n = len(centroids)
     dtype = torch.promote_types(like.dtype, torch.float32)
+    # Centred centroids are at most 2 long, so float32 can take over in a large batch, where it saves time.
     centred = (centroids - centroids.mean(0)).to(dtype if n >= 512 else torch.float64)
     with torch.autocast(centred.device.type, enabled=False):
         # A log-sum-exp over the pairs i ≠ j, in place, so that the forward pass holds one n × n matrix.

@@ -5,29 +5,31 @@ import re
 from medkdu import plugins
 from medkdu.errors import InputError, did_you_mean, listing
 from medkdu.evaluation.model_ids import BASELINES, SELECTED, STACK
-from medkdu.methods import align_uniform, cmc, contrastive, debiased, genesis, ifm, momentum, supervised, vae
+from medkdu.methods import cmc, contrastive, debiased, genesis, momentum, supervised, vae
 from medkdu.methods.base import Method
 from medkdu.methods.frozen import FROZEN
 from medkdu.recipe.schema import Config
 
-_ALL = (
-    Method("kdu", "the kernel-pretrained encoder", contrastive.uniformity, needs_prior=True, least_views=1),
-    Method("du", "the encoder pretrained without a kernel", contrastive.uniformity, least_views=1),
-    Method("simclr", "the SimCLR encoder", contrastive.simclr),
-    Method("yaware", "the y-aware encoder", contrastive.y_aware, needs_prior=True, kernel_by_rows=True, revision=2),
-    Method("cclk", "the CCLK encoder", contrastive.cclk, needs_prior=True, revision=2),
-    Method("byol", "the BYOL encoder", momentum.BYOL, follows_progress=True, revision=2),
-    Method("mocov2", "the MoCo v2 encoder", momentum.MoCoV2, check=momentum.require_hidden_layer),
-    Method("mocov3", "the MoCo v3 encoder", momentum.MoCoV3, follows_progress=True),
-    genesis.GENESIS,
-    Method("supervised", "the supervised encoder", supervised.from_scratch, needs_labels=True, least_views=1, views=1),
-    vae.VAE,
-    debiased.DEBIASED,
-    align_uniform.ALIGN_UNIFORM,
-    ifm.IFM,
-    cmc.CMC,
-)
-METHODS = {method.name: method for method in _ALL}
+METHODS = {
+    method.name: method
+    for method in (
+        contrastive.KDU,
+        contrastive.DU,
+        contrastive.SIMCLR,
+        contrastive.Y_AWARE,
+        contrastive.CCLK,
+        momentum.BYOL,
+        momentum.MOCO_V2,
+        momentum.MOCO_V3,
+        genesis.GENESIS,
+        supervised.SUPERVISED,
+        vae.VAE,
+        debiased.DEBIASED,
+        contrastive.ALIGN_UNIFORM,
+        momentum.IFM,
+        cmc.CMC,
+    )
+}
 
 
 def method_of(config: Config) -> Method:

@@ -1,8 +1,8 @@
-"""What medkdu needs to know of a way to train an encoder."""
+"""`Method`, which describes a way to train an encoder, and the `Parts` that its objective is built from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from medkdu.data.augmentation import Augmentation
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError
-from medkdu.methods.contrastive import from_loss
-from medkdu.methods.parts import Parts
+from medkdu.losses.kernels import kernel_matrix
+from medkdu.networks.encoders import pretraining_encoder
+from medkdu.networks.heads import projection_head
 from medkdu.plugins import code_digest
+from medkdu.recipe.documents import Section, validate
 from medkdu.recipe.identity import FREE_TRAIN
 from medkdu.recipe.schema import Config
 from medkdu.seeds import seeded
@@ -21,29 +23,95 @@ from medkdu.training import loop
 from medkdu.training.batches import Batches
 from medkdu.training.objectives import Objective
 
-# They say how features are read from a trained encoder, and `weights` only where its start is found.
+# The keys of `model` that change no training. They say how features are read afterwards, or where a file lies.
 _NOT_TRAINED = {"layers", "grid", "mirror", "weights"}
 
 
 @dataclass(frozen=True)
-class Method:
-    """A way to train an encoder. `Method.from_loss` makes one from a loss function alone.
+class Parts:
+    """What `Method.build` is given to make its objective from.
 
     Attributes:
+        config: The recipe.
+        network: The network that is stored after training. Train it through `encoder`.
+        sigma: The kernel's bandwidth, already solved.
+        classes: The number of classes of each target, 0 if it is continuous.
+        options: The method's options, with the recipe's `loss.options` over their defaults.
+    """
+
+    config: Config
+    network: nn.Module
+    sigma: float = 1.0
+    classes: tuple[int, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def _read_out(self) -> tuple[nn.Module, int]:
+        return pretraining_encoder(self.network, self.config.model, self.config.input_shape)
+
+    @property
+    def encoder(self) -> nn.Module:
+        """The network to train, from images (n, C, ...) to features (n, width)."""
+        return self._read_out[0]
+
+    @property
+    def width(self) -> int:
+        """The number of features that `encoder` gives."""
+        return self._read_out[1]
+
+    def head(self, width: int | None = None) -> nn.Sequential:
+        """Return a new projection head, as the recipe describes it."""
+        model = self.config.model
+        return projection_head(width or self.width, model.head_hidden, model.head_out, model.head_dropout)
+
+    def kernel(self, prior: Tensor, like: Tensor) -> Tensor:
+        """Return the kernel matrix (n, n) of a batch's prior, on the device of `like`."""
+        return kernel_matrix(prior, self.config.loss.kernel, self.sigma, like)
+
+
+class LossOptions(Section):
+    """A subclass declares a method's `loss.options` as its fields, with their defaults and limits."""
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        validate(cls, config.loss.options, "loss.options")
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to train an encoder, which a recipe takes as its `method`.
+
+    `Method.from_loss` makes one from a loss function alone. For anything else, write an `Objective`.
+
+    Args:
         name: Its name in results and folders, of small letters, digits and underscores.
         label: What a sentence calls the trained encoder, as in "the SimCLR encoder".
-        build: Returns the `Objective` that is trained.
+        build: Takes `parts`, and returns the `Objective` that is trained. `parts.encoder` maps images (n, C, ...) to
+            features (n, `parts.width`), and `parts.head()` makes a projection head. `parts.options` are the method's
+            options, and `parts.config` is the recipe.
         needs_prior: The objective gets the prior's row of each sample, and σ is solved for it.
         needs_labels: The objective gets the targets of each sample.
         options: The names that `loss.options` may give, with their defaults.
         least_views: The fewest `train.views` that it works with.
-        views: Fixes their number, where `train.views` does not.
+        views: The number of views, if it does not follow `train.views`.
         augmented: False if the method distorts its images by itself.
-        kernel_by_rows: It weighs by the kernel's own rows, and not by their ridge regression.
+        kernel_by_rows: It weighs samples by the kernel's own rows, not by their ridge regression. σ is solved for that.
         follows_progress: Its objective has a schedule over the whole training, so more epochs cannot follow fewer.
         check: Raises `InputError` for a recipe that the method cannot use.
         revision: Raise it when the method's objective changes. A run folder records it, so that no training
             is begun with one objective and finished with another.
+
+    Example:
+        >>> class Invariance(medkdu.Objective):
+        ...     def __init__(self, parts):
+        ...         super().__init__()
+        ...         self.encoder = parts.encoder
+        ...     def encode(self, views):
+        ...         return self.encoder(views.flatten(0, 1)).unflatten(0, views.shape[:2])
+        ...     def losses(self, rows, guidance):
+        ...         return {"loss": rows.var(1).mean() / rows.var(0).mean()}
+        >>> INVARIANCE = medkdu.Method("invariance", "the invariant encoder", Invariance)
+        >>> folder = medkdu.pretrain("recipe.yaml", "runs/invariance", {"method": INVARIANCE}, fold=0)
     """
 
     name: str
@@ -64,31 +132,38 @@ class Method:
     def from_loss(cls, name: str, loss: Callable[..., Tensor], label: str = "", **fields: Any) -> "Method":
         """Make the method that trains one encoder and one projection head by a loss over the batch.
 
-        `loss` is called with the projections (n, views, d), which are not normalised. With `needs_prior` it also gets
-        the prior's kernel matrix (n, n). The method's `options` follow by name.
+        Args:
+            name: Its name in results and folders.
+            loss: Takes the projections (n, views, d), which are not normalised, and returns a scalar. With
+                `needs_prior` it also gets the prior's kernel matrix (n, n). The method's `options` follow by name.
+            label: By default, "the NAME encoder".
+            fields: Any other argument of `Method`.
 
         Example:
             >>> def spread(z, weight):
             ...     return z.var(1).mean() - weight * z.mean(1).std(0).mean()
-            >>> SPREAD = Method.from_loss("spread", spread, options={"weight": 1.0})
+            >>> SPREAD = medkdu.Method.from_loss("spread", spread, options={"weight": 1.0})
         """
+        from medkdu.methods.contrastive import from_loss  # that module imports this one
+
         return cls(name, label or f"the {name} encoder", partial(from_loss, loss), **fields)
 
     def uses_prior(self, config: Config) -> bool:
-        """Whether the prior shapes the encoder, through the loss or through the batches."""
+        """Say whether the prior shapes the encoder, through the loss or through the batches."""
         return self.needs_prior or config.train.pair_sites
 
     def check_recipe(self, config: Config) -> None:
+        """Refuse a recipe that the method cannot be trained by."""
         if self.needs_prior and config.prior.is_none:
             raise InputError(f"method={self.name} needs a prior. Choose a prior.kind, or set method=du.")
         if config.train.views < self.least_views:
             raise InputError(f"method={self.name} compares views with each other. Set train.views to 2 or more.")
+        defaults = self.options or {}
         for name, value in config.loss.options.items():
-            if name not in (self.options or {}):
-                known = f"Its options are: {', '.join(self.options)}." if self.options else "It has none."
+            if name not in defaults:
+                known = f"Its options are: {', '.join(defaults)}." if defaults else "It has none."
                 raise InputError(f"method={self.name} has no option loss.options.{name}. {known}")
-            is_number = isinstance((self.options or {})[name], int | float)
-            if is_number and not isinstance(value, int | float):
+            if isinstance(defaults[name], int | float) and not isinstance(value, int | float):
                 raise InputError(f'loss.options.{name} is "{value}". Give a number.')
         if self.check:
             self.check(config)
@@ -124,6 +199,7 @@ class Method:
         return inputs
 
     def epochs(self, config: Config) -> int:
+        """Return the number of epochs that it trains for."""
         return config.train.epochs
 
     def failure(self, folder: Path) -> str | None:
@@ -131,12 +207,14 @@ class Method:
         return None
 
     def batches(self, scans: Scans, config: Config, augmentation: Augmentation) -> Batches:
+        """Return the batches of `scans` that it trains on."""
         views = self.views or config.train.views
         if not self.augmented:
             augmentation = Augmentation()
         return Batches(scans, config.train.batch_size, config.seed, views, augmentation)
 
     def parts(self, config: Config, network: nn.Module, sigma: float = 1.0, classes: tuple[int, ...] = ()) -> Parts:
+        """Return what `build` and `train` take."""
         return Parts(config, network, sigma, classes, (self.options or {}) | config.loss.options)
 
     def train(self, parts: Parts, batches: Batches, guidance: Tensor | None, folder: Path) -> nn.Module:

@@ -1,10 +1,12 @@
-"""Contrastive Multiview Coding (Tian et al., 2020): an image's channels are its views, and each has its own encoder.
+"""CMC, in which an image's channels are its views, and each has its own encoder.
 
 The encoders lie side by side in the recipe's one network. Each owns a block of every layer's channels, and the weights
 between blocks are held at zero. So the result is an ordinary network, whose features are the encoders' in a row.
 
 A colour picture has two views, Y and CbCr. Unlike Lab, that space is linear in RGB, so after training the conversion
 becomes part of the first convolution. In any other image, each channel is a view.
+
+Tian, Krishnan and Isola, "Contrastive Multiview Coding", 2020.
 """
 
 from collections.abc import Sequence
@@ -19,9 +21,8 @@ from torch.nn.utils import parametrize
 from medkdu.data.augmentation import Augmentation
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError, listing
-from medkdu.losses.contrastive import unit_length
-from medkdu.methods.base import Method
-from medkdu.methods.parts import Parts
+from medkdu.methods.base import Method, Parts
+from medkdu.methods.contrastive import unit_length
 from medkdu.recipe.schema import Config
 from medkdu.training.batches import Batches
 from medkdu.training.objectives import Objective
@@ -158,7 +159,7 @@ def _check(config: Config) -> None:
 
 
 def _require_colour(scans: Scans) -> None:
-    """Grey pictures may be stored as RGB. Their CbCr is constant, so nothing would be learnt."""
+    """Refuse grey pictures that are stored as RGB. Their CbCr is constant, so nothing would be learnt."""
     sample = scans.sample(_PICTURES_CHECKED)
     pictures = sample.stored(range(len(sample)))
     colour = pictures.amax(1) - pictures.amin(1)

@@ -1,4 +1,7 @@
-"""Debiased contrastive learning (Chuang et al., 2020): SimCLR, less the negatives that share the anchor's class."""
+"""SimCLR, less the negatives that are expected to share the anchor's class.
+
+Chuang et al., "Debiased Contrastive Learning", 2020.
+"""
 
 import math
 from functools import partial
@@ -7,18 +10,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from medkdu.losses.contrastive import unit_length
-from medkdu.methods.base import Method
-from medkdu.methods.contrastive import Contrastive, from_views
-from medkdu.methods.parts import Parts
-from medkdu.recipe.documents import Section, validate
-from medkdu.recipe.schema import Config
+from medkdu.methods.base import LossOptions, Method, Parts
+from medkdu.methods.contrastive import Contrastive, from_loss, unit_length
 
 
-class Options(Section):
-    """`tau_plus` is τ⁺, the chance that two samples are of one class."""
-
-    tau_plus: float = Field(default=0.1, ge=0, lt=1, strict=True)
+class _Options(LossOptions):
+    tau_plus: float = Field(default=0.1, ge=0, lt=1, strict=True)  # τ⁺, the chance that two samples are of one class
 
 
 def debiased_loss(z: Tensor, temperature: float, tau_plus: float) -> Tensor:
@@ -55,12 +52,9 @@ def debiased_loss(z: Tensor, temperature: float, tau_plus: float) -> Tensor:
 
 
 def _build(parts: Parts) -> Contrastive:
-    loss = partial(debiased_loss, temperature=parts.config.loss.temperature, **parts.options)
-    return from_views(loss, parts)
+    return from_loss(partial(debiased_loss, temperature=parts.config.loss.temperature), parts)
 
 
-def _check(config: Config) -> None:
-    validate(Options, config.loss.options, "loss.options")
-
-
-DEBIASED = Method("debiased", "the debiased contrastive encoder", _build, options=Options().model_dump(), check=_check)
+DEBIASED = Method(
+    "debiased", "the debiased contrastive encoder", _build, options=_Options().model_dump(), check=_Options.check
+)

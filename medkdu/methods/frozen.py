@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from medkdu.errors import InputError
 from medkdu.evaluation.model_ids import INITIAL
-from medkdu.methods.base import Method
-from medkdu.methods.parts import Parts
+from medkdu.methods.base import Method, Parts
 from medkdu.plugins import code_digest, is_built_network
 from medkdu.recipe.schema import Config
 from medkdu.training.batches import Batches

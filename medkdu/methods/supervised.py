@@ -1,4 +1,4 @@
-"""Training on the labels themselves."""
+"""Training on the labels themselves: from scratch as a baseline, or to fine-tune a pretrained encoder."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -8,14 +8,15 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from medkdu.devices import to_device
-from medkdu.methods.parts import Parts
+from medkdu.methods.base import Method, Parts
 from medkdu.training.objectives import Objective
 
 
 class Supervised(Objective):
-    """A head for each target. The guidance has a column for each: class numbers or values, and NaN where unknown.
+    """Trains an encoder with one head for each target.
 
-    A continuous target's error is divided by its entry in `spreads`.
+    The guidance has a column for each target: class numbers or values, and NaN where unknown. A continuous target's
+    error is divided by its entry in `spreads`.
     """
 
     separable = True
@@ -45,12 +46,15 @@ class Supervised(Objective):
 
 
 class FineTuned(Supervised):
-    """Batch norm keeps its pretrained statistics, which a few labelled scans would estimate badly."""
+    """Trains in evaluation mode, since a few labelled scans would estimate batch norm's statistics badly."""
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
 
-def from_scratch(parts: Parts) -> Supervised:
+def _build(parts: Parts) -> Supervised:
     heads = [nn.Linear(parts.width, count or 1) for count in parts.classes]
     return Supervised(parts.encoder, heads)
+
+
+SUPERVISED = Method("supervised", "the supervised encoder", _build, needs_labels=True, least_views=1, views=1)

@@ -1,4 +1,7 @@
-"""The VAE's code as the features: the method trains the network of the VAE prior, and not `model.encoder`."""
+"""The VAE's code as the features: the method trains the network of the VAE prior, and not `model.encoder`.
+
+Kingma and Welling, "Auto-Encoding Variational Bayes", 2013.
+"""
 
 from pathlib import Path
 from typing import Any, NoReturn
@@ -6,11 +9,10 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from medkdu.errors import InputError
-from medkdu.methods.base import Method
-from medkdu.methods.parts import Parts
+from medkdu.methods.base import Method, Parts
 from medkdu.priors import PRIORS
 from medkdu.priors.base import training_inputs
-from medkdu.priors.vae import VAEPrior, collapse, train_vae
+from medkdu.priors.vae import VAEPrior, describe_collapse, train_vae
 from medkdu.recipe.schema import Config
 from medkdu.training.batches import Batches
 
@@ -20,7 +22,7 @@ class _VAEMethod(Method):
         return config.prior.model_dump(include={"dim", "network"})
 
     def folder_name(self, config: Config) -> str:
-        """A VAE prior is this same network, unless it is kept from the random bits. The two then share a training."""
+        # A VAE prior that sees what this sees is the same network, so the two share one training.
         is_the_prior = PRIORS.get(config.prior.kind) is VAEPrior and (config.prior.sees_bits or not config.image.bits)
         return "vae" if is_the_prior else "vae-encoder"
 
@@ -31,7 +33,7 @@ class _VAEMethod(Method):
         return config.prior.epochs or config.train.epochs
 
     def failure(self, folder: Path) -> str | None:
-        return collapse(folder)
+        return describe_collapse(folder)
 
     def train(self, parts: Parts, batches: Batches, guidance: Tensor | None, folder: Path) -> nn.Module:
         return train_vae(parts.config, batches.scans, folder)

@@ -24,7 +24,7 @@ _RESNET_LAYERS = ("layer1", "layer2", "layer3", "layer4")
 
 
 def conv_stack(axes: int, inputs: int, channels: Sequence[int], strides: Sequence[int]) -> nn.Sequential:
-    """MONAI blocks of convolution, batch norm and ReLU: the `encode` half of its AutoEncoder."""
+    """Return MONAI's blocks of convolution, batch norm and ReLU: the `encode` half of its AutoEncoder."""
     from monai.networks.nets import AutoEncoder
 
     stack = AutoEncoder(axes, inputs, 1, channels, strides, act="relu", norm="batch", bias=False).encode
@@ -39,6 +39,7 @@ def convnet_plan(axes: int, small_stem: bool) -> tuple[tuple[int, ...], tuple[in
 
 
 def convnet(axes: int, inputs: int, small_stem: bool = False) -> nn.Module:
+    """Return five convolution blocks, which are quick on a CPU."""
     encoder = conv_stack(axes, inputs, *convnet_plan(axes, small_stem))
     encoder.add_module("pool", _global_pooling(axes))
     encoder.add_module("flatten", nn.Flatten())
@@ -46,7 +47,7 @@ def convnet(axes: int, inputs: int, small_stem: bool = False) -> nn.Module:
 
 
 def densenet121(axes: int, inputs: int, final_norm: bool = True) -> nn.Module:
-    """Without `final_norm` it is the DenseNet of nidl and of the y-aware paper."""
+    """Return MONAI's DenseNet121. Without `final_norm` it is the DenseNet of nidl and of the y-aware paper."""
     from monai.networks.nets import DenseNet121
 
     encoder = DenseNet121(spatial_dims=axes, in_channels=inputs, out_channels=1)
@@ -62,7 +63,7 @@ def densenet121(axes: int, inputs: int, final_norm: bool = True) -> nn.Module:
 
 
 def resnet(axes: int, inputs: int, small_stem: bool = False, *, depth: int) -> nn.Module:
-    """With these arguments, and only these, MONAI's network in 2D is torchvision's."""
+    """Return MONAI's ResNet. With these arguments, and only these, it is torchvision's in 2D."""
     from monai.networks.nets import ResNet
 
     block, counts = RESNET_DEPTHS[depth]
@@ -86,7 +87,7 @@ def resnet(axes: int, inputs: int, small_stem: bool = False, *, depth: int) -> n
 
 
 def medicalnet(axes: int, inputs: int, depth: int = 18, shortcut: str | None = None) -> nn.Module:
-    """The backbone of Med3D (Chen et al., 2019): a ResNet whose last two layers are dilated, and keep their resolution.
+    """Return the backbone of Med3D (Chen et al., 2019), a ResNet whose last two layers are dilated and not strided.
 
     A shortcut of type A pads with zeros, and one of type B is a convolution.
     """
@@ -128,7 +129,7 @@ class _PaddedShortcut(nn.Module):
 
 
 def sfcn(axes: int, inputs: int, channels: Sequence[int] = SFCN_CHANNELS) -> nn.Module:
-    """The Simple Fully Convolutional Network (Peng et al., 2021) up to its pooling, with its authors' tensor names."""
+    """Return the Simple Fully Convolutional Network (Peng et al., 2021) up to its pooling, named as by its authors."""
     from monai.networks.layers import Conv, Norm, Pool
 
     blocks: OrderedDict[str, nn.Module] = OrderedDict()

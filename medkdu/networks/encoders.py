@@ -1,4 +1,7 @@
-"""From `model.encoder` to a network that maps (n, C, ...) in 2D or 3D to (n, width). And the projection head."""
+"""Builds the network that a recipe's `model` section describes, and checks it before any training.
+
+An encoder maps images (n, C, ...) in 2D or 3D to features (n, width). A `shape` is one input's, channels first.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,16 +9,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from medkdu.errors import InputError, did_you_mean
 from medkdu.networks import architectures
-from medkdu.networks.architectures import conv_stack as conv_stack
 from medkdu.networks.foreign import build_foreign, is_foreign
-from medkdu.networks.layout import layout_of, stage_outputs
+from medkdu.networks.freezing import freeze
+from medkdu.networks.heads import Readout
+from medkdu.networks.layout import layout_of, stage_outputs, stages
 from medkdu.recipe.fields import as_list
+from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.training import Model
+from medkdu.seeds import seeded
 
 _Channels = Annotated[tuple[PositiveInt, ...], BeforeValidator(as_list), Field(min_length=1)]
 
@@ -28,7 +35,8 @@ class Architecture:
         build: Takes the number of axes and of input channels, and the options by name.
         options: The type of each key of `model.options` that it takes.
         has_small_stem: `build` takes `small_stem` too.
-        smallest_side, multiple: Sides that `multiple` does not divide lose their far edge to pooling.
+        smallest_side: The fewest voxels a side that it takes.
+        multiple: Sides that this does not divide lose their far edge to pooling.
     """
 
     build: Callable[..., nn.Module]
@@ -51,7 +59,7 @@ ENCODERS = {
 
 
 def build_encoder(model: Model, shape: Sequence[int]) -> nn.Module:
-    """`shape` is one input's, channels first."""
+    """Return `model.encoder` with random weights, and without any read-out."""
     if is_foreign(model.encoder):
         return build_foreign(model.encoder, model.options, shape)
     architecture = _architecture(model)
@@ -85,6 +93,56 @@ def checked_options(model: Model) -> dict[str, Any]:
     return options
 
 
+def build_network(model: Model, shape: Sequence[int]) -> nn.Module:
+    """Return the encoder with the read-out that the probes get."""
+    encoder = build_encoder(model, shape)
+    if model.is_plain:
+        return encoder
+    only_mirrored = model.model_copy(update={"mirror": False}).is_plain
+    taps = {} if is_foreign(model.encoder) and only_mirrored else _taps(model, shape, model.layers)
+    return Readout(encoder, taps, _cells(model.grid, shape), model.mirror)
+
+
+def pretraining_encoder(network: nn.Module, model: Model, shape: Sequence[int]) -> tuple[nn.Module, int]:
+    """Return the network's encoder with the read-out that the projection head gets, and that read-out's width."""
+    encoder = encoder_of(network)
+    if not model.head_layer and math.prod(model.head_grid) == 1:
+        return encoder, layout_of(encoder).width
+    taps = _taps(model, shape)
+    cells = _cells(model.head_grid, shape)
+    ((channels, *sides),) = taps.values()
+    width = channels * math.prod(map(min, sides, cells))
+    return Readout(encoder, taps, cells, mirror=False), width
+
+
+def encoder_of(network: nn.Module) -> nn.Module:
+    """Return the encoder without its read-out."""
+    return network.encoder if isinstance(network, Readout) else network
+
+
+def _cells(grid: tuple[int, ...], shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the number of cells on each axis. One number stands for every axis."""
+    return grid * ((len(shape) - 1) // len(grid))
+
+
+def _taps(model: Model, shape: Sequence[int], layers: Sequence[int] = ()) -> dict[int, torch.Size]:
+    """Return the stage of each of `layers`, with the shape of its map.
+
+    Layer n is the last stage at the nth resolution. Without `layers`, it is the deepest one that is trained.
+    """
+    require_inner_maps(model, "A grid read-out")
+    with torch.device("meta"):
+        outputs = stage_outputs(build_encoder(model, shape).eval(), torch.empty(1, *shape))
+        by_resolution = {maps.shape[2:]: (stage, maps.shape[1:]) for stage, maps in enumerate(outputs)}
+    trained = list(by_resolution.values())[: model.head_layer]
+    if max([*layers, model.head_layer or 0]) > len(trained):
+        raise InputError(
+            f"{model.encoder} has {len(by_resolution)} resolutions on this grid, and none beyond model.head_layer is "
+            "trained. Lower model.layers or model.head_layer."
+        )
+    return dict(trained[layer - 1] for layer in layers or [len(trained)])
+
+
 def feature_maps(encoder: nn.Module, images: Tensor) -> list[Tensor]:
     """Return the last map at each resolution, finest first."""
     if layout_of(encoder).foreign:
@@ -106,13 +164,31 @@ def _no_inner_maps(reader: str, encoder: str) -> str:
     )
 
 
+def check_network(config: Config) -> None:
+    """Refuse a recipe whose encoder cannot be built, take its images, be read out or be frozen as it says."""
+    model = config.model
+    check_shape(model, config.image.shape)
+    if model.layers or model.head_layer:
+        _taps(model, config.input_shape, model.layers)
+    if not is_foreign(model.encoder) and not model.freeze:
+        return
+    with seeded("trial"):
+        encoder = build_encoder(model, config.input_shape)
+        if is_foreign(model.encoder):
+            _require_independent_rows(encoder, config)
+        if model.freeze:
+            freeze(encoder, model.freeze)
+    if config.train.epochs or config.eval.finetune_epochs:
+        _require_something_to_train(encoder, config)
+
+
 def check_shape(model: Model, shape: Sequence[int]) -> list[str]:
     """Refuse settings and a grid that the encoder cannot take, and warn of a grid that it takes badly.
 
-    Nothing is built. `shape` is `image.shape`.
+    Nothing is built. Here `shape` is `image.shape`, without the channels.
     """
     if is_foreign(model.encoder):
-        _check_foreign(model)
+        _check_foreign_settings(model)
         return []
     name = model.encoder
     architecture = _architecture(model)
@@ -132,7 +208,7 @@ def check_shape(model: Model, shape: Sequence[int]) -> list[str]:
     return []
 
 
-def _check_foreign(model: Model) -> None:
+def _check_foreign_settings(model: Model) -> None:
     if model.stem == "small":
         raise InputError(f"model.stem=small would be ignored by {model.encoder}. Set model.stem=large.")
     is_set = {
@@ -146,14 +222,27 @@ def _check_foreign(model: Model) -> None:
             require_inner_maps(model, key)
 
 
-def projection_head(width: int, hidden: int, out: int, dropout: float = 0.0) -> nn.Sequential:
-    """The paper's head, two layers with batch norm between them, or without `hidden` only its first half."""
-    head = nn.Sequential()
-    if dropout:
-        head.append(nn.Dropout(dropout))
-    head.append(nn.Linear(width, hidden or out, bias=False))
-    head.append(nn.BatchNorm1d(hidden or out))
-    if hidden:
-        head.append(nn.ReLU())
-        head.append(nn.Linear(hidden, out))
-    return head
+@torch.no_grad()
+def _require_independent_rows(encoder: nn.Module, config: Config) -> None:
+    """Refuse features that depend on the other scans of a batch. They would carry those scans' site, for one."""
+    scan, other, another = torch.randn(3, *config.input_shape)
+    first = encoder.eval()(torch.stack([scan, other]))[0]
+    second = encoder(torch.stack([scan, 3 * another + 1]))[0]
+    if not (first - second).norm() <= 1e-3 * first.norm():
+        raise InputError(
+            f"model.encoder={config.model.encoder} gives one image different or non-finite features, in evaluation "
+            "mode. Remove what is random there, or what mixes the images of a batch, as batch norm does without "
+            "running statistics."
+        )
+
+
+def _require_something_to_train(encoder: nn.Module, config: Config) -> None:
+    trained = [encoder]
+    if config.model.head_layer:
+        (last_stage,) = _taps(config.model, config.input_shape)
+        trained = stages(encoder)[: last_stage + 1]
+    if not any(parameter.requires_grad for module in trained for parameter in module.parameters()):
+        raise InputError(
+            f"model.encoder={config.model.encoder} has no weights that the loss could change. Freeze less, or raise "
+            "model.head_layer if it is set."
+        )

@@ -56,14 +56,14 @@ def _main_layers(network: nn.Module) -> list[str]:
 
 
 def _listed_up_to(network: nn.Module, layer: nn.Module) -> list[nn.Module]:
-    """medkdu's own networks list their layers in the order in which they run."""
+    """Return the modules up to the end of `layer`. medkdu's own networks list them in the order in which they run."""
     modules = list(network.modules())
     last_inside = list(layer.modules())[-1]
     return modules[: modules.index(last_inside) + 1]
 
 
 def _trace(encoder: Foreign, layer: nn.Module) -> tuple[list[nn.Module], set[Tensor], set[Tensor]]:
-    """Another network may list its layers in any order, and hold a class token outside them all. So it is run once.
+    """Run a foreign network once, since it may list its layers in any order, and hold a class token outside them all.
 
     Return the modules that have run when `layer` ends, the parameters that `layer` has or depends on, and the
     parameters that the features depend on.

@@ -1,16 +1,89 @@
-"""A probe as a layer."""
+"""Layers that follow an encoder: the projection head of pretraining, read-outs of its maps, and fitted probes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from medkdu.networks.architectures import conv_stack as conv_stack
+from medkdu.networks.layout import stage_outputs
+
+
+def projection_head(width: int, hidden: int, out: int, dropout: float = 0.0) -> nn.Sequential:
+    """Return the paper's head, two layers with batch norm between them, or without `hidden` only its first half."""
+    head = nn.Sequential()
+    if dropout:
+        head.append(nn.Dropout(dropout))
+    head.append(nn.Linear(width, hidden or out, bias=False))
+    head.append(nn.BatchNorm1d(hidden or out))
+    if hidden:
+        head.append(nn.ReLU())
+        head.append(nn.Linear(hidden, out))
+    return head
+
+
+class Readout(nn.Module):
+    """Gives features that keep where things are: an encoder's maps, at one or more depths, averaged over a grid.
+
+    `taps` has the shape of the map at each stage that is read. The stages after the last tap are not run. Without
+    any taps, the encoder's own output is read. With `mirror`, the features are averaged with the mirrored image's.
+    """
+
+    def __init__(self, encoder: nn.Module, taps: Mapping[int, torch.Size], grid: Sequence[int], mirror: bool) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.taps = sorted(taps)
+        self.mirror = mirror
+        self.pools = nn.ModuleList(_GridPool(taps[stage][1:], grid) for stage in self.taps)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self.mirror:
+            return self._read(images)
+        left_to_right = 2 if images.ndim == 5 else 3
+        both = self._read(torch.cat([images, images.flip(left_to_right)]))
+        return both.unflatten(0, (2, -1)).mean(0)
+
+    def _read(self, images: Tensor) -> Tensor:
+        if not self.taps:
+            return self.encoder(images)
+        pools = dict(zip(self.taps, self.pools, strict=True))
+        outputs = islice(stage_outputs(self.encoder, images), self.taps[-1] + 1)
+        return torch.cat([pools[stage](maps) for stage, maps in enumerate(outputs) if stage in pools], dim=1)
+
+
+class _GridPool(nn.Module):
+    """Adaptive average pooling as a product on each axis, which stays channels-last and which ONNX has."""
+
+    def __init__(self, sides: Sequence[int], grid: Sequence[int]) -> None:
+        super().__init__()
+        self.axes = []
+        for axis, (side, cells) in enumerate(zip(sides, grid, strict=True), start=1):
+            if cells < side:
+                self.axes.append(axis)
+                self.register_buffer(f"weights{axis}", _cell_weights(side, cells), persistent=False)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        maps = maps.movedim(1, -1)
+        for axis in self.axes:
+            weights = getattr(self, f"weights{axis}").to(maps.dtype)
+            maps = (weights @ maps.flatten(axis + 1)).unflatten(-1, maps.shape[axis + 1 :])
+        return maps.flatten(1)
+
+
+def _cell_weights(side: int, cells: int) -> Tensor:
+    """Return (cells, side): the share of each position in each cell's average."""
+    edges = torch.arange(cells + 1) * side / cells
+    positions = torch.arange(side)
+    inside = (positions >= edges[:-1, None].floor()) & (positions < edges[1:, None].ceil())
+    return inside / inside.sum(1, keepdim=True)
+
 
 class Head(nn.Module):
-    """((x - mean) / scale) @ weight.T + bias: a value, or a logit for each class.
+    """A fitted probe as a layer. It gives a value, or a logit for each class: ((x - mean) / scale) @ weight.T + bias.
 
-    A probe that is not linear has a `lift` before its weight.
+    A probe that is not linear has a `feature_map` before its weight.
     """
 
     mean: Tensor
@@ -22,14 +95,14 @@ class Head(nn.Module):
         self.register_buffer("scale", torch.tensor(scale).float())
         self.weight = nn.Parameter(torch.tensor(weight).float())
         self.bias = nn.Parameter(torch.tensor(bias).float())
-        self.lift: nn.Module = nn.Identity()
+        self.feature_map: nn.Module = nn.Identity()
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.lift((features - self.mean) / self.scale) @ self.weight.T + self.bias
+        return self.feature_map((features - self.mean) / self.scale) @ self.weight.T + self.bias
 
 
-class RbfLift(nn.Module):
-    """exp(-|x - v|²) for each support vector v."""
+class RbfFeatureMap(nn.Module):
+    """Gives exp(-|x - v|²) for each support vector v."""
 
     vectors: Tensor
 
@@ -42,8 +115,8 @@ class RbfLift(nn.Module):
         return torch.exp(2 * scaled @ self.vectors.T - lengths)
 
 
-class NumpyLift(nn.Module):
-    """A function of arrays. It has no gradient, and cannot be exported."""
+class NumpyFeatureMap(nn.Module):
+    """Calls a function of arrays. It has no gradient, and cannot be exported."""
 
     def __init__(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
         super().__init__()
@@ -54,7 +127,7 @@ class NumpyLift(nn.Module):
 
 
 class Scorer(nn.Module):
-    """Images -> one column for a value or for the log odds of two classes, and one for each of more classes.
+    """Scores images: one column for a value or for the log odds of two classes, and one for each of more classes.
 
     `parts` are networks, each with a head for every target. Their outputs are added up.
     """
@@ -73,7 +146,7 @@ class Scorer(nn.Module):
 
 
 def _scores(outputs: Tensor) -> Tensor:
-    """Logits count only against each other, so what they share is taken out."""
+    """Take out what the logits share, since they count only against each other."""
     if outputs.shape[1] == 1:
         return outputs
     if outputs.shape[1] == 2:

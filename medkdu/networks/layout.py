@@ -1,9 +1,8 @@
 """What each network declares of its own parts, so that no other code has to guess them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 _ATTRIBUTE = "medkdu_layout"
@@ -11,7 +10,9 @@ _ATTRIBUTE = "medkdu_layout"
 
 @dataclass(frozen=True)
 class Layout:
-    """Parts are held by name, since a layer may be replaced later, as batch norm is by SyncBatchNorm.
+    """The parts of one network.
+
+    They are held by name, since a layer may be replaced later, as batch norm is by SyncBatchNorm.
 
     Attributes:
         width: The number of features that an encoder gives.
@@ -34,18 +35,8 @@ def declare(network: nn.Module, layout: Layout) -> None:
 
 
 def layout_of(network: nn.Module) -> Layout:
+    """Return what the network has declared, or an empty layout."""
     return vars(network).get(_ATTRIBUTE, Layout())
-
-
-@torch.no_grad()
-def width_of(encoder: nn.Module, shape: Sequence[int]) -> int:
-    """Return the number of features. One that is not declared is measured, on inputs of `shape`."""
-    if layout_of(encoder).width:
-        return layout_of(encoder).width
-    was_training = encoder.training
-    features = encoder.eval()(torch.zeros(2, *shape))
-    encoder.train(was_training)
-    return features.shape[1]
 
 
 def child_names(network: nn.Module, parent: str = "") -> tuple[str, ...]:
@@ -93,6 +84,7 @@ def own_layers(module: nn.Module, inside_own: bool = False) -> Iterator[nn.Modul
 
 
 def stage_outputs(encoder: nn.Module, images: Tensor) -> Iterator[Tensor]:
+    """Run the encoder, and yield the output of each stage."""
     for stage in stages(encoder):
         images = stage(images)
         yield images

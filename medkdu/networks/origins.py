@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from medkdu import plugins
 from medkdu.errors import InputError
 from medkdu.networks.architectures import RESNET_DEPTHS, medicalnet_shortcut
-from medkdu.networks.torch_files import StateDict
+from medkdu.networks.state_dicts import StateDict
 from medkdu.recipe.schema import Config
 
 _IMAGENET = {"image.mean": [0.485, 0.456, 0.406], "image.std": [0.229, 0.224, 0.225]}
@@ -25,7 +25,8 @@ _ANY_NETWORK = "Set model.encoder and model.options to the network that was trai
 
 @dataclass(frozen=True)
 class Origin:
-    """
+    """The network that a file of weights seems to come from.
+
     Attributes:
         name: What the file looks like, as in "a MedicalNet ResNet".
         settings: The recipe keys that it implies.
@@ -44,6 +45,7 @@ class Origin:
 
     @property
     def remedy(self) -> str:
+        """The sentences that end an error, and say what to set."""
         if not self.name:
             return _ANY_NETWORK
         sentences = [f"It looks like {self.name}."]
@@ -64,8 +66,9 @@ def as_overrides(settings: dict[str, Any]) -> str:
 
 
 def recognise(state: StateDict) -> Origin:
-    for landmark, describe in _LANDMARKS.items():
-        prefixes = [name.removesuffix(landmark) for name in state.tensors if f".{name}".endswith(f".{landmark}")]
+    """Return the network that wrote these tensors, or an empty `Origin` if it is none that medkdu knows."""
+    for marker, describe in _FAMILIES.items():
+        prefixes = [name.removesuffix(marker) for name in state.tensors if f".{name}".endswith(f".{marker}")]
         if prefixes:
             return describe(_below(state, prefixes[0]), prefixes[0])
     return Origin()
@@ -202,7 +205,7 @@ def _sfcn(state: StateDict, prefix: str) -> Origin:
 
 
 # A tensor that tells each family of networks. The functions take the tensors below the network's prefix, and that.
-_LANDMARKS = {
+_FAMILIES = {
     "layer4.0.conv2.weight": _resnet,
     "features.conv0.weight": _densenet,
     "feature_extractor.conv_0.0.weight": _sfcn,

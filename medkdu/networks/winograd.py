@@ -61,6 +61,7 @@ _TO_TILE = _for_both_axes(
 
 
 def suits(layer: nn.Module) -> bool:
+    """Say whether a layer is a wide 3×3 or 3×3×3 convolution that keeps its input's size."""
     if not isinstance(layer, nn.Conv2d | nn.Conv3d) or layer.bias is not None or layer.groups != 1:
         return False
     keeps_its_size = set(layer.kernel_size) == {3} and {*layer.stride, *layer.padding, *layer.dilation} == {1}
@@ -69,7 +70,7 @@ def suits(layer: nn.Module) -> bool:
 
 
 def convolve(layer: nn.Conv2d | nn.Conv3d, images: Tensor) -> Tensor:
-    """The `forward` of a layer that `suits`. It is torch's own outside training, and where that is faster."""
+    """Run a layer that `suits`. Outside training, and where that is faster, torch's own convolution is used."""
     if not layer.training or torch.compiler.is_compiling() or not _pays(images):
         return layer._conv_forward(images, layer.weight, None)
     maps = images.movedim(1, -1)
@@ -90,7 +91,7 @@ def _pays(images: Tensor) -> bool:
 
 
 class _Convolution(torch.autograd.Function):
-    """`filters` is (3, 3, inputs, outputs)."""
+    """Convolves maps with `filters` (3, 3, inputs, outputs), padded by one pixel."""
 
     @staticmethod
     def forward(ctx: Any, maps: Tensor, filters: Tensor) -> Tensor:

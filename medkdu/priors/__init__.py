@@ -6,12 +6,10 @@ from medkdu.priors.atlas import AtlasPrior
 from medkdu.priors.base import Prior
 from medkdu.priors.columns import AttributesPrior, ColumnsPrior
 from medkdu.priors.dcgan import DCGANPrior
-from medkdu.priors.file import FilePrior
-from medkdu.priors.gloria import GloriaPrior
-from medkdu.priors.hub import HubPrior
 from medkdu.priors.own import OwnPrior
 from medkdu.priors.pca import PCAPrior
-from medkdu.priors.run import RunPrior
+from medkdu.priors.precomputed import FilePrior, RunPrior
+from medkdu.priors.pretrained import GloriaPrior, HubPrior
 from medkdu.priors.vae import VAEPrior
 
 PRIORS: dict[str, type[Prior]] = {
@@ -29,6 +27,7 @@ PRIORS: dict[str, type[Prior]] = {
 
 
 def prior_class(kind: str) -> type[Prior]:
+    """Return the class of the prior that `prior.kind` names."""
     if plugins.is_own(kind):
         return OwnPrior
     if kind not in PRIORS:

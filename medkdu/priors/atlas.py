@@ -19,11 +19,12 @@ from medkdu.recipe.schema import Config
 
 
 def regional_volumes(config: Config, cohort: Cohort, path: Path | None) -> np.ndarray:
+    """Return each scan's volume in each region of the atlas at `path`, in one unit for the whole cohort."""
     return in_one_unit(measure_regions(config, cohort, path))
 
 
 def measure_regions(config: Config, cohort: Cohort, path: Path | None) -> np.ndarray:
-    """Return `Atlas.volumes` of the scans' own files, since the cache holds them normalised. It keeps the result."""
+    """Return `Atlas.volumes` of the scans' own files, since the cache holds them normalised. They are cached."""
     if not config.traits.is_volume:
         raise InputError("An atlas is for brain MRI. Choose another prior.kind.")
     atlas = Atlas(path)
@@ -50,6 +51,8 @@ def _measure(atlas: Atlas, cohort: Cohort, config: Config) -> np.ndarray:
 
 
 class AtlasPrior(Prior):
+    """The volume of each region of an atlas."""
+
     standardise = True
 
     def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:

@@ -1,4 +1,4 @@
-"""What every prior provides."""
+"""The base classes of priors, and the settings that a learned one is trained with."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,14 +17,21 @@ from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.training import Train
 from medkdu.training.hardware import choose_hardware
 
+# A fitted prior. It gives a row of values for each scan.
 Transform = Callable[[Scans], np.ndarray]
 
 # The keys that say what is done with a prior's values, and not how they are learned.
 _APPLIED_LATER = {"standardise", "whiten", "remove", "supervised", "with_columns", "column_share"}
+# The keys of `train` that hold for the training of a prior too.
+_SHARED_WITH_THE_ENCODER = {"micro_batch", "checkpointing", "save_minutes", "device", "workers", "tensorboard"}
 
 
 class Prior:
-    """Made before any training, so the constructor is where bad input is refused."""
+    """Gives each scan the row of values that the kernel compares. A subclass must implement `fit`.
+
+    It is made before any training, so its constructor is where bad input is refused. `cohorts` are the scored
+    cohort, and then the pretraining cohort if there is one.
+    """
 
     # What prior.standardise defaults to.
     standardise: bool = False
@@ -43,27 +50,27 @@ class Prior:
         return safe_name(self.config.prior.kind)
 
     def seen(self, train: Cohort) -> Seen:
-        """What an outside model behind the prior of `train` is known to have seen."""
+        """Return what an outside model behind the prior of `train` is known to have seen."""
         return Seen()
 
     def flags(self, cohort: Cohort) -> pd.Series | None:
-        """The flags that `medkdu features` wrote beside its values, for each sample."""
+        """Return the flags that `medkdu features` wrote beside its values, for each sample."""
         return None
 
     def lacks(self, cohort: Cohort) -> str | None:
-        """Why some of these samples have no prior, if any have none."""
+        """Return why some of these samples have no prior, if any have none."""
         return None
 
     def given(self, cohort: Cohort) -> pd.DataFrame:
-        """The values that the user brought, a row per sample. They are audited for the target."""
+        """Return the values that the user brought, a row per sample. They are audited for the target."""
         return pd.DataFrame()
 
     def identity(self) -> object:
-        """What else decides the values, beside the recipe, the images and `given`."""
+        """Return what else decides the values, beside the recipe, the images and `given`."""
         return None
 
     def saw_bits(self) -> bool | None:
-        """Whether it has seen the random bits of RandBits, or None where that is not known."""
+        """Return whether it has seen the random bits of RandBits, or None where that is not known."""
         return False
 
     def shown(self, scans: Scans) -> Scans:
@@ -75,12 +82,15 @@ class Prior:
         return None
 
     def fit(self, train: Scans, folder: Path, modality: Modality) -> Transform:
-        """Learn from `train` alone. `folder` is for checkpoints."""
+        """Learn from `train` alone, and return the fitted prior. `folder` is for checkpoints."""
         raise NotImplementedError
 
 
 class LearnedPrior(Prior):
-    """Learned from the images alone, so one result serves every run with the same images and settings."""
+    """A prior that is learned from the images alone. A subclass must implement `learn`.
+
+    One result is cached for every run with the same images and settings.
+    """
 
     def saw_bits(self) -> bool:
         return self.config.prior.sees_bits
@@ -90,6 +100,7 @@ class LearnedPrior(Prior):
         return lambda scans: transform(self.shown(scans))
 
     def learn(self, train: Scans, folder: Path) -> Transform:
+        """Do as `fit` does, with scans that lack the random bits unless the prior may see them."""
         raise NotImplementedError
 
 
@@ -109,16 +120,17 @@ def training_inputs(config: Config, trained: bool = True) -> dict[str, Any]:
 
 
 def training_settings(config: Config, lr: float, **own: Any) -> Train:
-    prior, train = config.prior, config.train
+    """Return the loop's settings for training a prior. `lr` is its default rate, and `own` are its further settings."""
+    prior = config.prior
+    train = config.train
+    shared = train.model_dump(include=_SHARED_WITH_THE_ENCODER)
     return Train(
         epochs=prior.epochs or train.epochs,
         batch_size=prior.batch_size or train.batch_size,
         lr=prior.lr or lr,
         # The gradients of a summed squared error overflow fp16, even unscaled.
         precision="fp32" if choose_hardware(train).precision == "fp16" else train.precision,
-        **train.model_dump(
-            include={"micro_batch", "checkpointing", "save_minutes", "device", "workers", "tensorboard"}
-        ),
+        **shared,
         **own,
     )
 

@@ -1,4 +1,4 @@
-"""Columns of the table, numeric or categorical."""
+"""Priors that are columns of the cohort's table, numeric or categorical."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -16,12 +16,15 @@ from medkdu.recipe.schema import Config
 
 
 class ColumnsPrior(Prior):
+    """The columns that `prior.columns` names."""
+
     standardise = True
     key = "prior.columns"
 
     def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
         super().__init__(config, cohorts)
-        self._tables = {c.section: c.attributes(self.names(cohorts[0]), self.key) for c in cohorts}
+        names = self.names(cohorts[0])
+        self._tables = {cohort.section: cohort.attributes(names, self.key) for cohort in cohorts}
         for cohort in cohorts:
             for name, column in self.given(cohort).items():
                 where = f'{cohort.source}: the prior column "{name}"'
@@ -31,12 +34,13 @@ class ColumnsPrior(Prior):
                     raise InputError(f"{where} is coded unlike that of {cohorts[0].source}. Code both one way.")
 
     def names(self, cohort: Cohort) -> list[str]:
-        """A name with a * stands for every column that it matches."""
+        """Return the columns' names. A name with a * stands for every column that it matches."""
         if not self.config.prior.columns:
             raise InputError("prior.kind=columns needs their names, as in prior.columns=age,sex.")
-        found = []
+        found: list[str] = []
         for name in self.config.prior.columns:
-            found += [x for x in cohort.cells if "*" in name and fnmatchcase(x.casefold(), name.casefold())] or [name]
+            matches = [column for column in cohort.cells if fnmatchcase(column.casefold(), name.casefold())]
+            found += matches if "*" in name and matches else [name]
         return found
 
     def given(self, cohort: Cohort) -> pd.DataFrame:
@@ -61,7 +65,7 @@ class AttributesPrior(ColumnsPrior):
 
 
 class AddedColumns(ColumnsPrior):
-    """Those that prior.with_columns sets beside another prior."""
+    """The columns that `prior.with_columns` sets beside another prior."""
 
     key = "prior.with_columns"
 
@@ -71,6 +75,7 @@ class AddedColumns(ColumnsPrior):
 
 
 def _coded_alike(a: pd.Series, b: pd.Series) -> bool:
+    """Say whether two columns are both numeric, or have a category in common."""
     if a.dtype == float or b.dtype == float:
         return bool(a.dtype == b.dtype)
     return bool(set(a.dropna().str.casefold()) & set(b.dropna().str.casefold()))

@@ -23,7 +23,10 @@ _NOISE = 100
 
 
 class DCGAN(Objective):
-    """Both players take their step at once, each down its own loss. Images are resized to 32 or 64 pixels."""
+    """A generator and a discriminator (`body`, then `critic`), which step at once, each down its own loss.
+
+    Images are resized to 32 or 64 pixels, and scaled so that those of `sample` span -1..1.
+    """
 
     separable = True
     low: Tensor
@@ -31,25 +34,29 @@ class DCGAN(Objective):
 
     def __init__(self, sample: Tensor) -> None:
         super().__init__()
-        low, high = sample.amin((0, 2, 3), keepdim=True), sample.amax((0, 2, 3), keepdim=True)
+        low = sample.amin((0, 2, 3), keepdim=True)
+        high = sample.amax((0, 2, 3), keepdim=True)
         self.register_buffer("low", low)
         self.register_buffer("span", (high - low).clamp_min(1e-6))
         self.side = 32 if max(sample.shape[2:]) <= 32 else 64
-        widths = [sample.shape[1], 64, 128, 256, 512][: 4 if self.side == 32 else 5]
-        self.body, self.generator = nn.Sequential(), nn.Sequential(nn.ConvTranspose2d(_NOISE, widths[-1], 4))
-        for at, (narrow, wide) in enumerate(pairwise(widths)):
-            norm = nn.BatchNorm2d(wide) if at else nn.Identity()
-            self.body.extend(nn.Sequential(nn.Conv2d(narrow, wide, 4, 2, 1), norm, nn.LeakyReLU(0.2)))
+        widths = [sample.shape[1], 64, 128, 256]
+        if self.side == 64:
+            widths.append(512)
+
+        self.body = nn.Sequential()
+        self.generator = nn.Sequential(nn.ConvTranspose2d(_NOISE, widths[-1], 4))
+        for level, (narrow, wide) in enumerate(pairwise(widths)):
+            norm = nn.BatchNorm2d(wide) if level else nn.Identity()
+            self.body.extend([nn.Conv2d(narrow, wide, 4, 2, 1), norm, nn.LeakyReLU(0.2)])
         for wide, narrow in pairwise(reversed(widths)):
-            self.generator.extend(
-                nn.Sequential(nn.BatchNorm2d(wide), nn.ReLU(), nn.ConvTranspose2d(wide, narrow, 4, 2, 1))
-            )
+            self.generator.extend([nn.BatchNorm2d(wide), nn.ReLU(), nn.ConvTranspose2d(wide, narrow, 4, 2, 1)])
         self.critic = nn.Conv2d(widths[-1], 1, 4)
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
                 nn.init.normal_(layer.weight, std=0.02)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the discriminator's last feature map, which is the prior."""
         return self.body(self.scaled(images)).flatten(1)
 
     def scaled(self, images: Tensor) -> Tensor:
@@ -57,21 +64,27 @@ class DCGAN(Objective):
             images = interpolate(images, (self.side, self.side), mode="bilinear", antialias=True)
         return 2 * (images - self.low) / self.span - 1
 
-    def judge(self, images: Tensor) -> Tensor:
+    def discriminate(self, images: Tensor) -> Tensor:
         return self.critic(self.body(images)).flatten().float()
 
     def encode(self, views: Tensor) -> Tensor:
         noise = to_device(torch.randn(len(views), _NOISE, 1, 1), views.device)
         fake = self.generator(noise).tanh()
-        caught = softplus(self.judge(fake.detach())) + softplus(-self.judge(self.scaled(views[:, 0])))
+        real = self.scaled(views[:, 0])
+        discriminator_loss = softplus(self.discriminate(fake.detach())) + softplus(-self.discriminate(real))
         # With the discriminator's weights as constants, the generator's loss cannot reach them.
-        for part in (self.body, self.critic):
-            fake = torch.func.functional_call(part, {name: p.detach() for name, p in part.named_parameters()}, fake)
-        return torch.stack([caught, softplus(-fake.flatten().float())], dim=1)
+        logits = _with_constant_weights(self.critic, _with_constant_weights(self.body, fake))
+        generator_loss = softplus(-logits.flatten().float())
+        return torch.stack([discriminator_loss, generator_loss], dim=1)
 
     def losses(self, rows: Tensor, guidance: Tensor | None) -> dict[str, Tensor]:
         discriminator, generator = rows.mean(0)
         return {"loss": discriminator + generator, "discriminator": discriminator, "generator": generator}
+
+
+def _with_constant_weights(module: nn.Module, inputs: Tensor) -> Tensor:
+    weights = {name: parameter.detach() for name, parameter in module.named_parameters()}
+    return torch.func.functional_call(module, weights, inputs)
 
 
 class DCGANPrior(LearnedPrior):

@@ -34,10 +34,12 @@ class _Images(Dataset[Tensor]):
         return len(self._scans)
 
     def __getitem__(self, row: int) -> Tensor:
-        return self._scans[range(len(self))[row]]
+        return self._scans[range(len(self))[row]]  # a row out of range is an IndexError, which ends a loop
 
 
 class OwnPrior(Prior):
+    """Runs the function or class that `prior.kind` names by its import path."""
+
     def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
         super().__init__(config, cohorts)
         self._part = plugins.resolve(config.prior.kind, "prior.kind")
@@ -52,7 +54,8 @@ class OwnPrior(Prior):
 
     def _make(self) -> Any:
         """Return a fresh one, so that no fold's prior has learned from another fold's scans."""
-        name, options = self.config.prior.kind, self.config.prior.options
+        name = self.config.prior.kind
+        options = self.config.prior.options
         if not inspect.isclass(self._part):
             part = copy.deepcopy(self._part)
             return partial(part, **options) if options else part
@@ -79,7 +82,8 @@ class OwnPrior(Prior):
     @torch.no_grad()
     def _transform(self, function: Any, scans: Scans) -> np.ndarray:
         parts = []
-        for rows in torch.arange(len(scans)).split(max(1, _VOXELS_AT_ONCE // scans[0].numel())):
+        batch_size = max(1, _VOXELS_AT_ONCE // scans[0].numel())
+        for rows in torch.arange(len(scans)).split(batch_size):
             values = torch.as_tensor(function(scans.plain(rows.numpy()))).float().cpu()
             if values.shape[:1] != rows.shape or not values.isfinite().all():
                 raise InputError(

@@ -22,9 +22,11 @@ class PCAPrior(LearnedPrior):
         matrix = np.stack([_coarse(train, row) for row in sorted(rows.tolist())])
         dim = min(self.config.prior.dim, len(matrix) - 1, matrix.shape[1])
         pca = PCA(dim, svd_solver="randomized", random_state=self.config.seed, copy=False).fit(matrix)
-        return lambda scans: np.stack(
-            [pca.components_ @ (_coarse(scans, row) - pca.mean_) for row in range(len(scans))]
-        )
+
+        def transform(scans: Scans) -> np.ndarray:
+            return np.stack([pca.components_ @ (_coarse(scans, row) - pca.mean_) for row in range(len(scans))])
+
+        return transform
 
 
 def _coarse(scans: Scans, row: int) -> np.ndarray:

@@ -1,11 +1,13 @@
-"""Priors that are somebody else's network, run once on the original files."""
+"""Priors that are somebody else's network, run once on the original files: a hub's model, or GLoRIA."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from medkdu.console import progress
 from medkdu.data.cache import READERS_VERSION, cache_folder, cache_key, if_writable, source_keys
@@ -16,15 +18,26 @@ from medkdu.data.modality import Modality
 from medkdu.data.reading import read_each
 from medkdu.errors import InputError
 from medkdu.files import is_whole
+from medkdu.images.image2d.pictures import resize
+from medkdu.networks.hub import open_hub_model
+from medkdu.networks.state_dicts import read_torch_file
 from medkdu.priors.base import Prior, Transform, require_pictures
 from medkdu.recipe.schema import Config
+from medkdu.seeds import seeded
 from medkdu.training.hardware import choose_hardware
 
-_AT_ONCE = 32
+_IMAGES_AT_ONCE = 32
+
+_GLORIA_PREFIX = "gloria.img_encoder.model."
+_CHEXPERT_MEAN = 0.5024
+_CHEXPERT_STD = 0.2898
 
 
 class PretrainedPrior(Prior):
-    """A subclass sets `network`, and `preprocess`, which takes a file's picture (C, H, W) in 0..1."""
+    """The features of a network that is not trained here.
+
+    A subclass sets `network`, and `preprocess`, which turns a file's picture (C, H, W) in 0..1 into its input.
+    """
 
     network: nn.Module
     preprocess: Callable[[np.ndarray], Tensor]
@@ -36,7 +49,7 @@ class PretrainedPrior(Prior):
         self._encoded: dict[Path, Features] = {}  # what the cache would not take
 
     def identity(self) -> object:
-        """The weights' sums, which tell a changed model from the same one in a new place."""
+        """Return the weights' sums, which tell a changed model from the same one in a new place."""
         # In one order of memory, since placing the network changes it, and with it the rounding of a sum.
         arrays = (tensor.contiguous().numpy(force=True) for tensor in self.network.state_dict().values())
         return [float(array.sum(dtype=float)) for array in arrays]
@@ -62,7 +75,7 @@ class PretrainedPrior(Prior):
         return cache_folder(self.config) / "priors" / f"{key}.safetensors"
 
     def _features(self, cohort: Cohort, modality: Modality) -> Features:
-        """Nothing is fitted, so every fold and run shares them."""
+        """Return the features of a whole cohort. Nothing is fitted, so every fold and run shares them."""
         path = self._cache_file(cohort, modality)
         if is_whole(path):
             return Features.load(path)
@@ -76,6 +89,8 @@ class PretrainedPrior(Prior):
 
     @torch.no_grad()
     def encode(self, cohort: Cohort, modality: Modality) -> np.ndarray:
+        """Run the network on the cohort's original files."""
+
         def read(source: tuple[Files, int]) -> Tensor:
             return self.preprocess(modality.load(*source, cohort.data, self.config.image).stacked())
 
@@ -88,9 +103,110 @@ class PretrainedPrior(Prior):
                 if isinstance(image, InputError):
                     raise image
                 batch.append(image)
-                if len(batch) == _AT_ONCE or count == len(cohort):
+                if len(batch) == _IMAGES_AT_ONCE or count == len(cohort):
                     parts.append(self.network(torch.stack(batch).to(hardware.device)).float().cpu().numpy())
                     batch = []
                 advance("")
         self.network.cpu()
         return np.concatenate(parts)
+
+
+class HubPrior(PretrainedPrior):
+    """The pooled features of an image model of timm or Hugging Face, by name or from a folder."""
+
+    def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
+        super().__init__(config, cohorts)
+        name = str(config.prior.path or config.prior.model or "")
+        if not name:
+            raise InputError(
+                "prior.kind=hub needs a model. Add prior.model=facebook/dinov2-small, or prior.path=FOLDER."
+            )
+        size = config.prior.size
+        try:
+            model = open_hub_model(name, "prior.path" if config.prior.path else "prior.model")
+            with seeded("hub"):  # an unused layer that the weights lack is then the same every time
+                self.network, transform = model.feature_extractor(size)
+                if size:  # a network with a fixed size says so only when it is run
+                    self.network.eval()(transform(Image.new("RGB", (size, size)))[None])
+        except InputError:
+            raise
+        except Exception as error:  # the hub's client and both libraries raise many kinds
+            raise InputError(
+                f"{name}: the model cannot be loaded ({' '.join(str(error).split())[:300]}). Check the name. It must "
+                "be an image model with safetensors weights. Without a network, give its folder as prior.path."
+                + (" It may not take prior.size." if size else "")
+            ) from error
+        self.preprocess = lambda pixels: transform(_as_rgb(pixels))
+        self.warnings.append(
+            "The prior's model was trained elsewhere. If its data include the scored images, the scores are too good."
+        )
+
+
+def _as_rgb(pixels: np.ndarray) -> Image.Image:
+    colours = np.repeat(pixels, 3 // len(pixels), 0)
+    return Image.fromarray(np.rint(255 * colours).astype(np.uint8).transpose(1, 2, 0))
+
+
+class GloriaPrior(PretrainedPrior):
+    """GLoRIA's image encoder (Huang et al., 2021), from its official checkpoint and without its package."""
+
+    def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
+        super().__init__(config, cohorts)
+        if config.prior.path is None:
+            raise InputError(
+                "prior.kind=gloria needs GLoRIA's checkpoint. Add prior.path=FILE, or choose another prior.kind."
+            )
+        self.network = nn.Sequential(
+            nn.Upsample((299, 299), mode="bilinear", align_corners=True), _gloria_backbone(config.prior.path)
+        )
+        self.preprocess = paper_preprocess if config.prior.paper_input else gloria_preprocess
+        self.warnings.append(
+            "GLoRIA was trained on CheXpert's training images with their reports, which name the findings. So this is "
+            "weak supervision, and a score on any of those images is too good."
+        )
+
+
+def _gloria_backbone(path: Path) -> nn.Module:
+    from torchvision.models import resnet18, resnet50
+
+    weights = {}
+    for name, tensor in read_torch_file(path).tensors.items():
+        if name.startswith(_GLORIA_PREFIX) and not name.startswith(f"{_GLORIA_PREFIX}fc."):
+            weights[name.removeprefix(_GLORIA_PREFIX)] = tensor
+    network = resnet50() if "layer1.0.conv3.weight" in weights else resnet18()
+    network.fc = nn.Identity()
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(
+            f"{path}: there is no ResNet18 or ResNet50 under {_GLORIA_PREFIX}. Give GLoRIA's checkpoint."
+        ) from error
+    return network
+
+
+def paper_preprocess(pixels: np.ndarray) -> Tensor:
+    """Return the input that the paper's code gives GLoRIA: squeezed to 224 × 224, and standardised."""
+    image = torch.from_numpy(resize(pixels, (224, 224), crop=False)) / 255
+    return ((image - _CHEXPERT_MEAN) / _CHEXPERT_STD).expand(3, -1, -1)
+
+
+def gloria_preprocess(pixels: np.ndarray) -> Tensor:
+    """Return the input that GLoRIA was trained on.
+
+    The long side is scaled to 256 by area averaging, and zeros make it a square. Its middle 224 are scaled to -1..1.
+    """
+    image = torch.from_numpy(pixels)
+    longest = max(pixels.shape[1:])
+    height, width = (max(1, side * 256 // longest) for side in pixels.shape[1:])
+    image = _areas(image.shape[1], height) @ image @ _areas(image.shape[2], width).T
+    left = (256 - width) // 2
+    top = (256 - height) // 2
+    image = pad(image, (left, 256 - width - left, top, 256 - height - top))
+    return (2 * image[:, 16:240, 16:240] - 1).expand(3, -1, -1)
+
+
+def _areas(side: int, size: int) -> Tensor:
+    """Return (size, side): how much of each new pixel each old one covers."""
+    edges = torch.arange(size + 1.0)[:, None] * side / size
+    old = torch.arange(side)
+    return (edges[1:].minimum(old + 1) - edges[:-1].maximum(old)).clamp_min(0) * size / side

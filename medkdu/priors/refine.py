@@ -11,16 +11,18 @@ from medkdu.data.scans import Scans
 from medkdu.errors import InputError
 from medkdu.recipe.schema import Config
 
+# Takes some scans and their prior's values, and returns those values refined.
 Refine = Callable[[Scans, np.ndarray], np.ndarray]
 
 
-def nuisance(scans: Scans, names: Sequence[str]) -> pd.DataFrame:
-    """`site` is always categories, even where sites are numbered, and `bits` is the RandBits."""
+def nuisance_variables(scans: Scans, names: Sequence[str]) -> pd.DataFrame:
+    """Return the columns of `prior.remove`. `site` is categories even where it is numbered, and `bits` is RandBits."""
     cohort = scans.cohort
     columns: dict[str, np.ndarray] = {}
     for name in names:
         if name == "bits":
-            columns |= {f"bit {at}": bit.astype(float) for at, bit in enumerate(scans.bits(np.arange(len(scans))).T)}
+            bits = scans.bits(np.arange(len(scans)))
+            columns |= {f"bit {number}": bit.astype(float) for number, bit in enumerate(bits.T)}
         elif name == "site":
             if not cohort.samples["site"].all():
                 raise InputError(f"{cohort.source}: prior.remove names the site, and not every scan has one. Add them.")
@@ -31,45 +33,70 @@ def nuisance(scans: Scans, names: Sequence[str]) -> pd.DataFrame:
 
 
 def fit_refinement(config: Config, train: Scans, values: np.ndarray, standardise: bool) -> Refine:
-    """Fitted on `train` alone. A site that it lacks is left as it is."""
-    settings, known = config.prior, nuisance(train, config.prior.remove)
-    if len(known.columns):
-        design = encode(known, known)
-        centre = design.mean(0)
-        slopes = np.linalg.pinv(design - centre, 1e-10) @ values
-
-    def residual(scans: Scans, values: np.ndarray) -> np.ndarray:
-        if not len(known.columns):
-            return values
-        return (values - (encode(known, nuisance(scans, settings.remove)) - centre) @ slopes).astype(values.dtype)
-
+    """Fit what the recipe asks to be done to a prior, on `train` and its `values` alone."""
+    settings = config.prior
+    regress_out = _fit_regression(train, values, settings.remove)
     if not (settings.whiten or standardise):
-        return residual
-    left = residual(train, values)
-    mean, spread = left.mean(0, dtype=float), left.std(0, dtype=float)
+        return regress_out
+
+    residuals = regress_out(train, values)
+    mean = residuals.mean(0, dtype=float)
+    spread = residuals.std(0, dtype=float)
     varies = spread > 1e-7 * np.abs(values).max(0)
     scale = np.divide(1, spread if standardise else 1.0, out=np.zeros_like(spread), where=varies)
-    if not settings.whiten:
-        return lambda scans, x: ((residual(scans, x) - mean) * scale).astype(x.dtype)
-    spectrum, axes = np.linalg.eigh(np.atleast_2d(np.cov((left - mean) * scale, rowvar=False, bias=True)))
+    basis = _whitening_basis(residuals - mean, scale, settings.dim) if settings.whiten else None
+
+    def refine(scans: Scans, rows: np.ndarray) -> np.ndarray:
+        centred = regress_out(scans, rows) - mean
+        refined = centred * scale if basis is None else centred @ basis
+        return refined.astype(rows.dtype)
+
+    return refine
+
+
+def _fit_regression(train: Scans, values: np.ndarray, names: Sequence[str]) -> Refine:
+    """Return what regresses these nuisance variables out. A site that `train` lacks is left as it is."""
+    known = nuisance_variables(train, names)
+    if not len(known.columns):
+        return lambda scans, rows: rows
+    design = encode(known, known)
+    centre = design.mean(0)
+    slopes = np.linalg.pinv(design - centre, 1e-10) @ values
+
+    def regress_out(scans: Scans, rows: np.ndarray) -> np.ndarray:
+        predicted = (encode(known, nuisance_variables(scans, names)) - centre) @ slopes
+        return (rows - predicted).astype(rows.dtype)
+
+    return regress_out
+
+
+def _whitening_basis(centred: np.ndarray, scale: np.ndarray, most: int) -> np.ndarray:
+    """Return the matrix that scales the columns, and then whitens at `most` so many of the strongest directions."""
+    covariance = np.atleast_2d(np.cov(centred * scale, rowvar=False, bias=True))
+    spectrum, axes = np.linalg.eigh(covariance)
     # Whitening would raise the weakest directions, which are noise, to the level of the rest.
-    kept = np.flatnonzero(spectrum > 1e-6 * spectrum[-1])[::-1][: settings.dim]
-    basis = scale[:, None] * axes[:, kept] / np.sqrt(spectrum[kept])
-    return lambda scans, x: ((residual(scans, x) - mean) @ basis).astype(x.dtype)
+    kept = np.flatnonzero(spectrum > 1e-6 * spectrum[-1])[::-1][:most]
+    return scale[:, None] * axes[:, kept] / np.sqrt(spectrum[kept])
 
 
 def fit_combination(
     refine: Refine, given: Callable[[Cohort], pd.DataFrame], train: Scans, values: np.ndarray, share: float
 ) -> Refine:
-    """The prior beside standardised columns that hold `share` of the variance. Their RBF kernels then multiply."""
+    """Set standardised columns beside the prior, with `share` of the variance. Their RBF kernels then multiply."""
     known = given(train.cohort)
     spread = encode(known, known).std(0)
+    varies = spread > 0
 
-    def parts(scans: Scans, x: np.ndarray) -> list[np.ndarray]:
-        return [refine(scans, x), encode(known, given(scans.cohort))[:, spread > 0] / spread[spread > 0]]
+    def columns_of(scans: Scans) -> np.ndarray:
+        return encode(known, given(scans.cohort))[:, varies] / spread[varies]
 
-    scales = [
-        np.sqrt(own / (x.var(0).sum() or 1)) for own, x in zip((1 - share, share), parts(train, values), strict=True)
-    ]
-    centres = [x.mean(0) for x in parts(train, values)]
-    return lambda scans, x: np.hstack([(a - b) * c for a, b, c in zip(parts(scans, x), centres, scales, strict=True)])
+    scale_prior = _fit_total_variance(refine(train, values), 1 - share)
+    scale_columns = _fit_total_variance(columns_of(train), share)
+    return lambda scans, rows: np.hstack([scale_prior(refine(scans, rows)), scale_columns(columns_of(scans))])
+
+
+def _fit_total_variance(values: np.ndarray, variance: float) -> Callable[[np.ndarray], np.ndarray]:
+    """Return what centres `values`, and scales them so that their columns' variances add up to `variance`."""
+    centre = values.mean(0)
+    scale = np.sqrt(variance / (values.var(0).sum() or 1))
+    return lambda rows: (rows - centre) * scale

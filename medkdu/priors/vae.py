@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from medkdu.data.scans import Scans
-from medkdu.networks.vae import VAE
+from medkdu.networks.autoencoder import VAE
 from medkdu.priors.base import LearnedPrior, Transform, training_settings
 from medkdu.recipe.schema import Config
 from medkdu.seeds import generator, seeded
@@ -26,7 +26,8 @@ class VAEObjective(Objective):
 
     def __init__(self, vae: VAE, beta: float) -> None:
         super().__init__()
-        self.vae, self.beta = vae, beta
+        self.vae = vae
+        self.beta = beta
 
     def encode(self, views: Tensor) -> Tensor:
         images = views[:, 0]
@@ -45,14 +46,14 @@ class VAEPrior(LearnedPrior):
     trained = True
 
     def failure(self, folder: Path) -> str | None:
-        return collapse(folder)
+        return describe_collapse(folder)
 
     def learn(self, train: Scans, folder: Path) -> Transform:
         vae = train_vae(self.config, train, folder)
         return lambda scans: embed(vae, scans, self.config.train, f"Encoding {len(scans)} scans with the VAE")
 
 
-def collapse(folder: Path) -> str | None:
+def describe_collapse(folder: Path) -> str | None:
     """Return a sentence if the VAE whose log is in `folder` has learned to ignore its code."""
     history = read_log(folder)
     if not history or history[-1]["kl"] >= 1:
@@ -64,11 +65,13 @@ def collapse(folder: Path) -> str | None:
 
 
 def train_vae(config: Config, train: Scans, folder: Path) -> VAE:
+    """Return a VAE that is trained on `train`, from the checkpoint in `folder` if there is one."""
     settings = training_settings(config, lr=1e-3, schedule="cosine", optimizer=config.prior.optimizer)
     rows = torch.randperm(len(train), generator=generator(config.seed, "template"))[:_TEMPLATE_SCANS]
     template = sum((train[row] for row in rows.tolist()), torch.zeros(())) / len(rows)
     spread = torch.stack([(train[row] - template).square().mean() for row in rows.tolist()]).mean().sqrt()
     with seeded(config.seed, "vae"):
         vae = VAE(template, spread, config.prior.dim, config.prior.network)
-    loop.train(VAEObjective(vae, config.prior.beta), Batches(train, settings.batch_size, config.seed), settings, folder)
+    batches = Batches(train, settings.batch_size, config.seed)
+    loop.train(VAEObjective(vae, config.prior.beta), batches, settings, folder)
     return vae

@@ -1,10 +1,13 @@
-"""Batches of views. Order and augmentation follow from seed, epoch, sample and view alone."""
+"""Batches of augmented views, and their loading. Order and augmentation follow from seed, epoch, sample and view."""
 
 import math
+import multiprocessing
+import signal
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,19 +21,25 @@ from medkdu.devices import to_device
 from medkdu.seeds import generator, seeded
 from medkdu.training import distributed
 from medkdu.training.hardware import Hardware
-from medkdu.training.signals import ignore_stop_signals
-from medkdu.training.workers import iterating, workers_that_fit
+from medkdu.training.memory import workers_that_fit
 
+# A batch's epoch and rows.
 Key = tuple[int, list[int]]
 
 _BYTES_COPIED_AT_ONCE = 2**27
 
+_PARTNERS = 5
+
+# With these a scheduler warns a job that it will be stopped.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
 
 @dataclass(frozen=True)
 class Batches(Dataset[tuple[Tensor, Key]]):
-    """Every batch is full, since the loss depends on its size. What is left over changes each epoch.
+    """The batches of one training, each with `views` augmented views of every sample.
 
-    With `partners`, some rows for each scan, every scan in a batch is followed by one of its own.
+    Every batch is full, since the loss depends on its size. What is left over changes each epoch. `partners` has some
+    rows for each scan. With it, every scan in a batch is followed by one of its partners.
     """
 
     scans: Scans
@@ -42,16 +51,18 @@ class Batches(Dataset[tuple[Tensor, Key]]):
 
     @property
     def steps(self) -> int:
+        """The number of batches in an epoch."""
         return max(1, len(self.scans) // self.batch_size)
 
     @property
     def loaded_bytes(self) -> int:
-        """Of one batch, as the loaders of all processes hand it over."""
+        """The size of one batch, as the loaders of all processes hand it over."""
         if self.augmentation.first is None:
             return self.batch_size * self.scans.image_bytes
         return self.batch_size * self.views * math.prod(self.scans.shape) * torch.float32.itemsize
 
     def rows(self, epoch: int) -> list[list[int]]:
+        """Return the rows of each batch of an epoch."""
         order = torch.randperm(len(self.scans), generator=generator(self.seed, "order", epoch))
         batches = [batch.tolist() for batch in order.split(self.batch_size)[: self.steps]]
         return batches if self.partners is None else [self._paired(rows, self.partners, epoch) for rows in batches]
@@ -64,7 +75,7 @@ class Batches(Dataset[tuple[Tensor, Key]]):
         return without_repeats[: len(rows)]
 
     def __getitem__(self, key: Key) -> tuple[Tensor, Key]:
-        """The loader's half of a batch: (n, 1, ...) as stored, or (n, views, ...) if it augments too."""
+        """Do the loader's half of a batch. Return (n, 1, ...) as stored, or (n, views, ...) if it augments too."""
         epoch, rows = key
         images = self.scans.stored(rows)
         if self.augmentation.first is None:
@@ -80,7 +91,7 @@ class Batches(Dataset[tuple[Tensor, Key]]):
         return views, key
 
     def augment(self, loaded: Tensor, key: Key) -> Tensor:
-        """The device's half: (n, views, C, ...) as the encoder takes them."""
+        """Do the device's half of a batch. Return (n, views, C, ...) as the encoder takes them."""
         epoch, rows = key
         images = as_float(loaded).expand(-1, self.views, *loaded.shape[2:]).contiguous().flatten(0, 1)
         keys = self.scans.keys[rows]
@@ -91,6 +102,7 @@ class Batches(Dataset[tuple[Tensor, Key]]):
         return self.scans.finish(images, np.repeat(rows, self.views)).unflatten(0, (len(rows), self.views))
 
     def draw(self, epoch: int, rows: list[int]) -> Tensor:
+        """Return the views of these rows, made on the host and without a loader."""
         return self.augment(*self[epoch, rows])
 
     def _keys(self, steps: range) -> Iterator[Key]:
@@ -102,11 +114,11 @@ class Batches(Dataset[tuple[Tensor, Key]]):
     def load(
         self, steps: range, hardware: Hardware, spare_bytes: float = 0
     ) -> Generator[tuple[Tensor, list[int]], None, None]:
-        """For each step, this process's share of the views, and the rows of the whole batch.
+        """Yield for each step this process's shard of the views, and the rows of the whole batch.
 
         A cohort of at most `spare_bytes` is kept on the device, unless the loader has to augment it.
         """
-        own_keys = ((epoch, rows[distributed.own(len(rows))]) for epoch, rows in self._keys(steps))
+        own_keys = ((epoch, rows[distributed.local_shard(len(rows))]) for epoch, rows in self._keys(steps))
         fits = len(self.scans) * self.scans.image_bytes <= spare_bytes
         read = self._from_device if fits and self.augmentation.first is None else self._from_loader
         with closing(read(own_keys, hardware)) as batches:
@@ -134,8 +146,44 @@ class Batches(Dataset[tuple[Tensor, Key]]):
             prefetch_factor=1 if workers else None,
             pin_memory=hardware.device.type == "cuda",
             generator=torch.Generator(),
-            worker_init_fn=ignore_stop_signals,
+            worker_init_fn=_ignore_stop_signals,
         )
-        with iterating(loader) as batches:
+        with _iterating(loader) as batches:
             for loaded, key in batches:
                 yield to_device(loaded, hardware.device), key
+
+
+@contextmanager
+def _iterating(loader: DataLoader[Any]) -> Iterator[Iterator[Any]]:
+    """Iterate, and end the workers on any way out. They ignore SIGTERM, so Python would wait for ever at its exit."""
+    others = set(multiprocessing.active_children())
+    batches = iter(loader)
+    workers = set(multiprocessing.active_children()) - others
+    try:
+        yield batches
+    finally:
+        if workers:
+            batches._shutdown_workers()  # type: ignore[attr-defined]
+        for worker in workers:  # those that are stuck in a transform
+            worker.kill()
+            worker.join()
+
+
+def _ignore_stop_signals(_worker: int) -> None:
+    """Let a loader process outlive the step that is under way. It gets the job's signals too."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def partners_across_sites(prior: np.ndarray, sites: np.ndarray) -> np.ndarray:
+    """Return (n, up to 5): for each scan, the rows that are nearest in the prior among those of other sites."""
+    from sklearn.neighbors import NearestNeighbors
+
+    names, sizes = np.unique(sites, return_counts=True)
+    partners = np.empty((len(sites), min(_PARTNERS, len(sites) - sizes.max())), int)
+    for name in names:
+        others = np.flatnonzero(sites != name)
+        search = NearestNeighbors(n_neighbors=partners.shape[1]).fit(prior[others])
+        _, nearest = search.kneighbors(prior[sites == name])
+        partners[sites == name] = others[nearest]
+    return partners

@@ -32,8 +32,11 @@ _Snapshot = tuple[dict[str, np.ndarray], dict[str, Any]]
 
 
 @dataclass
-class State:
-    """`history` has a row for each finished epoch. `losses` and `seconds` are those of the epoch under way."""
+class TrainState:
+    """How far a training has come.
+
+    `history` has a row for each finished epoch. `losses` and `seconds` are those of the epoch under way.
+    """
 
     step: int = 0
     micro_batch: Any = None
@@ -42,11 +45,12 @@ class State:
     seconds: float = 0.0
 
     def end_epoch(self, rate: float) -> dict[str, float]:
+        """Add the epoch's row to the history, and return it. `rate` is its last learning rate."""
         means = {name: sum(row[name] for row in self.losses) / len(self.losses) for name in self.losses[0]}
         rest = {
             "lr": rate,
             "micro_batch": self.micro_batch or 0,
-            "processes": distributed.size(),
+            "processes": distributed.world_size(),
             "seconds": round(self.seconds, 2),
         }
         self.history.append({"epoch": len(self.history) + 1, **means, **rest})
@@ -56,7 +60,7 @@ class State:
 
 
 class Checkpoints:
-    """The newest checkpoint and the one before it. `step` is the newest one's.
+    """Keeps a training's newest checkpoint and the one before it. `step` is the newest one's.
 
     A thread writes them while training goes on. One that can wait is held in memory, until a newer one takes its
     place, its time comes, or the training ends in any way but a kill.
@@ -78,16 +82,17 @@ class Checkpoints:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Afterwards the last checkpoint that was saved is on disk."""
+        """Write in the background within this block. After it, the last checkpoint that was saved is on disk."""
         with self._writer:
             try:
                 yield
             finally:
                 self.flush()
 
-    def save(self, state: State, can_wait: bool = False) -> None:
+    def save(self, state: TrainState, can_wait: bool = False) -> None:
+        """Take a checkpoint. One that `can_wait` is held back while writes would come too often."""
         self.step = state.step
-        if not distributed.leads():
+        if not distributed.is_main_process():
             return
         self._held = self._snapshot(state)
         is_busy = self._under_way is not None and not self._under_way.done()
@@ -95,10 +100,11 @@ class Checkpoints:
             self._start_writing()
 
     def flush(self) -> None:
+        """Write the checkpoint that is held back, and wait until it is on disk."""
         self._start_writing()
         self._finish_writing()
 
-    def _snapshot(self, state: State) -> _Snapshot:
+    def _snapshot(self, state: TrainState) -> _Snapshot:
         tensors = {f"model.{name}": value for name, value in self.module.state_dict().items()}
         for index, moments in self.optimiser.state_dict()["state"].items():
             tensors |= {f"optimiser.{index}.{name}": value for name, value in moments.items() if value is not None}
@@ -125,12 +131,14 @@ class Checkpoints:
         seconds = time.monotonic() - started
         self._not_before = started + max(_LEAST_SECONDS_APART, _LEAST_WRITES_APART * seconds)
 
-    def load(self) -> State:
-        if distributed.leads():
+    def load(self) -> TrainState:
+        """Restore the module, optimiser and scaler from the newest whole checkpoint, if there is one."""
+        if distributed.is_main_process():
             self._set_damaged_aside()
-        if not distributed.agree(self.paths[1].exists()):
-            return State()
-        tensors, header = _load(self.paths[1])
+        _, current, _ = self.paths
+        if not distributed.broadcast(current.exists()):
+            return TrainState()
+        tensors, header = _load(current)
         parameters = [parameter for group in self.optimiser.param_groups for parameter in group["params"]]
         weights = {}
         moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
@@ -147,8 +155,8 @@ class Checkpoints:
         self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": dict(moments)})
         if header["scaler"]:
             self.scaler.load_state_dict(header["scaler"])
-        state = State(**header["state"])
-        if distributed.leads():  # it may have stopped between a checkpoint and its log
+        state = TrainState(**header["state"])
+        if distributed.is_main_process():  # it may have stopped between a checkpoint and its log
             self._write_log(state.history)
         self.step = state.step
         return state
@@ -160,7 +168,8 @@ class Checkpoints:
         newest.replace(current)
 
     def _set_damaged_aside(self) -> None:
-        """Afterwards the current checkpoint is the newest whole one, if there is any."""
+        """Make the newest whole checkpoint the current one, and rename any damaged one that is newer."""
+        newest, current, previous = self.paths
         for path in filter(Path.exists, self.paths):
             try:
                 read_tensors(path)
@@ -168,10 +177,10 @@ class Checkpoints:
                 say(f"Warning: {path} is damaged, so training goes on from before it.", style="yellow")
                 path.replace(path.with_suffix(".damaged"))
                 continue
-            if path == self.paths[0]:
+            if path == newest:
                 self._rotate()
-            elif path == self.paths[2]:
-                path.replace(self.paths[1])
+            elif path == previous:
+                path.replace(current)
             return
 
     def _write_log(self, history: History) -> None:
@@ -180,7 +189,7 @@ class Checkpoints:
 
 
 def read_log(folder: Path) -> History:
-    """A row per epoch, or none where nothing was trained."""
+    """Return a row for each epoch, or none where nothing was trained."""
     path = folder / "metrics.csv"
     rows = csv.DictReader(path.read_text().splitlines() if path.exists() else [])
     return [{name: float(value) for name, value in row.items()} for row in rows]

@@ -1,4 +1,4 @@
-"""Features of a cohort's scans."""
+"""Runs a network over a cohort's scans, to get their features."""
 
 from collections.abc import Callable
 
@@ -11,8 +11,8 @@ from medkdu.data.scans import Scans
 from medkdu.errors import TrainingError
 from medkdu.recipe.sections.training import Train
 from medkdu.training import distributed
-from medkdu.training.allocator import reusing_memory
 from medkdu.training.hardware import choose_hardware
+from medkdu.training.memory import reusing_memory
 
 _VOXELS_AT_ONCE = 2**22
 
@@ -21,7 +21,7 @@ _VOXELS_AT_ONCE = 2**22
 def embed(
     module: nn.Module, scans: Scans, settings: Train, title: str, view: Callable[[list[int]], Tensor] | None = None
 ) -> np.ndarray:
-    """One row per scan, in eval mode and fp32, so that a row depends on its own scan alone.
+    """Return one row for each scan, in eval mode and fp32, so that a row depends on its own scan alone.
 
     `view` gives the images of some rows, if they are to be augmented.
     """
@@ -29,14 +29,14 @@ def embed(
     hardware.place(module.eval())
     batch_size = min(256, max(1, _VOXELS_AT_ONCE // scans[0].numel()))
     batches = torch.arange(len(scans)).split(batch_size)
-    own_batches = batches[distributed.own(len(batches))]
+    own_batches = batches[distributed.local_shard(len(batches))]
     parts = []
     with progress(title, len(own_batches)) as advance, reusing_memory():
         for rows in own_batches:
             images = view(rows.tolist()).to(hardware.device) if view else scans.plain(rows.numpy(), hardware.device)
             parts.append(module(images).cpu())
             advance("")
-    features = distributed.concatenate(parts).numpy()
+    features = distributed.all_gather_batches(parts).numpy()
     if not np.isfinite(features).all():
         raise TrainingError(f"{title}: the features are not finite. Lower the learning rate, with a new --out.")
     return features

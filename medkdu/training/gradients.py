@@ -24,7 +24,7 @@ def backpropagate(
 ) -> dict[str, Tensor]:
     """Add the gradient of the whole batch's loss to the parameters, and return the losses.
 
-    `views` are this process's share of the `count` samples, and `guidance` has a row for every one of them.
+    `views` are this process's shard of the `count` samples, and `guidance` has a row for every one of them.
     """
     count = count or len(views)
     chunks = views.tensor_split(number_of_chunks(count, micro_batch))
@@ -33,18 +33,21 @@ def backpropagate(
         losses = passes.chunk_by_chunk(chunks, guidance, count)
     else:
         losses = passes.whole_batch(chunks, guidance, count)
-    passes.statistics.settle()
-    distributed.average([parameter.grad for parameter in objective.parameters() if parameter.grad is not None])
+    passes.statistics.commit()
+    distributed.all_reduce_mean([parameter.grad for parameter in objective.parameters() if parameter.grad is not None])
     return losses
 
 
 def number_of_chunks(count: int, micro_batch: int | None) -> int:
-    """Every process makes as many, since SyncBatchNorm waits for them all. None is left with one sample."""
+    """Return how many chunks each process splits its shard into.
+
+    Every process makes as many, since SyncBatchNorm waits for them all. No chunk is left with one sample.
+    """
     if not micro_batch:
         return 1
-    largest_share = math.ceil(count / distributed.size())
-    smallest_share = count // distributed.size()
-    return max(1, min(math.ceil(largest_share / micro_batch), smallest_share // 2))
+    largest_shard = math.ceil(count / distributed.world_size())
+    smallest_shard = count // distributed.world_size()
+    return max(1, min(math.ceil(largest_shard / micro_batch), smallest_shard // 2))
 
 
 class _Passes:
@@ -54,19 +57,21 @@ class _Passes:
         self.objective = objective
         self.hardware = hardware
         self.scaler = scaler
-        self.statistics = _Statistics(objective)
+        self.statistics = _RunningStatistics(objective)
 
     def chunk_by_chunk(self, chunks: Sequence[Tensor], guidance: Tensor | None, count: int) -> dict[str, Tensor]:
-        """For a loss that is a mean over samples."""
+        """Back-propagate each chunk by itself, which a loss allows that is a mean over samples."""
         chunks_guidance: Sequence[Tensor | None] = [None] * len(chunks)
         if guidance is not None:
-            chunks_guidance = guidance[distributed.own(count)].tensor_split(len(chunks))
+            chunks_guidance = guidance[distributed.local_shard(count)].tensor_split(len(chunks))
         parts = []
         for chunk, chunk_guidance in zip(chunks, chunks_guidance, strict=True):
-            rows = self.statistics.count(self._encode, chunk)
-            parts.append(self._descend(rows, chunk_guidance, weight=len(chunk) * distributed.size() / count))
+            rows = self.statistics.track(self._encode, chunk)
+            parts.append(
+                self._backward_loss(rows, chunk_guidance, weight=len(chunk) * distributed.world_size() / count)
+            )
         losses = {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
-        distributed.average(list(losses.values()))
+        distributed.all_reduce_mean(list(losses.values()))
         return losses
 
     def whole_batch(self, chunks: Sequence[Tensor], guidance: Tensor | None, count: int) -> dict[str, Tensor]:
@@ -81,12 +86,12 @@ class _Passes:
             for chunk in chunks:
                 if not keeps_graph:
                     random_states.append(_RandomState(self.hardware.device))
-                encoded.append(self.statistics.count(self._encode, chunk))
-        rows = distributed.gather(torch.cat(encoded).detach(), count).requires_grad_()
-        losses = self._descend(rows, guidance)
+                encoded.append(self.statistics.track(self._encode, chunk))
+        rows = distributed.all_gather(torch.cat(encoded).detach(), count).requires_grad_()
+        losses = self._backward_loss(rows, guidance)
         assert rows.grad is not None
         # Every process has the head's whole gradient and its own part of the encoder's, and the two are averaged alike.
-        own_gradient = rows.grad[distributed.own(count)] * distributed.size()
+        own_gradient = rows.grad[distributed.local_shard(count)] * distributed.world_size()
         if keeps_graph:
             encoded[0].backward(own_gradient)
             return losses
@@ -99,14 +104,14 @@ class _Passes:
         with self.hardware.autocast():
             return self.objective.encode(to_device(chunk, self.hardware.device)).float()
 
-    def _descend(self, rows: Tensor, guidance: Tensor | None, weight: float = 1.0) -> dict[str, Tensor]:
+    def _backward_loss(self, rows: Tensor, guidance: Tensor | None, weight: float = 1.0) -> dict[str, Tensor]:
         losses = self.objective.losses(rows, guidance)
         self.scaler.scale(losses["loss"] * weight).backward()
         return {name: value.detach() * weight for name, value in losses.items()}
 
 
 class _RandomState:
-    """A second pass must drop the same units as the first, or the gradient belongs to other features."""
+    """The generators' state before a chunk. Its second pass must drop the same units, or the gradient is wrong."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -119,7 +124,7 @@ class _RandomState:
             torch.get_device_module(self.device).set_rng_state(self.on_device, self.device)
 
 
-class _Statistics:
+class _RunningStatistics:
     """Makes batch norm's running statistics move once a step, toward the mean over its chunks.
 
     Left alone, they would move with every chunk, and again whenever a pass is repeated.
@@ -135,7 +140,8 @@ class _Statistics:
             self.mean = torch._foreach_mul(self.buffers, 1)
             self.steps = torch._foreach_add(self.counters, 1)
 
-    def count(self, encode: Callable[[Tensor], Tensor], chunk: Tensor) -> Tensor:
+    def track(self, encode: Callable[[Tensor], Tensor], chunk: Tensor) -> Tensor:
+        """Encode a chunk from the statistics that the step began with, and add where they move to the mean."""
         self.chunks += 1
         if not self.buffers:
             return encode(chunk)
@@ -144,7 +150,7 @@ class _Statistics:
         torch._foreach_lerp_(self.mean, self.buffers, 1 / self.chunks)
         return rows
 
-    def settle(self) -> None:
+    def commit(self) -> None:
         if self.buffers:
             torch._foreach_copy_(self.buffers, self.mean)
             torch._foreach_copy_(self.counters, self.steps)

@@ -1,5 +1,6 @@
-"""The device, precision and memory format that a recipe resolves to on this machine."""
+"""The device, precision and memory format that a recipe resolves to on this machine, and why a GPU may be unusable."""
 
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -7,16 +8,21 @@ from torch import nn
 
 from medkdu.console import warn_once
 from medkdu.errors import InputError
-from medkdu.networks.fast import speed_up
+from medkdu.networks.cpu_patches import speed_up
 from medkdu.recipe.sections.training import Train
-from medkdu.training import cores, distributed
-from medkdu.training.gpus import why_unusable
+from medkdu.training import distributed
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+# The builds for CUDA 13 begin at compute capability 7.5. A V100 has 7.0.
+_OLDEST_IN_CUDA_13 = (7, 5)
+_BUILDS = "pytorch.org/get-started/locally lists the builds"
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """Where and how a network computes. `workers` is the number of loader processes."""
+
     device: torch.device
     precision: str
     workers: int
@@ -27,14 +33,15 @@ class Hardware:
 
     def place(self, module: nn.Module) -> None:
         """Move a module here, and tune those of its layers that are medkdu's own."""
-        if self.device.type == "cuda" and distributed.size() > 1:
-            share_statistics(module)
+        if self.device.type == "cuda" and distributed.world_size() > 1:
+            use_sync_batch_norm(module)
         module.to(self.device)
         if self.cpu_patches or self.device.type != "cpu":
             speed_up(module, self.device, self.precision)
 
 
 def choose_hardware(train: Train) -> Hardware:
+    """Resolve the recipe's `auto` settings, and refuse a device that cannot be used."""
     device = _choose_device(train.device)
     if device.type == "cuda":
         # Left on, cuDNN rounds the inputs of every fp32 convolution to 10 bits.
@@ -53,7 +60,7 @@ def _choose_device(name: str) -> torch.device:
         device = torch.device("cuda")
     else:
         device = torch.device("mps" if has_mps else "cpu")
-    if device.type == "cuda" and device.index is None and distributed.size() > 1:
+    if device.type == "cuda" and device.index is None and distributed.world_size() > 1:
         device = torch.device("cuda", distributed.local_rank())
     if (device.type == "cuda" and (device.index or 0) >= gpus) or (device.type == "mps" and not has_mps):
         raise InputError(f"train.device is {name}, which torch does not find here. Try train.device=auto.")
@@ -61,7 +68,7 @@ def _choose_device(name: str) -> torch.device:
         return device
 
     problem = why_unusable(device)
-    if problem and (name != "auto" or distributed.size() > 1):
+    if problem and (name != "auto" or distributed.world_size() > 1):
         raise InputError(f"{problem} Or set train.device=cpu.")
     if problem:
         warn_once(f"{problem} Until then the CPU is used, which is far slower.")
@@ -71,28 +78,62 @@ def _choose_device(name: str) -> torch.device:
     return device
 
 
+def why_unusable(device: torch.device) -> str | None:
+    """Return the cause and the remedy if no kernel runs on this CUDA device."""
+    build = f"torch {torch.__version__}, built for CUDA {torch.version.cuda},"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if not torch.cuda.is_available():
+            said = f" ({_first_sentence(caught[0].message)})" if caught else ""
+            return (
+                f"{build} cannot use this machine's NVIDIA driver{said}. Update the driver, or install torch and "
+                f"torchvision built for a CUDA version no higher than the one that nvidia-smi shows ({_BUILDS})."
+            )
+        try:
+            torch.ones(1, device=device).add(1).item()
+        except RuntimeError as error:
+            return _explain_failed_kernel(device, build, error)
+    return None
+
+
+def _explain_failed_kernel(device: torch.device, build: str, error: RuntimeError) -> str:
+    if "no kernel image" not in str(error):
+        return f"{device} does not compute ({_first_sentence(error)}). See in nvidia-smi whether another job holds it."
+    major, minor = torch.cuda.get_device_capability(device)
+    wanted = "CUDA 12.6 (cu126)" if (major, minor) < _OLDEST_IN_CUDA_13 else "a newer CUDA version"
+    return (
+        f"{build} has no kernels for the {torch.cuda.get_device_name(device)} (compute capability {major}.{minor}). "
+        f"Install torch and torchvision built for {wanted} ({_BUILDS})."
+    )
+
+
+def _first_sentence(message: object) -> str:
+    return str(message).partition("\n")[0].partition(". ")[0].rstrip(".")
+
+
 def _best_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
     return "bf16" if device.type == "cpu" and cpu_has_bf16() else "fp32"
 
 
-def _default_workers(device: torch.device) -> int:
-    """Loader processes pay only where the cores are not busy with the network."""
-    if device.type != "cuda":
-        return 0
-    return min(8, max(0, cores.available() // distributed.local_size() - 1))
-
-
 def cpu_has_bf16() -> bool:
-    """Elsewhere bf16 is emulated, and slower than fp32."""
+    """Say whether the CPU computes in bf16. Elsewhere it is emulated, and slower than fp32."""
     return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
-def share_statistics(module: nn.Module) -> None:
-    """SyncBatchNorm where a layer sees a share of the batch. Heads see it all, and slow or frozen layers keep theirs.
+def _default_workers(device: torch.device) -> int:
+    """Return the number of loader processes. They pay only where the cores are not busy with the network."""
+    if device.type != "cuda":
+        return 0
+    return min(8, max(0, distributed.available_cores() // distributed.local_world_size() - 1))
 
-    A subclass of batch norm may do more, which the conversion would drop: timm's applies its activation too.
+
+def use_sync_batch_norm(module: nn.Module) -> None:
+    """Convert to SyncBatchNorm each trained layer that sees only this process's shard of the batch.
+
+    Heads see the whole batch, and slow or frozen layers keep their own statistics. A subclass of batch norm may do
+    more, which torch's conversion would drop: timm's applies its activation too.
     """
     for name, child in module.named_children():
         is_trained = any(parameter.requires_grad for parameter in child.parameters())
@@ -103,4 +144,4 @@ def share_statistics(module: nn.Module) -> None:
 
             setattr(module, name, convert_sync_batchnorm(child))
         else:
-            share_statistics(child)
+            use_sync_batch_norm(child)

@@ -1,9 +1,14 @@
-"""The training loop of every objective."""
+"""The training loop of every objective. It resumes, logs, tells the time left, and saves when a job is stopped."""
 
+import signal
+import threading
 import time
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from enum import IntEnum
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,22 +16,18 @@ from torch import Tensor
 from medkdu.console import duration, log, progress
 from medkdu.errors import InputError, TrainingError
 from medkdu.recipe.sections.training import Train
-from medkdu.training import agenda, distributed
-from medkdu.training.allocator import reusing_memory
-from medkdu.training.batches import Batches
-from medkdu.training.checkpoints import Checkpoints, History, State
-from medkdu.training.monitor import NotFiniteError
+from medkdu.training import distributed
+from medkdu.training.batches import STOP_SIGNALS, Batches
+from medkdu.training.checkpoints import Checkpoints, History, TrainState
+from medkdu.training.memory import reusing_memory
 from medkdu.training.objectives import Objective
-from medkdu.training.optimisers import learning_rate
-from medkdu.training.signals import stop_signals
-from medkdu.training.stepper import Stepper
-from medkdu.training.tensorboard import tensorboard_log
+from medkdu.training.stepper import NotFiniteError, Stepper, learning_rate
 
 _SECONDS_BETWEEN_READINGS = 2
 
 
 class StoppedError(TrainingError):
-    """By a signal."""
+    """A signal stopped the training, after a checkpoint was written."""
 
 
 class _Due(IntEnum):
@@ -61,11 +62,12 @@ def train(
         except (NotFiniteError, torch.OutOfMemoryError) as error:
             raise TrainingError(_explain(error, folder, len(state.history), checkpoints.step)) from error
         distributed.barrier()
-    distributed.adopt_buffers(objective)
+    distributed.broadcast_buffers(objective)
     return state.history
 
 
-def _take_steps(stepper: Stepper, checkpoints: Checkpoints, state: State) -> None:
+def _take_steps(stepper: Stepper, checkpoints: Checkpoints, state: TrainState) -> None:
+    """Train to the end. Losses are read only every few seconds, since a reading waits for the device."""
     batches = stepper.batches
     settings = stepper.settings
     hardware = stepper.hardware
@@ -73,9 +75,9 @@ def _take_steps(stepper: Stepper, checkpoints: Checkpoints, state: State) -> Non
     title = f"Training {folder.parent.name}/{folder.name} ({hardware.device}, {hardware.precision})"
     with (
         progress(title, stepper.total, state.step) as advance,
-        stop_signals() as signals,
+        _catching_stop_signals() as signals,
         reusing_memory(),
-        tensorboard_log(folder, settings.tensorboard and distributed.leads(), state.step) as plot,
+        _tensorboard_log(folder, settings.tensorboard and distributed.is_main_process(), state.step) as plot,
         closing(stepper.load(range(state.step, stepper.total))) as steps,
     ):
         started_at = read_at = saved_at = time.monotonic()
@@ -97,7 +99,7 @@ def _take_steps(stepper: Stepper, checkpoints: Checkpoints, state: State) -> Non
             if due >= _Due.READING:
                 readings = stepper.monitor.read(stepper.scaler)  # which waits for the device
                 seconds_a_step = (time.monotonic() - started_at) / (state.step - first_step)
-                left = agenda.seconds_left(folder, state.step, stepper.total, seconds_a_step)
+                left = seconds_left(folder, state.step, stepper.total, seconds_a_step)
                 outlook = "" if left is None else f", about {duration(left)} left in all"
                 for losses in readings:
                     state.losses.append(losses)
@@ -131,3 +133,73 @@ def _explain(error: Exception, folder: Path, epochs: int, saved: int) -> str:
         cause = str(error)
         remedy = "Lower the learning rate, or try train.precision=fp32"
     return f"{folder}: stopped in epoch {epochs + 1}: {cause}. {kept} {remedy}, with a new --out."
+
+
+@contextmanager
+def _catching_stop_signals() -> Iterator[list[int]]:
+    """Yield a list that collects a scheduler's warnings. If the block ends as usual, the first is raised again."""
+    received: list[int] = []
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+    if received:
+        signal.raise_signal(received[0])
+
+
+@contextmanager
+def _tensorboard_log(folder: Path, wanted: bool, done: int) -> Iterator[Callable[[int, dict[str, float]], None]]:
+    """Yield a function that logs one step. Steps after `done` that a stopped run logged are hidden."""
+    if not wanted:
+        yield lambda step, values: None
+        return
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1, flush_secs=30) as writer:
+
+        def write(step: int, values: dict[str, float]) -> None:
+            for name, value in values.items():
+                writer.add_scalar(name, value, step)
+
+        yield write
+
+
+class UpcomingTask(NamedTuple):
+    """Work that a study still has to do, with its forecast `seconds`. A training has the folder of its checkpoints."""
+
+    stage: str
+    seconds: float
+    checkpoints: Path | None
+
+
+_UPCOMING: ContextVar[Sequence[UpcomingTask]] = ContextVar("tasks", default=())
+
+
+@contextmanager
+def estimating_time_left(tasks: Sequence[UpcomingTask]) -> Iterator[None]:
+    """Within this block, each training among `tasks` shows the time that is left for all of them."""
+    token = _UPCOMING.set(tasks)
+    try:
+        yield
+    finally:
+        _UPCOMING.reset(token)
+
+
+def seconds_left(checkpoints: Path, step: int, steps: int, seconds_a_step: float) -> float | None:
+    """Return the time for the rest of this training and all after it, or None if it is not among the upcoming tasks.
+
+    The later trainings of its stage are taken to miss their forecast by as much as it does.
+    """
+    tasks = _UPCOMING.get()
+    for position, current in enumerate(tasks):
+        if current.checkpoints == checkpoints and current.seconds:
+            left = (steps - step) * seconds_a_step
+            correction = steps * seconds_a_step / current.seconds
+            for task in tasks[position + 1 :]:
+                is_alike = task.stage == current.stage and task.checkpoints is not None
+                left += task.seconds * correction if is_alike else task.seconds
+            return left
+    return None

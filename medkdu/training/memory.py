@@ -1,7 +1,11 @@
-"""Keeps a step's activations within the memory that there is."""
+"""The memory of a training: how many samples fit into a step, recomputing activations, and the host's limits."""
 
 import copy
-from collections.abc import Callable
+import ctypes
+import platform
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
+from medkdu.console import warn_once
 from medkdu.networks.layout import blocks, layout_of, networks_in
 from medkdu.training import distributed
 from medkdu.training.hardware import Hardware
@@ -20,10 +25,18 @@ from medkdu.training.objectives import Objective
 # On a CPU, larger chunks are no faster.
 _MOST_ON_A_CPU = 3.5 * 2**30
 
+# The parameters of glibc's mallopt.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+
+_SHARED_MEMORY = Path("/dev/shm")
+# A loader process has one batch that waits to be fetched, and one that is still in use.
+_BATCHES_PER_WORKER = 2
+
 
 def choose_micro_batch(objective: Objective, views: Tensor, hardware: Hardware) -> int:
-    """The most samples whose activations take half the free memory, measured on two of `views`."""
-    fitting = max(2, int(room(hardware.device) / bytes_per_sample(objective, views, hardware)))
+    """Return the most samples whose activations take half the free memory, measured on two of `views`."""
+    fitting = max(2, int(activation_budget(hardware.device) / bytes_per_sample(objective, views, hardware)))
     return distributed.all_reduce_min(fitting)
 
 
@@ -44,11 +57,39 @@ def bytes_per_sample(objective: Objective, views: Tensor, hardware: Hardware) ->
     return max(1, sum(kept.values()) / 2)
 
 
-def room(device: torch.device) -> float:
-    """The bytes that activations may take. The backward pass needs the other half."""
+def activation_budget(device: torch.device) -> float:
+    """Return the bytes that activations may take: half of what is free, since the backward pass needs the rest."""
     if device.type == "cuda":
         return free_gpu_memory(device) / 2
-    return min(free_memory() / 2 / distributed.local_size(), _MOST_ON_A_CPU)
+    return min(free_memory() / 2 / distributed.local_world_size(), _MOST_ON_A_CPU)
+
+
+def recompute_activations(module: nn.Module) -> None:
+    """Keep only each block's input, and run the block again in the backward pass."""
+    for network in networks_in(module):
+        recomputed = _recomputed_foreign if layout_of(network).foreign else _recomputed
+        for block in blocks(network):
+            block.forward = partial(recomputed, block.forward)
+
+
+def _recomputed(forward: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return forward(images)
+    return checkpoint(forward, images, use_reentrant=False, preserve_rng_state=False)
+
+
+def _recomputed_foreign(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Checkpoint a foreign block. It may draw dropout, work in place, or be given a list that grows afterwards."""
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    arguments, structure = tree_flatten((args, kwargs))
+
+    def on_copies(*originals: Any) -> Any:
+        copies = [value.clone() if isinstance(value, Tensor) else value for value in originals]
+        copied_args, copied_kwargs = tree_unflatten(copies, structure)
+        return forward(*copied_args, **copied_kwargs)
+
+    return checkpoint(on_copies, *arguments, use_reentrant=False)
 
 
 def free_gpu_memory(device: torch.device) -> int:
@@ -57,12 +98,12 @@ def free_gpu_memory(device: torch.device) -> int:
 
 
 def free_memory() -> float:
-    """The bytes of the host's memory that this process could still take."""
+    """Return the bytes of the host's memory that this process could still take."""
     return min(psutil.virtual_memory().available, _job_limit() - psutil.Process().memory_info().rss)
 
 
 def _job_limit() -> float:
-    """A container's or SLURM job's, which the machine's own figures do not show."""
+    """Return the memory limit of a container or SLURM job, which the machine's own figures do not show."""
     groups = Path("/proc/self/cgroup")
     lines = groups.read_text().splitlines() if groups.exists() else []
     files = []
@@ -75,29 +116,41 @@ def _job_limit() -> float:
     return min((int(text) for text in texts if text.isdigit()), default=float("inf"))
 
 
-def recompute_activations(module: nn.Module) -> None:
-    """Keep only each block's input, and run the block again in the backward pass."""
-    for network in networks_in(module):
-        recomputed = _recomputed_with_care if layout_of(network).foreign else _recomputed
-        for block in blocks(network):
-            block.forward = partial(recomputed, block.forward)
+def shared_memory_bytes() -> float:
+    """Return the room in which workers hand their batches over. Only Linux limits it."""
+    return shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else float("inf")
 
 
-def _recomputed(forward: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
-        return forward(images)
-    return checkpoint(forward, images, use_reentrant=False, preserve_rng_state=False)
+def workers_that_fit(wanted: int, batch_bytes: int) -> int:
+    """Return how many loader processes shared memory has room for. One that runs out dies, or hangs the training."""
+    room = shared_memory_bytes()
+    fitting = int(min(wanted, room / (_BATCHES_PER_WORKER * batch_bytes)))
+    if fitting < wanted:
+        needed = wanted * _BATCHES_PER_WORKER * batch_bytes
+        warn_once(
+            f"{_SHARED_MEMORY} has {room / 2**20:,.0f} MiB free and {wanted} loader processes need "
+            f"{needed / 2**20:,.0f}, so {fitting} are used. Give it more room, as Docker's --shm-size does."
+        )
+    return fitting
 
 
-def _recomputed_with_care(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A foreign block may draw dropout, work on its input in place, or be given a list that grows afterwards."""
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    arguments, structure = tree_flatten((args, kwargs))
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Stop glibc from giving each large activation back to the kernel, to be faulted in and zeroed again next step.
 
-    def on_copies(*originals: Any) -> Any:
-        copies = [value.clone() if isinstance(value, Tensor) else value for value in originals]
-        copied_args, copied_kwargs = tree_unflatten(copies, structure)
-        return forward(*copied_args, **copied_kwargs)
-
-    return checkpoint(on_copies, *arguments, use_reentrant=False)
+    Afterwards the memory is given back, and the thresholds are the highest that glibc reaches by itself.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    # Older versions refuse the second. Anything larger is a whole batch of volumes, which would fragment the heap.
+    libc.mallopt(_MMAP_THRESHOLD, 2**25)
+    libc.mallopt(_MMAP_THRESHOLD, 2**29)
+    try:
+        yield
+    finally:
+        libc.mallopt(_TRIM_THRESHOLD, 2**26)
+        libc.mallopt(_MMAP_THRESHOLD, 2**25)
+        libc.malloc_trim(0)

@@ -40,7 +40,7 @@ class VAE(nn.Module):
         return (images - self.template) / self.spread
 
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The posterior's mean and log variance, each (n, dim)."""
+        """Return the posterior's mean and log variance, each (n, dim)."""
         mean, log_variance = self.posterior(self.encoder(self.deviation(images))).float().chunk(2, dim=1)
         return mean, log_variance.clamp(-20, 10)
 
@@ -49,7 +49,7 @@ class VAE(nn.Module):
         return mean + (log_variance / 2).exp() * to_device(torch.randn(mean.shape), mean.device)
 
     def forward(self, images: Tensor) -> Tensor:
-        """The latent mean, which is the prior."""
+        """Return the latent mean, which is the prior."""
         return self.encode(images)[0]
 
 
@@ -64,12 +64,13 @@ def _layers(shape: Sequence[int]) -> tuple[type, type, type]:
 
 
 def _convnet(inputs: int, shape: Shape, dim: int) -> tuple[nn.Module, int, nn.Sequential]:
-    """The last feature map is flattened, not pooled, so the code keeps where things differ."""
+    """Return the encoder, its width and the decoder. The last map is not pooled, so the code keeps where things are."""
     _, transposed, norm = _layers(shape)
     shapes = [shape]
     while len(shapes) < 3 or max(shapes[-1]) > 6:
         shapes.append(_halved(shapes[-1]))
-    channels = [min((16 if len(shape) == 3 else 32) * 2**level, 128) for level in range(len(shapes) - 1)]
+    first_width = 16 if len(shape) == 3 else 32
+    channels = [min(first_width * 2**level, 128) for level in range(len(shapes) - 1)]
     code = (channels[-1], *shapes[-1])
     encoder = nn.Sequential(conv_stack(len(shape), inputs, channels, [2] * len(channels)), nn.Flatten())
     decoder = nn.Sequential(nn.Linear(dim, math.prod(code)), nn.Unflatten(1, code))
@@ -80,7 +81,7 @@ def _convnet(inputs: int, shape: Shape, dim: int) -> tuple[nn.Module, int, nn.Se
 
 
 def _resnet18(inputs: int, shape: Shape, dim: int) -> tuple[nn.Module, int, nn.Sequential]:
-    """The paper's: ResNet18, and its mirror image with nearest-neighbour upsampling."""
+    """Return the paper's networks: ResNet18, and its mirror image with nearest-neighbour upsampling."""
     from monai.networks.nets.resnet import ResNetBlock
 
     axes = len(shape)

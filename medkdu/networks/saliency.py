@@ -1,4 +1,7 @@
-"""Where in an image a score comes from. Both methods take one image (C, ...), and give (columns, ...)."""
+"""Saliency maps, which show where in an image a score comes from: occlusion and Grad-CAM.
+
+Both take one image (C, ...), and give a map for each score: (scores, ...).
+"""
 
 import math
 import warnings
@@ -18,7 +21,7 @@ _VOXELS_AT_ONCE = 2**22
 _FEWEST_CELLS_A_SIDE = 7  # a ResNet's last map at 224 pixels. With 4, the demo's planted effect is missed.
 
 
-class _Departure(nn.Module):
+class _AroundTemplate(nn.Module):
     """Scores a difference from the template, so that zeroing a box of it fills that box with the template."""
 
     def __init__(self, scorer: nn.Module, template: Tensor) -> None:
@@ -31,18 +34,19 @@ class _Departure(nn.Module):
 
 
 def occlusion_passes(shape: Sequence[int]) -> int:
+    """Return the number of boxes that cover an image of these sides without overlap."""
     return math.prod(math.ceil(side / math.ceil(side / _BOXES_A_SIDE)) for side in shape)
 
 
 @torch.no_grad()
 def occlusion(scorer: nn.Module, image: Tensor, template: Tensor, overlap: float) -> np.ndarray:
-    """How far the score falls when a box is replaced by the mean training image, which unlike a hole is no anomaly."""
+    """Return how far each score falls when a box is filled from the mean training image. A hole would be an anomaly."""
     from monai.visualize import OcclusionSensitivity
 
     box = [math.ceil(side / _BOXES_A_SIDE) for side in image.shape[1:]]
     at_once = min(64, max(1, _VOXELS_AT_ONCE // image.numel()))
-    departure = _Departure(scorer, template).eval()  # or MONAI would leave all of it in training mode
-    occlude = OcclusionSensitivity(departure, box, at_once, False, 0.0, overlap, activate=False)
+    shifted = _AroundTemplate(scorer, template).eval()  # or MONAI would leave all of it in training mode
+    occlude = OcclusionSensitivity(shifted, box, at_once, verbose=False, mode=0.0, overlap=overlap, activate=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using a non-tuple sequence")
         occluded = occlude((image - template)[None])[0][0]
@@ -50,7 +54,7 @@ def occlusion(scorer: nn.Module, image: Tensor, template: Tensor, overlap: float
 
 
 def supports_grad_cam(network: nn.Module) -> bool:
-    """Whether medkdu knows the feature maps of the encoder that `network` is or holds. Occlusion needs none."""
+    """Say whether medkdu knows the feature maps of the encoder that `network` is or holds. Occlusion needs none."""
     return bool(blocks(network)) and not foreign_networks(network)
 
 
