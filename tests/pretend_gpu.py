@@ -19,7 +19,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 import medkdu
 
@@ -56,7 +55,16 @@ def is_on_device(tensor):
 
 
 def tensors_in(*things):
-    return [leaf for leaf in tree_leaves(things) if isinstance(leaf, Tensor)]
+    """It runs several times for each operation, where torch's own `tree_leaves` would take most of the time."""
+    found = []
+    for thing in things:
+        if isinstance(thing, Tensor):
+            found.append(thing)
+        elif isinstance(thing, list | tuple):
+            found += tensors_in(*thing)
+        elif isinstance(thing, dict):
+            found += tensors_in(*thing.values())
+    return found
 
 
 def mark(result, on_device=True):

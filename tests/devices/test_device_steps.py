@@ -5,28 +5,27 @@ from dataclasses import replace
 import pytest
 import torch
 from layouts import write_npz
-from objectives import OBJECTIVES, SGD, plan_pictures, stepper, two_steps
 from pretend_gpu import pretending
-from support import plan_tiny, same_tensors, small
+from support import same_tensors, small
+from tiny_training import OBJECTIVES, SGD, set_up, set_up_pictures, stepper, two_steps
 from torch import nn
 
 from medkdu import KernelDecoupledUniformity
 from medkdu.methods.contrastive import Contrastive
 from medkdu.recipe.sections.training import Train
 from medkdu.seeds import seeded
-from medkdu.training.batches import Batches
 from medkdu.training.loop import train
 
 
 @pytest.fixture(scope="module")
 def pictures(tmp_path_factory):
-    return plan_pictures(write_npz(tmp_path_factory.mktemp("pictures"), 12, 6))
+    return set_up_pictures(write_npz(tmp_path_factory.mktemp("pictures"), 12, 6))
 
 
 @pytest.fixture(scope="module")
 def volumes(clean_root):
     augment = ["Crop", "Contrast", "Shading", "Blur", "Mirror", "Shift", "Cutout"]
-    return plan_tiny(clean_root, augment=augment, train__batch_size=6)
+    return set_up(clean_root, augment=augment, train__batch_size=6)
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
@@ -78,8 +77,7 @@ def test_a_cohort_is_kept_on_the_device_only_if_it_fits(pictures, monkeypatch):
 
 
 def test_augmenting_a_batch_takes_few_launches(pictures):
-    plan = plan_tiny(**small("natural", pictures.config.data.root, augment="all-strong"))
-    batches = Batches(plan.scans, 18, 0, 2, plan.training.augmentation)
+    batches = set_up(**small("natural", pictures.config.data.root, augment="all-strong")).batches(18)
     loaded, key = replace(batches, views=1)[0, list(range(18))]
     with pretending() as gpu:
         batches.augment(loaded.to("cuda"), key)
@@ -87,7 +85,7 @@ def test_augmenting_a_batch_takes_few_launches(pictures):
 
 
 def test_dropout_on_the_device_follows_the_seed_and_survives_a_resume(volumes, tmp_path):
-    batches = Batches(volumes.scans, 12, 0, 2, volumes.training.augmentation)
+    batches = volumes.batches(12)
 
     def run(folder, epochs):
         with seeded(0):

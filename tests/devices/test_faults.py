@@ -10,6 +10,7 @@ import pytest
 import torch
 from pretend_gpu import pretending
 from support import plan_tiny, run_tiny
+from tiny_training import SMALL_ENCODER, set_up
 from torch import nn
 
 from medkdu import files
@@ -19,12 +20,11 @@ from medkdu.errors import InputError
 from medkdu.methods import method_of
 from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.sections.training import Train
-from medkdu.study import prior_cache
 from medkdu.study.checks.memory import require_gpu_memory
-from medkdu.training import checkpoints, workers
+from medkdu.training import checkpoints, memory
 from medkdu.training.batches import Batches
 from medkdu.training.hardware import Hardware, choose_hardware
-from medkdu.training.optimisers import build_optimiser
+from medkdu.training.stepper import build_optimiser
 
 CPU = torch.device("cpu")
 
@@ -95,21 +95,22 @@ class Failing(Batches):
 
 def test_no_worker_outlives_a_loaders_error(clean_root):
     before = set(multiprocessing.active_children())
-    batches = Failing(plan_tiny(clean_root).scans, 4, 0)
+    batches = Failing(set_up(clean_root).scans, 4, 0)
     with pytest.raises(OSError, match="the disk is gone") as kept_alive:  # as a traceback keeps the loader
         list(batches.load(range(4), Hardware(CPU, "fp32", workers=2)))
     assert set(multiprocessing.active_children()) == before, kept_alive
 
 
 def test_a_small_shared_memory_gets_fewer_workers(monkeypatch, capsys):
-    monkeypatch.setattr(workers, "shared_memory_bytes", lambda: 64 * 2**20)
-    assert [workers.workers_that_fit(8, mib * 2**20) for mib in (1, 10, 100)] == [8, 3, 0]
+    monkeypatch.setattr(memory, "shared_memory_bytes", lambda: 64 * 2**20)
+    assert [memory.workers_that_fit(8, mib * 2**20) for mib in (1, 10, 100)] == [8, 3, 0]
     assert "--shm-size" in capsys.readouterr().err
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(clean_root, tmp_path, monkeypatch, capsys):
     """Permissions do not stop root, so the writes themselves are refused."""
     settings = {"cache": tmp_path / "cache", "prior__kind": "pca", "train__epochs": 1, "eval__folds": 2}
+    settings |= {"eval__targets": "age", **SMALL_ENCODER}
     plan_tiny(clean_root, **settings)
     scratch_beside = files._scratch_beside
 
@@ -121,18 +122,18 @@ def test_a_cache_that_cannot_be_written_costs_only_time(clean_root, tmp_path, mo
     monkeypatch.setattr(files, "_scratch_beside", refused)
     assert run_tiny(clean_root, tmp_path / "run", **settings)["scores"]
     assert capsys.readouterr().err.count("the cache cannot be written (Read-only file system)") == 1
-    assert not list((tmp_path / "cache").rglob(prior_cache._VALUES))
+    assert not list((tmp_path / "cache").rglob("values.safetensors"))
 
 
 def test_what_a_killed_run_left_in_the_cache_is_removed(clean_root, tmp_path):
-    shard = plan_tiny(clean_root, cache=tmp_path).scans.files[0]
+    shard = set_up(clean_root, cache=tmp_path).scans.files[0]
     (tmp_path / "priors").mkdir()
     old, new = (tmp_path / f"priors/.{name}{files.PARTIAL}" for name in ("old", "new"))
     leftovers = [shard.with_name("no-index.npy"), shard.with_name(f".cut.npy.0{files.PARTIAL}"), old]
     for path in (*leftovers, new):
         path.write_bytes(b"half")
     os.utime(old, (0, time.time() - 2 * cache._SECONDS_UNTIL_ABANDONED))
-    assert plan_tiny(clean_root, cache=tmp_path).scans.files[0] == shard
+    assert set_up(clean_root, cache=tmp_path).scans.files[0] == shard
     assert [path for path in (*leftovers, new) if path.exists()] == [new]
 
 
@@ -142,6 +143,6 @@ def test_short_epochs_are_written_by_the_clock_and_the_last_always(tmp_path, mon
     stored = checkpoints.Checkpoints(tmp_path, layer, build_optimiser(layer, Train(), CPU), torch.GradScaler("cpu"))
     with stored.writing():
         for step in range(1, 6):
-            stored.save(checkpoints.State(step), can_wait=True)
+            stored.save(checkpoints.TrainState(step), can_wait=True)
     steps = [files.read_tensors(path)[1]["state"]["step"] for path in stored.paths[1:]]
     assert steps == [5, 1]

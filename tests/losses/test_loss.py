@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from medkdu import DecoupledUniformity, InputError, KernelDecoupledUniformity
-from medkdu.losses.bandwidth import kept_share, solve_sigma
+from medkdu.losses.kernels import kept_share, solve_sigma
 
 KERNELS = ["rbf", "laplacian", "cosine"]
 

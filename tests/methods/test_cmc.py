@@ -4,18 +4,19 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from layouts import write_npz
+from oracles import SAMPLES, assert_same, score
 from PIL import Image
 from stripes import write_stripes
-from support import command, plan_tiny, run_tiny, save, small, tiny, trained_network
-from test_methods import SAMPLES, assert_resumes, assert_same, score
+from support import command, run_tiny, save, small, tiny
+from tiny_training import assert_resumes, set_up, train_method, untrained
 from torch import nn
 
 from medkdu import InputError
+from medkdu.files import read_tensors
 from medkdu.methods import cmc
-from medkdu.networks.encoders import conv_stack
+from medkdu.networks.architectures import conv_stack
 from medkdu.seeds import generator, seeded
-from medkdu.study.networks import random_network
-from medkdu.study.saved import SavedModel
 from medkdu.training.checkpoints import read_log
 
 PICTURES = torch.rand(6, 3, 16, 16, generator=generator(0))
@@ -29,7 +30,7 @@ def settings(tmp_path_factory):
 
 def built(config):
     with seeded(0):
-        parts = cmc.CMC.parts(config, random_network(config))
+        parts = cmc.CMC.parts(config, untrained(config))
         return cmc.CMC.build(parts), parts.network
 
 
@@ -112,7 +113,7 @@ def test_the_joined_network_takes_rgb_and_each_half_sees_one_view(settings, enco
     images = normalised(PICTURES, config)
     as_trained = objective.eval().encode(images[:, None])
     cmc._join(network, config)
-    assert network.state_dict().keys() == random_network(config).state_dict().keys()
+    assert network.state_dict().keys() == untrained(config).state_dict().keys()
     assert (network(images) - as_trained).norm() < 1e-5 * as_trained.norm()
 
     def change_of_each_half(pictures):
@@ -126,14 +127,17 @@ def test_the_joined_network_takes_rgb_and_each_half_sees_one_view(settings, enco
 
 
 def test_it_resumes_in_chunks_with_recomputed_activations(settings, tmp_path, monkeypatch):
-    changes = {"train__epochs": 2, "train__micro_batch": 32, "train__checkpointing": True, "train__optimizer": "lars"}
-    assert_resumes(plan_tiny(**settings | changes), tmp_path, monkeypatch)
+    changes = {"train__epochs": 2, "train__batch_size": 16, "train__micro_batch": 8}
+    changes |= {"train__checkpointing": True, "train__optimizer": "lars"}
+    setup = set_up(**settings | changes)
+    assert_resumes(setup._replace(scans=setup.scans.take(np.arange(32))), tmp_path, monkeypatch)
 
 
 def test_a_run_saves_and_exports_an_ordinary_network(settings, tmp_path):
     changes = {"train__precision": "bf16", "train__micro_batch": "auto", "model__head_layer": 3}
+    changes |= {"root": write_npz(tmp_path / "data", 12, 6), "train__batch_size": 6}
     run_tiny(out=tmp_path / "run", **settings | changes)
-    weight = SavedModel.load(tmp_path / "run").network.encoder[1].conv.weight
+    weight = read_tensors(tmp_path / "run/model/encoder.safetensors")[0]["encoder.encode_1.conv.weight"]
     assert weight[:32, :16].all()
     assert not weight[:32, 16:].any()
     assert command("export", tmp_path / "run", "--out", tmp_path / "exported") == 0
@@ -146,12 +150,12 @@ def test_each_channel_of_a_volume_is_a_view_with_its_own_features(root, tmp_path
         volumes = nib.load(path).get_fdata()[..., None] + random.normal(size=(8, 8, 8, 3))
         save(path, volumes.astype(np.float32))
     channels = {"data__volumes": "gm,wm,csf", "image__channels": "gm,wm,csf"}
-    plan = plan_tiny(root, method="cmc", prior__kind="none", train__epochs=6, train__micro_batch=6, **channels)
-    network = trained_network(plan, tmp_path / "run").eval()
-    losses = [row["loss"] for row in read_log(tmp_path / "run/fits/fold-0/cmc")]
+    setup = set_up(root, method="cmc", prior__kind="none", train__epochs=4, train__micro_batch=6, **channels)
+    network = train_method(setup, tmp_path / "cmc").eval()
+    losses = [row["loss"] for row in read_log(tmp_path / "cmc")]
     assert losses[-1] < losses[0]
 
-    scans = plan.scans.plain(range(4))
+    scans = setup.scans.plain(range(4))
     for channel in range(3):
         changed = scans.clone()
         changed[:, channel] = 0
@@ -160,9 +164,9 @@ def test_each_channel_of_a_volume_is_a_view_with_its_own_features(root, tmp_path
 
 
 def test_grey_pictures_are_refused_before_training(settings, tmp_path):
-    plan = plan_tiny(**settings | {"root": write_stripes(tmp_path / "grey")})
+    setup = set_up(**settings | {"root": write_stripes(tmp_path / "grey")})
     with pytest.raises(InputError, match="64 pictures that were checked are grey"):
-        trained_network(plan, tmp_path / "run")
+        train_method(setup, tmp_path / "cmc")
 
 
 @pytest.mark.parametrize(

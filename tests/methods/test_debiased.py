@@ -3,10 +3,11 @@ from itertools import permutations, product
 
 import pytest
 import torch
-from support import plan_tiny
-from test_methods import SAMPLES, Z, assert_same, loss_of, score
+from oracles import SAMPLES, Z, assert_same, loss_of, score
+from support import tiny
 
 from medkdu import InputError
+from medkdu.methods.debiased import DEBIASED
 
 
 def looped(z, temperature, tau_plus):
@@ -49,6 +50,6 @@ def test_float32_follows_float64_at_a_low_temperature(spread):
 
 
 @pytest.mark.parametrize("value", [-0.1, 1, True, "much"])
-def test_a_tau_plus_that_is_no_chance_is_refused(clean_root, value):
+def test_a_tau_plus_that_is_no_chance_is_refused(value):
     with pytest.raises(InputError, match=r"loss\.options.*tau_plus is"):
-        plan_tiny(clean_root, method="debiased", loss__options__tau_plus=value)
+        DEBIASED.check_recipe(tiny(method="debiased", loss__options__tau_plus=value))

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 from support import tiny
+from tiny_training import untrained
 
 from medkdu import InputError
-from medkdu.methods import distortions, genesis
-from medkdu.methods.parts import Parts
+from medkdu.methods import genesis
+from medkdu.methods.base import Parts
 from medkdu.networks.layout import blocks
 from medkdu.seeds import seeded
-from medkdu.study.networks import random_network
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def random():
 
 def test_the_image_to_restore_is_flipped_like_the_input_and_not_distorted(monkeypatch):
     config, images = tiny(method="genesis"), torch.rand(32, 1, 1, 8, 8, 8)
-    objective, inputs = genesis.Genesis(Parts(config, random_network(config))), []
+    objective, inputs = genesis.Genesis(Parts(config, untrained(config))), []
     monkeypatch.setattr(genesis, "distort", lambda images, random: images + 0.5)
     objective.encoder[0].register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
     objective.out.register_forward_hook(lambda *_: inputs[0])
@@ -40,14 +40,14 @@ def test_flips_come_at_the_authors_rates(shape, random):
         for axes in product(range(3), repeat=count):
             flipped = image.flip([axis for axis in (1, 2) if axes.count(axis) % 2])
             expected[str(flipped.tolist())] += chance / 3**count
-    found = Counter(map(str, distortions.flip(torch.stack([image] * 4000), random).tolist()))
+    found = Counter(map(str, genesis.flip(torch.stack([image] * 4000), random).tolist()))
     assert {key: count / 4000 for key, count in found.items()} == pytest.approx(dict(expected), abs=0.02)
 
 
 def test_each_image_has_its_own_bezier_curve(random):
     image, t = torch.linspace(0, 1, 501)[None, None], np.linspace(0, 1, 100_000)
     controls, inverted = random.random((20, 2, 2)), np.arange(20) % 2 == 1
-    found = distortions.through_curves(torch.stack([image] * 20), controls, inverted)
+    found = genesis.through_curves(torch.stack([image] * 20), controls, inverted)
     for view, two_points, falls in zip(found, controls, inverted, strict=True):
         points = np.array([[0, 0], *two_points, [1, 1]])
         x, y = sum(math.comb(3, k) * np.outer(point, t**k * (1 - t) ** (3 - k)) for k, point in enumerate(points))
@@ -58,7 +58,7 @@ def test_each_distortion_comes_at_the_authors_rate(monkeypatch, random):
     counts = Counter()
 
     def count_images(name, flags_at=None):
-        change = getattr(distortions, name)
+        change = getattr(genesis, name)
 
         def counted(*given, **options):
             counts[name] += len(given[flags_at or 0])
@@ -66,13 +66,13 @@ def test_each_distortion_comes_at_the_authors_rate(monkeypatch, random):
                 counts[f"{name}, the other way"] += given[flags_at].sum()
             return change(*given, **options)
 
-        monkeypatch.setattr(distortions, name, counted)
+        monkeypatch.setattr(genesis, name, counted)
 
     count_images("shuffle_locally")
     count_images("through_curves", flags_at=2)
     count_images("painting_masks", flags_at=1)
     image = 3 * torch.randn(1, 20, 20)
-    views = distortions.distort(torch.stack([image] * 2000), random)
+    views = genesis.distort(torch.stack([image] * 2000), random)
     rates = {"shuffle_locally": 0.5, "through_curves": 0.9, "painting_masks": 0.9}
     rates |= {"through_curves, the other way": 0.45, "painting_masks, the other way": 0.18}
     assert {name: count / 2000 for name, count in counts.items()} == pytest.approx(rates, abs=0.03)
@@ -94,7 +94,7 @@ def test_shuffling_moves_pixels_as_far_as_one_window_after_another_does(random):
         moves = np.abs(np.array(np.unravel_index(sources, sides)) - np.indices(sides))
         return np.concatenate([np.bincount(axis.ravel()) / axis.size for axis in moves])
 
-    first, second = distortions.shuffle_locally(torch.from_numpy(np.stack([places[None]] * 2)), random)[:, 0].numpy()
+    first, second = genesis.shuffle_locally(torch.from_numpy(np.stack([places[None]] * 2)), random)[:, 0].numpy()
     assert (first != second).mean() > 0.5
     for found in (first, second):
         np.testing.assert_allclose(distances(found), distances(expected), atol=0.01)
@@ -103,7 +103,7 @@ def test_shuffling_moves_pixels_as_far_as_one_window_after_another_does(random):
 def test_painted_boxes_have_the_authors_sizes_and_keep_off_the_edge(monkeypatch, random):
     def boxes(sides):
         """Return 1,000 masks of what is painted in, and 1,000 of what is kept while the rest is painted."""
-        masks = distortions.painting_masks(sides, np.arange(2000) < 1000, random, torch.device("cpu"))
+        masks = genesis.painting_masks(sides, np.arange(2000) < 1000, random, torch.device("cpu"))
         return masks[:1000], ~masks[1000:]
 
     inpainted, kept = boxes((42, 42))
@@ -111,7 +111,7 @@ def test_painted_boxes_have_the_authors_sizes_and_keep_off_the_edge(monkeypatch,
         assert masks.any(0).any(0).nonzero().flatten().tolist() == list(range(3, 39))
     assert inpainted.flatten(1).any(1).float().mean() == pytest.approx(0.95, abs=0.02)
     assert kept.flatten(1).any(1).all()
-    monkeypatch.setattr(distortions, "_MOST_BOXES", 1)
+    monkeypatch.setattr(genesis, "_MOST_BOXES", 1)
     inpainted, kept = boxes((42,))
     assert set(inpainted.sum(1).tolist()) == {0, *range(7, 15)}
     assert set(kept.sum(1).tolist()) == set(range(18, 25))
@@ -120,12 +120,12 @@ def test_painted_boxes_have_the_authors_sizes_and_keep_off_the_edge(monkeypatch,
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 2, 9), (1, 4, 5, 6)])
 def test_tiny_and_blank_images_are_distorted_too(shape, random):
     for images in (torch.rand(30, *shape), torch.zeros(30, *shape)):
-        assert distortions.distort(images, random).isfinite().all()
+        assert genesis.distort(images, random).isfinite().all()
 
 
 def test_checkpointing_covers_the_decoder():
     config = tiny(method="genesis")
-    objective = genesis.Genesis(Parts(config, random_network(config)))
+    objective = genesis.Genesis(Parts(config, untrained(config)))
     assert set(objective.blocks) < set(blocks(objective))
 
 

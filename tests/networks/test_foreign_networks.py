@@ -8,16 +8,21 @@ import torchvision
 from torch import nn
 
 from medkdu import InputError
-from medkdu.networks.checks import check_network
-from medkdu.networks.encoders import build_encoder, check_shape, feature_maps
+from medkdu.networks.encoders import (
+    build_encoder,
+    build_network,
+    check_network,
+    check_shape,
+    feature_maps,
+    pretraining_encoder,
+)
 from medkdu.networks.layout import blocks, layout_of
-from medkdu.networks.maps import grad_cam, supports_grad_cam
-from medkdu.networks.readout import build_network, for_the_head
+from medkdu.networks.saliency import grad_cam, supports_grad_cam
 from medkdu.plugins import name_of
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.training import Model, Train
 from medkdu.seeds import seeded
-from medkdu.training.hardware import choose_hardware, share_statistics
+from medkdu.training.hardware import choose_hardware, use_sync_batch_norm
 
 SMALL_VIT = {"patch_size": 8, "hidden_size": 24, "mlp_dim": 32, "num_layers": 2, "num_heads": 2}
 SMALL_BERT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
@@ -75,7 +80,7 @@ def test_a_network_gives_features_of_its_measured_width(name, options, shape, wi
     if name.startswith("transformers/"):
         pytest.importorskip("transformers")
     model = Model(encoder=name, options=options)
-    encoder, head_width = for_the_head(build_network(model, shape), model, shape)
+    encoder, head_width = pretraining_encoder(build_network(model, shape), model, shape)
     features = encoder(torch.randn(2, *shape))
     assert features.shape == (2, width) == (2, head_width)
     assert features.requires_grad
@@ -220,7 +225,7 @@ def test_sharing_statistics_keeps_the_activation_of_timms_batch_norm():
     encoder = build_encoder(Model(encoder="timm/test_efficientnet"), PICTURE).eval()
     images = torch.randn(2, *PICTURE)
     expected = encoder(images)
-    share_statistics(encoder)
+    use_sync_batch_norm(encoder)
     assert not any(isinstance(layer, nn.BatchNorm2d) for layer in encoder.modules())
     torch.testing.assert_close(encoder.eval()(images), expected)
 

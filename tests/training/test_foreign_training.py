@@ -5,17 +5,17 @@ import copy
 import pytest
 import torch
 import torchvision
-from support import plan_tiny, same_tensors
-from test_training import CHECKPOINT, contrastive, interrupt, settings, spoil
+from support import same_tensors
+from tiny_training import SMALL_VIT, set_up
 from torch import nn
+from toy_objectives import CHECKPOINT, interrupt, settings, spoil
 
 from medkdu import InputError
 from medkdu.losses.uniformity import KernelDecoupledUniformity
 from medkdu.methods import METHODS
 from medkdu.methods.contrastive import Contrastive
 from medkdu.methods.supervised import FineTuned
-from medkdu.networks.checks import check_network
-from medkdu.networks.encoders import build_encoder
+from medkdu.networks.encoders import build_encoder, check_network
 from medkdu.networks.freezing import freeze
 from medkdu.networks.layout import layout_of
 from medkdu.plugins import name_of
@@ -23,25 +23,22 @@ from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.training import Model
 from medkdu.seeds import seeded
 from medkdu.training import memory
-from medkdu.training.batches import Batches
-from medkdu.training.checkpoints import read_log
 from medkdu.training.gradients import backpropagate
 from medkdu.training.hardware import choose_hardware
 from medkdu.training.loop import train
 from medkdu.training.stepper import Stepper
 
-VIT = {"patch_size": 4, "hidden_size": 12, "mlp_dim": 16, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.2}
 VOLUME = (1, 8, 8, 8)
 
 
 @pytest.fixture(scope="module")
-def plan(clean_root):
-    return plan_tiny(clean_root)
+def prepared(clean_root):
+    return set_up(clean_root)
 
 
 @pytest.fixture(scope="module")
-def batches(plan):
-    return Batches(plan.scans, 12, 0, 2, plan.training.augmentation)
+def batches(prepared):
+    return prepared.batches(12)
 
 
 def built(encoder, shape=VOLUME, **options):
@@ -64,22 +61,8 @@ def changed(module, before):
     return {name for name, tensor in module.state_dict().items() if not torch.equal(tensor, before[name])}
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("genesis", "vae", "cmc")])
-def test_every_method_trains_a_vit_in_chunks_and_with_checkpointing(plan, method, tmp_path):
-    config = plan.config.model_copy(
-        update={"train": settings(epochs=1, batch_size=12, micro_batch=4, checkpointing=True)}
-    )
-    encoder = built("monai/ViT", **VIT)
-    before = state_of(encoder)
-    method = METHODS[method]
-    guidance = torch.rand(len(plan.scans), 1) if method.needs_prior or method.needs_labels else None
-    batches = method.batches(plan.scans, config, plan.training.augmentation)
-    method.train(method.parts(config, encoder, classes=(0,)), batches, guidance, tmp_path)
-    assert "network.patch_embedding.patch_embeddings.weight" in changed(encoder, before)
-
-
 def test_the_second_pass_over_a_chunk_drops_the_same_units():
-    objective = with_head(built("monai/ViT", **VIT))
+    objective = with_head(built("monai/ViT", **SMALL_VIT))
     views = torch.randn(6, 2, *VOLUME)
     with seeded(1):
         rows = torch.cat([objective.encode(chunk) for chunk in views.split(2)])
@@ -104,7 +87,7 @@ def starting_in_place(spatial_dims, in_channels):
 @pytest.mark.parametrize(
     ("encoder", "options"),
     [
-        ("monai/ViT", VIT),
+        ("monai/ViT", SMALL_VIT),
         ("timm/test_efficientnet", {"drop_path_rate": 0.3}),
         ("transformers/vit", {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}),
         (starting_in_place, {}),
@@ -147,15 +130,15 @@ def test_an_unpatched_convolution_of_depth_two_is_not_trained_in_bf16(batches, e
 
 
 @pytest.mark.parametrize("method", ["du", "byol", "finetune"])
-def test_frozen_layers_keep_their_weights_and_statistics(plan, batches, method, tmp_path):
+def test_frozen_layers_keep_their_weights_and_statistics(prepared, batches, method, tmp_path):
     encoder = built("convnet")
     freeze(encoder, "encode_1")
     before = state_of(encoder)
     if method == "finetune":
         objective = FineTuned(copy.deepcopy(encoder), [nn.Linear(256, 1)])
     else:
-        objective = METHODS[method].build(METHODS[method].parts(plan.config, copy.deepcopy(encoder)))
-    labels = torch.rand(len(plan.scans), 1) if method == "finetune" else None
+        objective = METHODS[method].build(METHODS[method].parts(prepared.config, copy.deepcopy(encoder)))
+    labels = torch.rand(len(prepared.scans), 1) if method == "finetune" else None
     train(objective, batches, settings(epochs=1, micro_batch=4, weight_decay=0.1), tmp_path, labels)
     for trained in filter(None, (objective.encoder, getattr(objective, "slow_encoder", None))):
         assert {name.partition(".")[0] for name in changed(trained, before)} == {"encode_2", "encode_3", "encode_4"}
@@ -175,7 +158,7 @@ def test_a_dense_block_that_is_frozen_in_part_is_monais():
 @pytest.mark.parametrize("optimizer", ["adamw", "lars"])
 def test_a_frozen_foreign_network_resumes(batches, tmp_path, optimizer):
     def objective():
-        encoder = built("monai/ViT", **VIT)
+        encoder = built("monai/ViT", **SMALL_VIT)
         freeze(encoder, "blocks.0")
         return with_head(encoder)
 
@@ -220,31 +203,10 @@ def test_a_foreign_network_is_frozen_in_the_order_in_which_it_runs():
     [
         ({"freeze": "layer_2"}, 'Did you mean "layer2".*Choose from: conv1, bn1, layer1, layer1.0'),
         ({"freeze": "layer4"}, "leaves nothing of the encoder to train"),
-        ({"freeze": "norm", "encoder": "monai/ViT", "options": VIT}, "leaves nothing of the encoder to train"),
+        ({"freeze": "norm", "encoder": "monai/ViT", "options": SMALL_VIT}, "leaves nothing of the encoder to train"),
         ({"freeze": "layer2", "head_layer": 2}, "no weights that the loss could change"),
     ],
 )
 def test_a_freeze_that_cannot_work_is_refused(model, cause):
     with pytest.raises(InputError, match=cause):
         check_network(Config(modality="xray", image={"shape": 32}, model={"encoder": "resnet18", **model}))
-
-
-@pytest.mark.parametrize("schedule", ["constant", "step"])
-def test_a_finished_training_is_continued_as_if_it_had_been_longer(batches, tmp_path, capsys, schedule):
-    def run(epochs, folder):
-        config = settings(epochs=epochs, schedule=schedule, step_epochs=1, warmup_epochs=1, micro_batch=4)
-        train(objective := contrastive(), batches, config, tmp_path / folder)
-        return objective.state_dict()
-
-    longer = run(4, "longer")
-    run(2, "continued")
-    run(4, "continued")
-    assert same_tensors(tmp_path / "longer" / CHECKPOINT, tmp_path / "continued" / CHECKPOINT)
-    logs = [[(row["loss"], row["lr"]) for row in read_log(tmp_path / name)] for name in ("longer", "continued")]
-    assert logs[0] == logs[1]
-
-    capsys.readouterr()
-    torch.testing.assert_close(run(4, "continued"), longer, atol=0, rtol=0)
-    assert "Training" not in capsys.readouterr().err
-    with pytest.raises(InputError, match="past epoch 3"):
-        run(3, "continued")

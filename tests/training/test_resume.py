@@ -1,14 +1,10 @@
-import errno
-import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-from support import TINY, command, plan_tiny, same_tensors
-from test_training import CHECKPOINT, contrastive, gradient, settings, spoil
+from support import same_tensors
+from tiny_training import set_up
+from toy_objectives import CHECKPOINT, contrastive, gradient, settings, spoil
 
 from medkdu import TrainingError
 from medkdu.losses.uniformity import KernelDecoupledUniformity
@@ -18,7 +14,6 @@ from medkdu.networks.layout import layout_of
 from medkdu.recipe.sections.training import Model
 from medkdu.seeds import seeded
 from medkdu.training import memory
-from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import read_log
 from medkdu.training.hardware import choose_hardware
 from medkdu.training.loop import train
@@ -26,27 +21,13 @@ from medkdu.training.loop import train
 
 @pytest.fixture(scope="module")
 def batches(clean_root):
-    plan = plan_tiny(clean_root)
-    return Batches(plan.scans, 12, 0, 2, plan.training.augmentation)
+    return set_up(clean_root).batches(12)
 
 
 @pytest.fixture(scope="module")
 def alone(batches, tmp_path_factory):
     train(contrastive(), batches, settings(), folder := tmp_path_factory.mktemp("alone"))
     return folder
-
-
-@pytest.mark.slow
-def test_twenty_kills_at_random_moments_change_nothing(clean_root, tmp_path):
-    script = [sys.executable, Path(__file__).parents[1] / "kill_at_random.py", clean_root, tmp_path, "20"]
-    done = subprocess.run(
-        script, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}, timeout=600
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert int(done.stdout) >= 20
-    for killed in tmp_path.glob("killed-*/run"):
-        assert same_tensors(killed / "model/encoder.safetensors", tmp_path / "alone/run/model/encoder.safetensors")
-        assert (killed / "predictions.csv").read_text() == (tmp_path / "alone/run/predictions.csv").read_text()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
@@ -68,28 +49,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(batches, alone, tmp_pa
     assert same_tensors(tmp_path / CHECKPOINT, alone / CHECKPOINT)
 
 
-def test_a_full_disk_loses_nothing(clean_root, finished, tmp_path, monkeypatch, capsys):
-    def fsync(_):
-        if (tmp_path / "fits/fold-1/kdu" / CHECKPOINT).exists():
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    words = ["run", TINY, f"data.root={clean_root}", "--out", tmp_path]
-    with monkeypatch.context() as patch:
-        patch.setattr("os.fsync", fsync)
-        assert command(*words) == 1
-    assert "No space left on device). Nothing is lost" in capsys.readouterr().err
-    assert command(*words) == 0
-    assert (tmp_path / "predictions.csv").read_text() == (finished / "predictions.csv").read_text()
-
-
 def test_the_chunk_size_follows_free_memory_and_is_kept_on_resuming(batches, tmp_path, monkeypatch):
     views, hardware = batches.draw(0, [0, 1]), choose_hardware(settings())
-    monkeypatch.setattr(memory, "room", lambda _: 1e9)
+    monkeypatch.setattr(memory, "activation_budget", lambda _: 1e9)
     each = 1e9 / memory.choose_micro_batch(contrastive(), views, hardware)
     assert each == pytest.approx(2 * 4 * (8**3 + 2 * 108), rel=0.02)  # the input, and the outputs of two layers
-    monkeypatch.setattr(memory, "room", lambda _: 4.5 * each)
+    monkeypatch.setattr(memory, "activation_budget", lambda _: 4.5 * each)
     train(contrastive(), batches, settings(micro_batch="auto", epochs=1), tmp_path)
-    monkeypatch.setattr(memory, "room", lambda _: 1e9)
+    monkeypatch.setattr(memory, "activation_budget", lambda _: 1e9)
     assert [
         row["micro_batch"] for row in train(contrastive(), batches, settings(micro_batch="auto", epochs=2), tmp_path)
     ] == [4, 4]

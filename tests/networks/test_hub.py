@@ -6,11 +6,11 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file, save_file
-from test_weight_files import assert_same, trained
+from test_weights import assert_same, trained
 
 from medkdu import InputError
 from medkdu.networks.encoders import build_encoder
-from medkdu.networks.weights import load_foreign, recipe_defaults
+from medkdu.networks.weights import load_pretrained, recipe_defaults
 from medkdu.recipe.loading import load_recipes
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8, "image_size": 32}
@@ -22,7 +22,7 @@ def started(weights, **keys):
     keys = {key.replace("__", "."): value for key, value in keys.items()}
     config = load_recipes({"modality": "xray", "model.weights": str(weights), **keys}, None, recipe_defaults)
     encoder = build_encoder(config.model, config.input_shape)
-    load_foreign(encoder, config)
+    load_pretrained(encoder, config)
     return encoder.eval(), torch.randn(2, *config.input_shape)
 
 
@@ -78,8 +78,9 @@ def test_dinov2_gives_its_class_token():
 def test_a_timm_folder_names_its_own_network(name, arguments, encoder_name, tmp_path):
     network = timm_folder(tmp_path, name, **arguments)
     assert recipe_defaults(str(tmp_path))["model.encoder"] == encoder_name
+    smaller = {} if "patch16" in name else {"image__shape": 32}
     for weights in (tmp_path, tmp_path / "model.safetensors"):
-        encoder, images = started(weights)
+        encoder, images = started(weights, **smaller)
         assert_same(encoder(images), network(images))
 
 

@@ -1,17 +1,13 @@
 """The tuned path against the plain MONAI networks in fp32."""
 
 import copy
-import json
-import shutil
 
 import pytest
 import torch
-from support import TINY, command
 
 from medkdu.networks.encoders import build_encoder
 from medkdu.recipe.sections.training import Model, Train
 from medkdu.seeds import seeded
-from medkdu.training.checkpoints import read_log
 from medkdu.training.hardware import choose_hardware
 
 ACCELERATED = torch.cuda.is_available() or torch.backends.mps.is_available()
@@ -46,21 +42,9 @@ def test_every_layers_gradient_follows_plain_fp32(name, sides, device, precision
     plain.load_state_dict(fast.state_dict())
 
 
-@pytest.mark.parametrize("with_data", [True, False])
-def test_bench_writes_its_figures_once(clean_root, tmp_path, capsys, with_data):
-    words = ["bench", TINY, *[f"data.root={clean_root}"] * with_data, "--steps", "3", "--out", tmp_path / "b.json"]
-    assert command(*words) == 0
-    found = json.loads((tmp_path / "b.json").read_text())
-    assert found == json.loads(capsys.readouterr().out)
-    assert found["views_per_second"] == pytest.approx(24 / sorted(found["seconds_per_step"])[1])
-    forward = 2 * 27 * (64 * 16 + 8 * 16 * 32 + 32 * 64 + 64 * 128 + 128 * 256)
-    assert (found["gflop_per_view"], found["simulated"]) == (pytest.approx(3 * forward / 1e9, rel=0.01), not with_data)
-    assert command(*words) == 2
-
-
 @pytest.mark.parametrize("sides", [(32, 32, 37), (45, 64)])
 def test_a_dense_block_in_training_is_monais(sides, monkeypatch):
-    monkeypatch.setattr("medkdu.networks.dense._VALUES_AT_ONCE", 5000)
+    monkeypatch.setattr("medkdu.networks.cpu_patches._VALUES_AT_ONCE", 5000)
     with seeded(0):
         encoder = build_encoder(Model(), (1, *sides))
         plain = encoder.features.denseblock1
@@ -84,16 +68,3 @@ def test_a_dense_block_in_training_is_monais(sides, monkeypatch):
         assert (exact - true).norm() <= 0.01 * true.norm()
         assert (near - true).norm() <= 0.3 * true.norm()
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_a_compiled_encoder_trains_alike(clean_root, tmp_path):
-    losses = []
-    for compiled in (False, True):
-        keys = "method=du", "prior.kind=none", "train.optimizer=sgd", "train.batch_size=36", f"train.compile={compiled}"
-        out = tmp_path / str(compiled)
-        assert command("pretrain", TINY, f"data.root={clean_root}", *keys, "--out", out, "--fold", "all") == 0
-        losses.append([row["loss"] for row in read_log(out / "fits/all-sites/du")])
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    assert losses[1] == pytest.approx(losses[0], rel=1e-3)

@@ -1,4 +1,4 @@
-"""Two processes with a pretend GPU each, and torch's own SyncBatchNorm."""
+"""Two processes against one: on the CPU, and with a pretend GPU each and torch's own SyncBatchNorm."""
 
 from pathlib import Path
 
@@ -6,11 +6,12 @@ import pytest
 import torch
 from launching import torchrun
 from layouts import write_npz
-from objectives import OBJECTIVES, plan_pictures, stepper, two_steps
+from tiny_training import OBJECTIVES, set_up, set_up_pictures, stepper, two_steps
+from two_processes import CASES, gradient
 
 from medkdu.commands.doctor import gradients
 from medkdu.recipe.sections.training import Train
-from medkdu.training import cores
+from medkdu.training import distributed
 from medkdu.training.checkpoints import read_log
 
 # Each process draws noise of its own for the first three, and the others' slow encoder keeps its own batch statistics.
@@ -20,7 +21,7 @@ DIFFER_BY_PROCESS = ("vae", "dcgan", "genesis", "byol", "mocov2", "mocov3", "ifm
 @pytest.fixture(scope="module")
 def folder(clean_root, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    torchrun(Path(__file__).with_name("two_gpus.py"), write_npz(folder / "pictures", 12, 6), clean_root, folder)
+    torchrun(Path(__file__).parents[1] / "two_processes.py", write_npz(folder / "pictures", 12, 6), clean_root, folder)
     return folder
 
 
@@ -29,12 +30,21 @@ def ranks(folder):
     return [torch.load(folder / f"{rank}.pt") for rank in (0, 1)]
 
 
+@pytest.mark.parametrize(("method", "micro_batch"), CASES)
+def test_two_processes_have_the_gradient_of_one(clean_root, ranks, method, micro_batch):
+    (loss, found), (_, of_the_other) = (rank["gradients"][method, micro_batch] for rank in ranks)
+    expected_loss, expected = gradient(set_up(clean_root), method, None)
+    assert torch.equal(found, of_the_other)
+    assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-5)
+    assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_an_objective_trains_as_in_one_process(folder, ranks, name):
     first, second = (rank[name] for rank in ranks)
     assert first["is_synced"]
     torch.testing.assert_close(first["weights"], second["weights"])
-    expected, _ = two_steps(stepper(plan_pictures(folder / "pictures"), name, device="cpu"))
+    expected, _ = two_steps(stepper(set_up_pictures(folder / "pictures"), name, device="cpu"))
     assert first["losses"] == pytest.approx(expected, rel=0.5 if name in DIFFER_BY_PROCESS else 2e-3)
 
 
@@ -44,7 +54,7 @@ def test_a_whole_study_runs(folder):
 
 
 def test_whoever_works_alone_has_every_core(ranks):
-    assert ranks[0]["threads"] == [max(1, cores.available() // 2), cores.available()]
+    assert ranks[0]["threads"] == [max(1, distributed.available_cores() // 2), distributed.available_cores()]
 
 
 def test_the_doctors_gradient_is_that_of_one_process(ranks):

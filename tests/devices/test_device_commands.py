@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from pretend_gpu import pretending
-from support import TINY, command, plan_tiny, small, stored_fit, write_cohort
+from support import TINY, command, small, write_cohort
+from tiny_training import prior_values, set_up
 
 from medkdu.commands import bench
 from medkdu.priors import PRIORS
@@ -40,8 +41,8 @@ def prior_options(tmp_path_factory):
 @pytest.mark.parametrize("prior", WITH_A_NETWORK)
 def test_a_priors_network_runs_on_the_device(prior_options, tmp_path, monkeypatch, prior):
     def values(name):
-        plan = plan_tiny(**prior_options(prior), cache=tmp_path / f"cache-{name}")
-        return stored_fit(plan, tmp_path / name, 0, "prior").training_prior().values
+        setup = set_up(**prior_options(prior), cache=tmp_path / f"cache-{name}")
+        return prior_values(setup, np.arange(4), tmp_path / name)
 
     encodings, encode = [], PretrainedPrior.encode
     monkeypatch.setattr(PretrainedPrior, "encode", lambda *given: encodings.append(1) or encode(*given))
@@ -61,7 +62,7 @@ def test_every_command_gives_what_it_gives_on_the_cpu(clean_root, finished, tmp_
     scan = new / "scans/n000.nii.gz"
     study = [TINY, f"data.root={clean_root}", "train.device=auto", "train.workers=0", "train.epochs=1"]
     study += ["prior.kind=pca", "eval.folds=2", "eval.targets=diagnosis", "eval.maps=1", "eval.finetune_epochs=1"]
-    study += ["eval.save=null"]
+    study += ["eval.save=null", "model.encoder=sfcn", "model.options.channels=8,8,16"]
     few_views = ["--strength", "cutout", "--scans", 8, "--views", 2]
     commands = {
         "run": [*study, "--out", tmp_path / "run"],

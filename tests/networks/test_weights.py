@@ -15,8 +15,8 @@ from torch.nn.functional import avg_pool3d, batch_norm, conv3d, max_pool3d, relu
 
 from medkdu import InputError
 from medkdu.networks.encoders import build_encoder
-from medkdu.networks.tensors import HEADS, PREFERRED_COPIES
-from medkdu.networks.weights import load_foreign, recipe_defaults
+from medkdu.networks.state_dicts import HEADS, PREFERRED_COPIES
+from medkdu.networks.weights import load_pretrained, recipe_defaults
 from medkdu.recipe.loading import load_recipes
 
 
@@ -26,13 +26,13 @@ def started(path, modality="mri", **keys):
     recipe = {"modality": modality, "image.shape": 32, "model.weights": str(path), **keys}
     config = load_recipes(recipe, None, recipe_defaults)
     encoder = build_encoder(config.model, config.input_shape)
-    load_foreign(encoder, config)
+    load_pretrained(encoder, config)
     return encoder.eval(), torch.randn(2, *config.input_shape)
 
 
 def load_into(encoder, path):
     config = load_recipes({"model.weights": str(path), "model.encoder": encoder})
-    load_foreign(build_encoder(config.model, config.input_shape), config)
+    load_pretrained(build_encoder(config.model, config.input_shape), config)
 
 
 def trained(network):
@@ -138,7 +138,7 @@ def test_a_mismatch_of_tensors_loads_nothing(resnet, tmp_path, change, cause):
     encoder = build_encoder(config.model, config.input_shape)
     before = encoder.conv1.weight.clone()
     with pytest.raises(InputError, match=cause):
-        load_foreign(encoder, config)
+        load_pretrained(encoder, config)
     assert torch.equal(encoder.conv1.weight, before)
 
 

@@ -1,75 +1,28 @@
-import copy
 import math
 from dataclasses import replace
 
 import pandas as pd
 import pytest
 import torch
-from support import plan_tiny, same_tensors
+from support import same_tensors
+from tiny_training import set_up
 from torch import nn
+from toy_objectives import CHECKPOINT, contrastive, generative, gradient, interrupt, settings, spoil
 
-from medkdu import KernelDecoupledUniformity, TrainingError
+from medkdu import InputError, KernelDecoupledUniformity, TrainingError
 from medkdu.data.augmentation import Augmentation
 from medkdu.files import read_tensors
 from medkdu.methods.contrastive import Contrastive
-from medkdu.networks.encoders import build_encoder, projection_head
-from medkdu.networks.vae import VAE
-from medkdu.priors.vae import VAEObjective
-from medkdu.recipe.sections.training import Model, Train
 from medkdu.seeds import seeded
-from medkdu.training.batches import Batches
-from medkdu.training.gradients import backpropagate
+from medkdu.training.checkpoints import read_log
 from medkdu.training.hardware import choose_hardware
 from medkdu.training.loop import train
-from medkdu.training.optimisers import learning_rate
-
-CHECKPOINT = "checkpoint.safetensors"
+from medkdu.training.stepper import learning_rate
 
 
 @pytest.fixture(scope="module")
 def batches(clean_root):
-    plan = plan_tiny(clean_root)
-    return Batches(plan.scans, 16, 0, 2, plan.training.augmentation)
-
-
-def contrastive(norm=nn.BatchNorm3d):
-    with seeded(0):
-        encoder = nn.Sequential(nn.Conv3d(1, 4, 3, 2), norm(4), nn.ReLU(), nn.Flatten())
-        return Contrastive(encoder, projection_head(108, 16, 8), KernelDecoupledUniformity(sigma=1.0))
-
-
-def generative(shape=(8, 8, 8)):
-    with seeded(0):
-        return VAEObjective(VAE(torch.zeros(1, *shape), torch.tensor(1.0), 4), beta=2.0)
-
-
-def settings(**changes):
-    return Train(**{"epochs": 4, "lr": 1e-2, "device": "cpu", "precision": "fp32", "schedule": "cosine", **changes})
-
-
-def spoil(objective, after, change):
-    """From step `after` on, pass the loss through `change`."""
-    original, calls = objective.losses, []
-
-    def losses(rows, prior):
-        calls.append(None)
-        found = original(rows, prior)
-        return {**found, "loss": change(found["loss"])} if len(calls) > after else found
-
-    objective.losses = losses
-    return objective
-
-
-def interrupt(_):
-    raise KeyboardInterrupt
-
-
-def gradient(objective, views, prior=None, **changes):
-    objective, config = copy.deepcopy(objective), settings(**changes)
-    hardware = choose_hardware(config)
-    hardware.place(objective)
-    backpropagate(objective, views, prior, config.micro_batch, hardware, torch.GradScaler("cpu", enabled=False))
-    return objective, torch.cat([p.grad.flatten().cpu() for p in objective.parameters()])
+    return set_up(clean_root).batches(16)
 
 
 @pytest.mark.parametrize("make", [contrastive, generative])
@@ -188,30 +141,6 @@ def test_fp16_trains_through_its_overflows(tmp_path, batches):
     assert read_tensors(tmp_path / CHECKPOINT)[1]["scaler"]["scale"] > 1
 
 
-@pytest.mark.parametrize("shape", [(8, 8, 8), (13, 17, 10), (31, 29, 3)])
-def test_the_vae_objective_is_the_beta_elbo_at_any_shape(shape):
-    objective, images = generative(shape).eval(), torch.rand(3, 1, *shape)
-    with seeded(5):
-        loss = objective.losses(objective.encode(images[:, None]), None)["loss"]
-    mean, log_variance = objective.vae.encode(images)
-    posterior = torch.distributions.Normal(mean, (log_variance / 2).exp())
-    with seeded(5):
-        decoded = objective.vae.decoder(posterior.rsample())
-    divergence = torch.distributions.kl_divergence(posterior, torch.distributions.Normal(0, 1)).sum()
-    assert decoded.shape == images.shape
-    assert loss.item() == pytest.approx(((decoded - images).square().sum() / 2 + 2 * divergence).item() / 3, rel=1e-5)
-
-
-def test_densenet_weights_load_into_plain_monai():
-    from monai.networks.nets import DenseNet121
-
-    encoder, plain = build_encoder(Model(), (1, 32, 32, 32)).eval(), DenseNet121(3, 1, 1024).eval()
-    missing, unexpected = plain.load_state_dict(encoder.state_dict(), strict=False)
-    assert (missing, unexpected) == (["class_layers.out.weight", "class_layers.out.bias"], [])
-    images = torch.rand(2, 1, 32, 32, 32)
-    torch.testing.assert_close(plain.class_layers.out(encoder(images)), plain(images))
-
-
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available() and not torch.backends.mps.is_available(), reason="no GPU")
 def test_the_accelerator_agrees_with_the_cpu_and_trains(tmp_path, batches):
@@ -221,3 +150,24 @@ def test_the_accelerator_agrees_with_the_cpu_and_trains(tmp_path, batches):
     assert (cpu - gpu).norm() < 1e-2 * cpu.norm()
     history = train(contrastive(), batches, settings(device="auto", precision="auto", epochs=10), tmp_path)
     assert history[-1]["loss"] < history[0]["loss"] - 0.5
+
+
+@pytest.mark.parametrize("schedule", ["constant", "step"])
+def test_a_finished_training_is_continued_as_if_it_had_been_longer(batches, tmp_path, capsys, schedule):
+    def run(epochs, folder):
+        config = settings(epochs=epochs, schedule=schedule, step_epochs=1, warmup_epochs=1, micro_batch=4)
+        train(objective := contrastive(), batches, config, tmp_path / folder)
+        return objective.state_dict()
+
+    longer = run(4, "longer")
+    run(2, "continued")
+    run(4, "continued")
+    assert same_tensors(tmp_path / "longer" / CHECKPOINT, tmp_path / "continued" / CHECKPOINT)
+    logs = [[(row["loss"], row["lr"]) for row in read_log(tmp_path / name)] for name in ("longer", "continued")]
+    assert logs[0] == logs[1]
+
+    capsys.readouterr()
+    torch.testing.assert_close(run(4, "continued"), longer, atol=0, rtol=0)
+    assert "Training" not in capsys.readouterr().err
+    with pytest.raises(InputError, match="past epoch 3"):
+        run(3, "continued")
