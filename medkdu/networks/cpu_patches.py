@@ -45,6 +45,8 @@ def _use_winograd(layer: Any, precision: str) -> None:
 
 
 def _fold_grey_stem(layer: Any, precision: str) -> None:
+    if isinstance(layer, nn.Conv3d) and precision == "fp32":  # where it gains nothing
+        return
     is_grey = isinstance(layer, nn.Conv2d | nn.Conv3d) and layer.in_channels == 1
     if is_grey and (layer.kernel_size[0], layer.stride[0], layer.padding[0]) == (7, 2, 3):
         layer.forward = partial(_folded_stem, layer)

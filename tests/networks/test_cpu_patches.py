@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from medkdu.networks import cpu_patches
 from medkdu.networks.encoders import build_encoder
 from medkdu.recipe.sections.training import Model, Train
 from medkdu.seeds import seeded
@@ -68,3 +69,10 @@ def test_a_dense_block_in_training_is_monais(sides, monkeypatch):
         assert (exact - true).norm() <= 0.01 * true.norm()
         assert (near - true).norm() <= 0.3 * true.norm()
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("sides", [(8, 9, 12), (10, 11)])
+def test_a_folded_stem_is_the_plain_convolution(sides):
+    layer = (torch.nn.Conv3d if len(sides) == 3 else torch.nn.Conv2d)(1, 4, 7, 2, 3)
+    images = torch.randn(2, 1, *sides)
+    torch.testing.assert_close(cpu_patches._folded_stem(layer, images), layer(images))
