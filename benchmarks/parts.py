@@ -17,8 +17,8 @@ from medkdu.data.scans import as_float
 from medkdu.images.modalities import modality_named
 from medkdu.networks.from_recipe import random_network
 from medkdu.recipe.loading import load_recipe
-from medkdu.training.allocator import reusing_memory
 from medkdu.training.hardware import choose_hardware
+from medkdu.training.memory import reusing_memory
 
 
 class TorchioCutout(tio.IntensityTransform):

@@ -305,7 +305,7 @@ def bench(
         >>> rate = medkdu.bench("recipe.yaml", steps=2)["views_per_second"]
     """
     with (
-        distributed.joined(),
+        distributed.process_group(),
         tempfile.TemporaryDirectory() as scratch,
         recipe_with_objects(recipe, overrides, Path(scratch)) as loaded,
     ):
@@ -325,7 +325,7 @@ def _run_until(
     recipe: Recipe, out: str | Path, overrides: Overrides, stop_after: Step, reuse: Paths, fold: int | str | None = None
 ) -> Path:
     folder = Path(out).expanduser().resolve()
-    with distributed.joined(), recipe_with_objects(recipe, overrides, folder) as loaded:
+    with distributed.process_group(), recipe_with_objects(recipe, overrides, folder) as loaded:
         run_recipe(loaded, folder, stop_after, None if fold is None else str(fold), _paths(reuse))
     return folder
 

@@ -277,9 +277,9 @@ def bench(
     from medkdu.files import FORMAT, write_json
     from medkdu.training import distributed
 
-    with distributed.joined():
+    with distributed.process_group():
         found = bench(config, steps, warmup)
-        if distributed.leads():
+        if distributed.is_main_process():
             print(json.dumps({"format": FORMAT, **found}, indent=1))
             if out:
                 write_json(out, found)
@@ -306,9 +306,9 @@ def _add_step(name: str, stop_after: "Step", summary: str) -> None:
         from medkdu.study.run import run_recipe
         from medkdu.training import distributed
 
-        with distributed.joined():
+        with distributed.process_group():
             run_recipe(loaded, out, stop_after, fold, reuse or ())
-            if distributed.leads():
+            if distributed.is_main_process():
                 print(_outcome(loaded, out, stop_after, fold))
 
 

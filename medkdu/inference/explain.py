@@ -32,7 +32,7 @@ from medkdu.inference.new_scans import Source, find_sources
 from medkdu.inference.table_inputs import given_columns
 from medkdu.model.saved import Model, SavedModel, load_model
 from medkdu.networks.heads import Scorer
-from medkdu.networks.maps import grad_cam, occlusion, occlusion_passes, supports_grad_cam
+from medkdu.networks.saliency import grad_cam, occlusion, occlusion_passes, supports_grad_cam
 from medkdu.recipe.sections.training import Train
 from medkdu.training.hardware import choose_hardware
 

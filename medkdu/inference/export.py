@@ -20,11 +20,10 @@ from medkdu.inference.loading_code import loading_code
 from medkdu.model.encoder import Encoder
 from medkdu.model.predictor import ENCODER, NUISANCE, Predictor, head_of
 from medkdu.model.saved import ATLAS, SavedModel, TableModel, load_model_or_encoder
-from medkdu.networks.foreign import unwrapped
+from medkdu.networks.encoders import encoder_of
+from medkdu.networks.foreign import describe_error, unwrapped
 from medkdu.networks.layout import foreign_networks
-from medkdu.networks.libraries import describe_error
-from medkdu.networks.readout import encoder_of
-from medkdu.networks.weight_files import METADATA_KEY, describe_encoder
+from medkdu.networks.weights import METADATA_KEY, describe_encoder
 
 _NO_LOADING_CODE = "# The VAE is no network of MONAI's or torchvision's. Use model.onnx."
 

@@ -14,7 +14,7 @@ from medkdu.data.feature_matrix import Features
 from medkdu.data.seen import NO_IDS, SeenCohort, SeenHashes
 from medkdu.errors import InputError
 from medkdu.files import read_tensors, write_tensors
-from medkdu.networks.weight_files import WeightsFile
+from medkdu.networks.weights import WeightsFile
 from medkdu.runs.folder import EMBEDDING, ENCODER
 
 FILE = "seen.safetensors"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from medkdu.networks.readout import build_network
-from medkdu.networks.vae import VAE
+from medkdu.networks.autoencoder import VAE
+from medkdu.networks.encoders import build_network
 from medkdu.recipe.schema import Config
 from medkdu.seeds import seeded
 

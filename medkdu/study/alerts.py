@@ -11,7 +11,7 @@ from medkdu.evaluation.failures import Failure, find_failures, nearly_constant
 from medkdu.evaluation.model_ids import DEMOGRAPHICS, SELECTED, ModelId
 from medkdu.evaluation.records import Alert
 from medkdu.evaluation.scores import Predictions
-from medkdu.losses.bandwidth import is_collapsed, is_off
+from medkdu.losses.kernels import is_collapsed, is_off
 from medkdu.recipe.sections.training import Loss
 from medkdu.runs.folder import RunFolder
 from medkdu.study.fits import Fit

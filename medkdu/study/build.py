@@ -27,7 +27,7 @@ from medkdu.methods import method_of
 from medkdu.priors import prior_class
 from medkdu.priors.atlas import regional_volumes
 from medkdu.priors.columns import AddedColumns
-from medkdu.priors.refine import nuisance
+from medkdu.priors.refine import nuisance_variables
 from medkdu.recipe.loading import candidates_of
 from medkdu.recipe.schema import Config
 from medkdu.runs.folder import check_cache
@@ -301,7 +301,7 @@ def _audit_prior(
         shared_sites += audit.audit_encoder(inherited, "the encoder behind the prior", data, config, reader.warnings)
     check_removed(config, reader.scans[0], data.targets)
     for scans in reader.scans[1:]:
-        nuisance(scans, config.prior.remove)  # which refuses a cohort without those columns
+        nuisance_variables(scans, config.prior.remove)  # which refuses a cohort without those columns
     lacking = prior.source.lacks(data.cohort)
     if lacking:
         reader.warnings.append(with_private("The prior lacks some scored scans, so it is not scored alone.", lacking))

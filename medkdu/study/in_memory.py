@@ -127,7 +127,7 @@ def recipe_with_objects(recipe: Recipe, overrides: Mapping[str, Any] | None, out
     new_files = [path for path in paths if not path.exists()]
     new_folders = [folder for folder in (inputs.folder, out) if not folder.exists()]
     try:
-        with distributed.in_turn():
+        with distributed.main_process_first():
             _write(inputs, [point.config for point in loaded.points] if isinstance(loaded, Sweep) else [loaded])
         yield loaded
     except InputError:

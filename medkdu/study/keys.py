@@ -21,7 +21,7 @@ from medkdu.evaluation.scores import SCORING
 from medkdu.images.mri.regional_volumes import Atlas
 from medkdu.priors import Prior
 from medkdu.priors.base import LearnedPrior, training_inputs, training_settings
-from medkdu.priors.refine import nuisance
+from medkdu.priors.refine import nuisance_variables
 from medkdu.recipe.identity import FREE_TRAIN, own_parts
 from medkdu.recipe.schema import Config
 from medkdu.runs.folder import (
@@ -164,7 +164,7 @@ def _data_digest(study: Study) -> str:
             parts += [scans.cohort.samples[who], scans.digests]
             if prior:
                 values, *columns = prior.given(scans.cohort)
-                parts += [values, nuisance(scans, config.prior.remove), *columns]
+                parts += [values, nuisance_variables(scans, config.prior.remove), *columns]
     if config.eval.atlas:
         parts.append(Atlas(config.eval.atlas).labels)
     if study.start:
@@ -188,7 +188,7 @@ def _prior_keys(prior: StudyPrior, fit: Fit, scored: Scans) -> _PriorKeys:
 
 
 def _prior_inputs(prior: StudyPrior, scans: Scans) -> str:
-    tables = [*prior.given(scans.cohort), nuisance(scans, prior.source.config.prior.remove)]
+    tables = [*prior.given(scans.cohort), nuisance_variables(scans, prior.source.config.prior.remove)]
     return digest(*tables, [list(map(str, table.columns)) for table in tables])
 
 
@@ -199,7 +199,7 @@ def _place_in_cache(prior: Prior, key: str) -> Path | None:
     parts: list[object] = [key, version("medkdu"), torch.__version__]
     if prior.trained:
         hardware = choose_hardware(training_settings(prior.config, lr=1))
-        parts += [distributed.size(), hardware.device.type, hardware.precision]
+        parts += [distributed.world_size(), hardware.device.type, hardware.precision]
     return cache_folder(prior.config) / "priors" / digest(*parts)[:32]
 
 

@@ -10,7 +10,7 @@ from medkdu.console import progress
 from medkdu.evaluation.metrics import Target
 from medkdu.files import write_tensors
 from medkdu.model.saved import SavedModel, load_model
-from medkdu.networks.maps import occlusion, occlusion_passes
+from medkdu.networks.saliency import occlusion, occlusion_passes
 from medkdu.recipe.schema import Config
 from medkdu.reports.loading import MAPS
 from medkdu.runs.folder import RunFolder

@@ -19,7 +19,7 @@ from medkdu.study.keys import fingerprint
 from medkdu.study.stages import Stage, Step, costs_of, run_stages, stages_of
 from medkdu.study.study import Study
 from medkdu.study.sweep_summary import write_summary
-from medkdu.training import agenda, distributed
+from medkdu.training import distributed, loop
 
 # A study that trains on fewer values than this, over all epochs, would take hardly longer than its forecast.
 _WORTH_A_FORECAST = 10**8
@@ -45,12 +45,12 @@ def run_study(
     if stop_after != "evaluate":
         require_images(config, stop_after)
     run.check(config)
-    if distributed.agree(distributed.leads() and run.is_settled(config)):
+    if distributed.broadcast(distributed.is_main_process() and run.is_settled(config)):
         warning = run.objective_warning() or f"{run.path} was finished by an earlier medkdu."
         say(f"Warning: {warning} It is left as it is. For today's scores, use another --out.", style="yellow")
         return run
 
-    with distributed.in_turn():
+    with distributed.main_process_first():
         study = build_study(config, needs_targets=stop_after == "evaluate")
         introduce(study)
     jobs = [fit.name for fit in study.fits] if fold is None else [_job_of(study, fold)]
@@ -59,10 +59,10 @@ def run_study(
     store = Store([output for stage in every_stage for output in stage.outputs], [*reused, *siblings])
 
     with ExitStack() as held:
-        if distributed.leads():
+        if distributed.is_main_process():
             held.enter_context(run.claim(study.config, fingerprint(study), study.data.design, jobs, whole=fold is None))
             _set_up(study, run, stages, store, reused)
-        if not distributed.agree(run.is_complete):
+        if not distributed.broadcast(run.is_complete):
             with _showing_time_left(study, stages):
                 run_stages(stages, store)
     distributed.barrier()
@@ -72,17 +72,17 @@ def run_study(
 def run_sweep(sweep: Sweep, out: Path, stop_after: Step = "evaluate", reused: Sequence[RunFolder] = ()) -> None:
     """Run every study of a sweep. All are checked before the first trains, and each takes from those before it."""
     out = out.expanduser().resolve()
-    with distributed.in_turn():
+    with distributed.main_process_first():
         sweeps.check_folder(sweep, out)
         resolved = [build_study(point.config, stop_after == "evaluate").config for point in sweep.points]
         sweeps.check_earlier_runs(sweep, resolved[0], out)
-        if distributed.leads():
+        if distributed.is_main_process():
             write_summary(sweep, out)
     for number, point in enumerate(sweep.points, start=1):
         say(f"Run {number} of {len(sweep.points)}: {point.name}", style="bold")
         siblings = [run for run in sweeps.runs_in(out) if run.path != out / point.name]
         run_study(point.config, out / point.name, stop_after, reused=reused, siblings=siblings)
-        if distributed.leads():
+        if distributed.is_main_process():
             write_summary(sweep, out)
     distributed.barrier()
 
@@ -129,9 +129,9 @@ def _showing_time_left(study: Study, stages: Sequence[Stage]) -> AbstractContext
     scans = max((len(fit.train) for fit in study.fits), default=0)
     views = scans * epochs * config.train.views + len(study.data.cohort) * config.eval.finetune_epochs
     costs = []
-    if distributed.leads() and views and views * math.prod(config.input_shape) >= _WORTH_A_FORECAST:
+    if distributed.is_main_process() and views and views * math.prod(config.input_shape) >= _WORTH_A_FORECAST:
         say("Trying each stage in small, to tell the time left")
-        with distributed.alone():
+        with distributed.single_process():
             costs = costs_of(stages)
     distributed.barrier()
-    return agenda.following([agenda.Task(cost.stage, cost.seconds, cost.checkpoints) for cost in costs])
+    return loop.estimating_time_left([loop.UpcomingTask(cost.stage, cost.seconds, cost.checkpoints) for cost in costs])

@@ -27,7 +27,7 @@ from medkdu.model.info import EncoderInfo, ModelInfo, preprocessing_version
 from medkdu.model.predictor import ENCODER, Predictor
 from medkdu.model.reference import suffixes_of, write_reference
 from medkdu.model.saved import ATLAS, reader_file
-from medkdu.networks.weight_files import describe_encoder
+from medkdu.networks.weights import describe_encoder
 from medkdu.priors.atlas import measure_regions
 from medkdu.recipe.schema import Config
 from medkdu.runs.folder import RunFolder

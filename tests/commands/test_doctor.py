@@ -11,7 +11,7 @@ from support import command
 import medkdu
 from medkdu.commands import bench
 from medkdu.commands.doctor import api, gradients, machine
-from medkdu.training import workers
+from medkdu.training import memory
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +85,7 @@ def test_a_gpu_beside_a_build_for_cpus_is_found(tmp_path, monkeypatch):
 
 def test_a_check_that_raises_does_not_stop_the_others(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "check_driver", lambda: 1 / 0)
-    monkeypatch.setattr(workers, "shared_memory_bytes", lambda: 64 * 2**20)
+    monkeypatch.setattr(memory, "shared_memory_bytes", lambda: 64 * 2**20)
     monkeypatch.setattr(api, "_TIMED_ON_A_CPU", {})
     found = statuses(medkdu.doctor(tmp_path / "doctor.json"))
     assert (found["Driver"], found["Shared memory"]) == ("failed", "warning")

@@ -25,7 +25,7 @@ from medkdu.inference.loading_code import loading_code
 from medkdu.inference.map_files import OverlayWriter, backdrop
 from medkdu.model.saved import SavedModel
 from medkdu.networks.from_recipe import random_network
-from medkdu.networks.maps import grad_cam, occlusion
+from medkdu.networks.saliency import grad_cam, occlusion
 from medkdu.recipe.schema import Config
 
 

@@ -7,7 +7,8 @@ import medkdu
 from medkdu.runs.folder import RunFolder
 from medkdu.study import stages as whole
 from medkdu.study.trials import Trend, Usage, bytes_in, grow
-from medkdu.training import agenda, loop
+from medkdu.training import loop
+from medkdu.training import loop as agenda
 
 STUDIES = {
     "plain": {},
@@ -81,7 +82,7 @@ def test_training_shows_the_time_left_and_no_result_changes(clean_root, finished
 def test_later_trainings_of_a_stage_are_corrected_by_the_present_one(tmp_path):
     first, second, prior = tmp_path / "a", tmp_path / "b", tmp_path / "c"
     tasks = [("Pretraining", 10, first), ("Prior", 7, prior), ("Pretraining", 30, second), ("Probes", 5, None)]
-    with agenda.following([agenda.Task(*task) for task in tasks]):
+    with agenda.estimating_time_left([agenda.UpcomingTask(*task) for task in tasks]):
         assert agenda.seconds_left(first, step=4, steps=10, seconds_a_step=2) == 12 + 7 + 60 + 5
         assert agenda.seconds_left(second, step=10, steps=10, seconds_a_step=2) == 5
     assert agenda.seconds_left(first, step=4, steps=10, seconds_a_step=2) is None

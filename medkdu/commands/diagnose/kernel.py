@@ -9,8 +9,7 @@ import torch
 from medkdu.commands.diagnose.sample import Sample
 from medkdu.errors import InputError
 from medkdu.evaluation import theory
-from medkdu.losses.bandwidth import is_collapsed, is_off, kept_share
-from medkdu.losses.kernels import kernel_matrix
+from medkdu.losses.kernels import is_collapsed, is_off, kept_share, kernel_matrix
 from medkdu.runs.folder import FitFolder
 from medkdu.study.fits import Fit
 from medkdu.study.pretraining import Pretraining, first_batches, solve_kernel

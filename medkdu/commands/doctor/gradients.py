@@ -42,7 +42,7 @@ def gradient(shape: tuple[int, ...], settings: Train) -> dict[str, Tensor]:
     hardware = choose_hardware(settings)
     hardware.place(objective.train())
     scaler = torch.GradScaler(hardware.device.type, _LOSS_SCALE, enabled=hardware.precision == "fp16")
-    backpropagate(objective, views[distributed.own(_SAMPLES)], prior, None, hardware, scaler, _SAMPLES)
+    backpropagate(objective, views[distributed.local_shard(_SAMPLES)], prior, None, hardware, scaler, _SAMPLES)
     return {
         name: weight.grad.cpu() / scaler.get_scale()
         for name, weight in objective.named_parameters()
@@ -95,7 +95,7 @@ def _judged(errors: dict[str, float], precision: str, remedy: str) -> Finding:
 
 
 if __name__ == "__main__":
-    with distributed.joined():
+    with distributed.process_group():
         shared = gradient(SHAPES["2D"], Train(device=sys.argv[1], precision="fp32"))
-        if distributed.leads():
+        if distributed.is_main_process():
             write_tensors(Path(sys.argv[2]), {name: values.contiguous().numpy() for name, values in shared.items()}, {})

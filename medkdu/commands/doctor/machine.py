@@ -10,8 +10,8 @@ import torch
 
 from medkdu.commands.bench import processor
 from medkdu.commands.doctor.findings import Finding
-from medkdu.training import cores, workers
-from medkdu.training.gpus import why_unusable
+from medkdu.training import distributed, memory
+from medkdu.training.hardware import why_unusable
 from medkdu.training.memory import free_memory
 
 _LIBRARIES = ("torch", "torchvision", "monai", "torchio", "numpy", "scikit-learn")
@@ -28,7 +28,7 @@ def describe() -> dict[str, Any]:
         "built_for_cuda": torch.version.cuda,
         "system": platform.platform(),
         "processor": processor(),
-        "cores": cores.available(),
+        "cores": distributed.available_cores(),
         "threads": torch.get_num_threads(),
         "free_memory_gib": round(free_memory() / 2**30, 1),
     }
@@ -65,7 +65,7 @@ def _nvidia_gpus() -> list[str]:
 
 
 def check_shared_memory() -> Finding:
-    free = workers.shared_memory_bytes()
+    free = memory.shared_memory_bytes()
     if free == float("inf"):
         return Finding("skipped", "This system does not limit it.")
     message = f"{free / 2**20:,.0f} MiB are free."
