@@ -15,7 +15,7 @@ from medkdu.commands.bench import summarise
 from medkdu.data.augmentation import Cutout
 from medkdu.data.scans import as_float
 from medkdu.images.modalities import modality_named
-from medkdu.networks.from_recipe import random_network
+from medkdu.networks.encoders import random_network
 from medkdu.recipe.loading import load_recipe
 from medkdu.training.hardware import choose_hardware
 from medkdu.training.memory import reusing_memory

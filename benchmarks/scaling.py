@@ -49,7 +49,7 @@ def evaluate(home: Path) -> str:
 
     from medkdu.commands.bench import peak_memory
     from medkdu.data.feature_matrix import Features
-    from medkdu.networks.from_recipe import random_network
+    from medkdu.networks.encoders import random_network
     from medkdu.recipe.loading import load_recipe
     from medkdu.runs.folder import EMBEDDING, ENCODER, RunFolder
     from medkdu.study import data_check

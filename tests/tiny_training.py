@@ -26,7 +26,7 @@ from medkdu.training.stepper import Stepper
 
 OBJECTIVES = [*METHODS, "dcgan"]
 SGD = {"optimizer": "sgd", "lr": 1e-3, "precision": "fp32", "workers": 0}
-# A few thousand weights, where the tiny recipe's convnet has a million.
+# A few thousand weights, where the tiny recipe's convnet has 75,000.
 SMALL_ENCODER = {"model__encoder": "sfcn", "model__options__channels": "8,8,16"}
 SMALL_VIT = {"patch_size": 4, "hidden_size": 12, "mlp_dim": 16, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.2}
 
@@ -51,7 +51,7 @@ def set_up(root, **keys):
 
 def set_up_pictures(root):
     keys = {"augment": ["all-strong", "RandomRotation", "Cutout"], "train__batch_size": 6, "loss__queue": 12}
-    return set_up(**small("natural", root, **keys))
+    return set_up(**small("natural", root, **keys, model__options__width=8))
 
 
 def untrained(config):

@@ -21,8 +21,7 @@ from medkdu.data.preprocessing import NO_FACTS, Modality
 from medkdu.data.scans import Scans
 from medkdu.images.modalities import modality_named
 from medkdu.methods import method_of
-from medkdu.networks.encoders import check_network
-from medkdu.networks.from_recipe import random_network
+from medkdu.networks.encoders import check_network, random_network
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.data import Data
 from medkdu.runs.folder import check_cache

@@ -28,8 +28,8 @@ from medkdu.model.reference import (
     suffixes_of,
     template_features,
 )
+from medkdu.networks.encoders import empty_network
 from medkdu.networks.foreign import is_foreign
-from medkdu.networks.from_recipe import empty_network
 from medkdu.recipe.schema import Config
 from medkdu.training.checkpoints import load_weights
 

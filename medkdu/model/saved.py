@@ -21,7 +21,7 @@ from medkdu.model.encoder import Encoder, folder_of_model
 from medkdu.model.history import history_of_model
 from medkdu.model.info import ModelInfo, does_not_fit, read_info, require_trust
 from medkdu.model.predictor import ENCODER, Predictor, head_of
-from medkdu.networks.from_recipe import empty_network
+from medkdu.networks.encoders import empty_network
 from medkdu.networks.heads import Scorer
 from medkdu.recipe.schema import Config
 from medkdu.training.checkpoints import load_weights

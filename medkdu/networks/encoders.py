@@ -4,7 +4,7 @@ An encoder maps images (n, C, ...) in 2D or 3D to features (n, width). A `shape`
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from medkdu.errors import InputError, did_you_mean
 from medkdu.networks import architectures
+from medkdu.networks.autoencoder import VAE
 from medkdu.networks.foreign import build_foreign, is_foreign
 from medkdu.networks.freezing import freeze
 from medkdu.networks.heads import Readout
@@ -246,3 +247,16 @@ def _require_something_to_train(encoder: nn.Module, config: Config) -> None:
             f"model.encoder={config.model.encoder} has no weights that the loss could change. Freeze less, or raise "
             "model.head_layer if it is set."
         )
+
+
+def random_network(config: Config) -> nn.Module:
+    """Return the encoder with its read-out, as the seed draws it. It is the `random` baseline."""
+    with seeded(config.seed, "encoder"):
+        return build_network(config.model, config.input_shape)
+
+
+def empty_network(config: Config, vae: Mapping[str, Any] | None) -> nn.Module:
+    """Return the network that trained weights are loaded into. `vae` is what `Method.vae` gives."""
+    if vae is None:
+        return random_network(config)
+    return VAE(torch.zeros(config.input_shape), torch.ones(()), vae["dim"], vae["network"])

@@ -19,10 +19,9 @@ from medkdu.errors import InputError
 from medkdu.model.encoder import Encoder, folder_of_encoder
 from medkdu.model.history import history_of_weights
 from medkdu.model.info import read_info
-from medkdu.networks.encoders import encoder_of
+from medkdu.networks.encoders import encoder_of, random_network
 from medkdu.networks.foreign import unwrapped
 from medkdu.networks.freezing import freeze
-from medkdu.networks.from_recipe import random_network
 from medkdu.networks.weights import WeightsFile, load_pretrained, open_weights, recipe_defaults
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.image import Image

@@ -20,7 +20,7 @@ from medkdu.evaluation.splits import Split
 from medkdu.files import write_json
 from medkdu.losses.kernels import kept_share, solve_sigma
 from medkdu.methods.base import Method
-from medkdu.networks.from_recipe import empty_network, random_network
+from medkdu.networks.encoders import empty_network, random_network
 from medkdu.networks.weights import describe_encoder
 from medkdu.recipe.schema import Config
 from medkdu.recipe.sections.training import Loss

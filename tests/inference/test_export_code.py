@@ -6,9 +6,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from medkdu.inference.loading_code import loading_code
-from medkdu.networks.encoders import ENCODERS
+from medkdu.networks.encoders import ENCODERS, random_network
 from medkdu.networks.foreign import unwrapped
-from medkdu.networks.from_recipe import random_network
 from medkdu.recipe.schema import Config
 
 VIT = {"patch_size": 16, "hidden_size": 24, "mlp_dim": 32, "num_layers": 1, "num_heads": 2}

@@ -24,7 +24,7 @@ from medkdu.data.feature_matrix import Features
 from medkdu.inference.loading_code import loading_code
 from medkdu.inference.map_files import OverlayWriter, backdrop
 from medkdu.model.saved import SavedModel
-from medkdu.networks.from_recipe import random_network
+from medkdu.networks.encoders import random_network
 from medkdu.networks.saliency import grad_cam, occlusion
 from medkdu.recipe.schema import Config
 

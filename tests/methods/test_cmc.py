@@ -74,7 +74,7 @@ def test_the_views_are_pillows_ycbcr(settings):
 
 
 def test_the_split_network_trains_as_two_separate_encoders_of_half_the_width(settings):
-    config = tiny(**settings, loss__temperature=0.07)
+    config = tiny(**settings, loss__temperature=0.07, model__options__width=32)
     objective, network = built(config)
     objective.double()
     pictures = PICTURES.double()
@@ -138,8 +138,8 @@ def test_a_run_saves_and_exports_an_ordinary_network(settings, tmp_path):
     changes |= {"root": write_npz(tmp_path / "data", 12, 6), "train__batch_size": 6}
     run_tiny(out=tmp_path / "run", **settings | changes)
     weight = read_tensors(tmp_path / "run/model/encoder.safetensors")[0]["encoder.encode_1.conv.weight"]
-    assert weight[:32, :16].all()
-    assert not weight[:32, 16:].any()
+    assert weight[:4, :2].all()
+    assert not weight[:4, 2:].any()
     assert command("export", tmp_path / "run", "--out", tmp_path / "exported") == 0
 
 
@@ -159,7 +159,7 @@ def test_each_channel_of_a_volume_is_a_view_with_its_own_features(root, tmp_path
     for channel in range(3):
         changed = scans.clone()
         changed[:, channel] = 0
-        change = (network(changed) - network(scans)).split([86, 85, 85], dim=1)
+        change = (network(changed) - network(scans)).split([22, 21, 21], dim=1)
         assert [bool(part.any()) for part in change] == [view == channel for view in range(3)]
 
 

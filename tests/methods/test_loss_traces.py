@@ -22,10 +22,10 @@ IN_COLOUR = "modality=natural image.spacing=1.5 image.shape=16 eval.targets=labe
 
 
 def trace(root, out, method):
-    extra = ["--fold", 0]
+    extra = ["model.options.width=16", "--fold", 0]
     if method == "cmc":  # which needs several channels
         root = write_stripes(out / "data", coloured=True)
-        extra = IN_COLOUR.split()
+        extra = ["model.options.width=32", *IN_COLOUR.split()]
     words = [TINY, f"data.root={root}", f"method={method}", *KEYS.split(), *extra, "--out", out / "run"]
     assert command("pretrain", *words) == 0
     (log,) = out.glob("run/fits/*/*/metrics.csv")

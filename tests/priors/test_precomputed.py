@@ -12,6 +12,8 @@ import medkdu
 from medkdu import InputError
 from medkdu.data.feature_matrix import Features
 from medkdu.data.seen import Seen
+from medkdu.runs.folder import RunFolder
+from medkdu.study.keys import fingerprint
 from medkdu.study.stages import stages_of
 
 VALUES = np.random.default_rng(0).normal(size=(36, 3)).round(4)
@@ -97,9 +99,9 @@ def test_an_embedding_is_left_as_it_is(clean_root, tmp_path, names):
 
 
 def test_nothing_that_was_made_of_unstandardised_measurements_is_taken(clean_root, tmp_path):
-    def identity(plan):
-        made_of_the_prior = [stage.key for stage in stages_of(plan) if stage.fit != "random"]
-        return {plan.fingerprint, *made_of_the_prior}
+    def identity(study):
+        outputs = [output for stage in stages_of(study, RunFolder(tmp_path)) for output in stage.outputs]
+        return {fingerprint(study).data, *(output.key for output in outputs if output.fit != "random")}
 
     today, earlier = (plan_with(clean_root, tmp_path, MIXED, list("abcdefghij")) for _ in range(2))
     earlier.prior.source.standardise = False

@@ -24,7 +24,7 @@ import medkdu
 from medkdu import InputError
 from medkdu.data.feature_matrix import Features
 from medkdu.methods import METHODS
-from medkdu.networks.from_recipe import random_network
+from medkdu.networks.encoders import random_network
 from medkdu.recipe.documents import shipped
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.build import build_study

@@ -18,8 +18,9 @@ def test_bench_writes_its_figures_once(clean_root, tmp_path, capsys, monkeypatch
     found = json.loads((tmp_path / "b.json").read_text())
     assert found == json.loads(capsys.readouterr().out)
     assert found["views_per_second"] == pytest.approx(24 / sorted(found["seconds_per_step"])[1])
-    forward = 2 * 27 * (64 * 16 + 8 * 16 * 32 + 32 * 64 + 64 * 128 + 128 * 256)
-    assert (found["gflop_per_view"], found["simulated"]) == (pytest.approx(3 * forward / 1e9, rel=0.01), not with_data)
+    forward = 2 * 27 * (64 * 4 + 8 * 4 * 8 + 8 * 16 + 16 * 32 + 32 * 64)
+    work = 3 * forward - 2 * 27 * 64 * 4  # the first layer's input needs no gradient
+    assert (found["gflop_per_view"], found["simulated"]) == (pytest.approx(work / 1e9), not with_data)
     assert command(*words) == 2
 
 
