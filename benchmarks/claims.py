@@ -8,8 +8,7 @@ from pathlib import Path
 
 from scipy.stats import spearmanr
 
-from medkdu.commands.diagnose.api import Options, diagnose
-from medkdu.commands.diagnose.strengths import entries
+from medkdu.commands.diagnose import Options, diagnose, strengths_of
 from medkdu.evaluation.feature_source import fit_on
 from medkdu.files import read_json
 from medkdu.recipe.loading import load_recipe
@@ -51,7 +50,7 @@ def priors(home: Path) -> None:
 
 def strengths(home: Path) -> None:
     recipe = load_recipe("cifar10-cpu")
-    for at, (strength, entry) in enumerate(entries("crop", recipe).items()):
+    for at, (strength, entry) in enumerate(strengths_of("crop", recipe).items()):
         keys = {"method": "simclr", "prior.kind": "none", "augment": [entry, *recipe.augment[1:]]}
         accuracy, found = measure("cifar10-cpu", keys, home / f"crop-{at}")
         row, bound = found["strengths"]["rows"][at], found["encoder"]["augmentation_bound"]

@@ -120,7 +120,7 @@ def run_until(
         from medkdu.study.run import run_recipe
         from medkdu.training import distributed
 
-        with distributed.joined():
+        with distributed.process_group():
             run_recipe(loaded, folder, step, None if fold is None else str(fold), reused)
     return folder
 
@@ -228,7 +228,7 @@ def compare(runs: Paths, out: str | Path | None = None) -> str:
         >>> table = medkdu.compare(["runs/first", "runs/age"], out="comparison")
     """
     folders = existing("run", runs)
-    from medkdu.commands.compare.api import compare
+    from medkdu.commands.compare import compare
 
     return compare(folders, Path(out) if out else None)
 
@@ -423,7 +423,7 @@ def bench(
         from medkdu.commands.bench import bench
         from medkdu.training import distributed
 
-        with distributed.joined():
+        with distributed.process_group():
             return bench(config, steps, warmup)
 
 

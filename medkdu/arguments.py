@@ -27,7 +27,7 @@ from medkdu.recipe.loading import Content, Recipe, Sweep, parse_overrides, read_
 from medkdu.recipe.schema import Config
 from medkdu.recipe.training_keys import Prior
 from medkdu.recipe.yaml_files import find_yaml
-from medkdu.study.loading import load_study
+from medkdu.study.recipes import load_study
 
 Overrides = Mapping[str, Any] | None
 Paths = str | Path | Iterable[str | Path]

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import medkdu
-from medkdu.reports import canvas
+from medkdu.reports.figures import canvas
 
 SCANS = 48
 SIGMA = 10.0

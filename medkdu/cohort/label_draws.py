@@ -7,8 +7,8 @@ from medkdu.cohort.labelled import LabelledCohort
 from medkdu.errors import InputError
 from medkdu.evaluation.model_ids import budget_name
 from medkdu.evaluation.splits import ALL_LABELS, Draw, Split
+from medkdu.recipe.eval_keys import Eval
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.evaluation import Eval
 from medkdu.seeds import id_keys, uniforms
 
 _FEWEST_DRAWS = 5

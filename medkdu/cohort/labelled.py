@@ -32,8 +32,8 @@ from medkdu.evaluation.jackknife import Units
 from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.splits import Split
 from medkdu.images.modalities import modality_named
+from medkdu.recipe.eval_keys import Eval
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.evaluation import Eval
 
 
 @dataclass(frozen=True)

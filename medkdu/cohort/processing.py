@@ -11,7 +11,7 @@ from medkdu.data.preprocessing import Appearance, unfamiliar
 from medkdu.data.scans import Scans
 from medkdu.errors import Problem, ProblemsError, listing, with_private
 from medkdu.evaluation.metrics import Target
-from medkdu.recipe.sections.image import Image
+from medkdu.recipe.data_keys import Image
 
 # A cohort, and the `Facts` of each of its scans.
 Measured = tuple[Cohort, np.ndarray]

@@ -26,8 +26,8 @@ from medkdu.errors import InputError, did_you_mean, listing, refuse, refuse_rows
 from medkdu.evaluation.intervals import has_enough_subjects
 from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.scores import MEAN, Scored, without_a_model
+from medkdu.recipe import eval_keys
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections import evaluation
 
 # Where the recipe gives no order, these are class 0.
 _NEGATIVE = {"control", "controls", "ctrl", "ctl", "hc", "cn", "nc", "healthy", "healthy control", "normal"}
@@ -44,7 +44,7 @@ def with_listed_findings(config: Config, cohort: Cohort) -> Config:
     return config.model_copy(update={"eval": config.eval.model_copy(update={"targets": tuple(targets)})})
 
 
-def _as_findings(target: evaluation.Target, cohort: Cohort) -> list[evaluation.Target]:
+def _as_findings(target: eval_keys.Target, cohort: Cohort) -> list[eval_keys.Target]:
     if target.listed_in or target.classes or target.kind not in ("auto", "binary"):
         return [target]
     if not cohort.has(target.column):
@@ -57,7 +57,7 @@ def _as_findings(target: evaluation.Target, cohort: Cohort) -> list[evaluation.T
     names = [name for name in names if value_key(name) not in ignored]
     if not names:
         return [target]
-    return [evaluation.Target(column=name, listed_in=target.column, ignore=target.ignore) for name in sorted(names)]
+    return [eval_keys.Target(column=name, listed_in=target.column, ignore=target.ignore) for name in sorted(names)]
 
 
 def column_that_lists(finding: str, cohort: Cohort) -> str | None:
@@ -70,7 +70,7 @@ def column_that_lists(finding: str, cohort: Cohort) -> str | None:
 _NEGATIVE |= {"no", "n", "false", "negative", "none", "no finding"}
 
 
-def read_target(spec: evaluation.Target, config: Config, cohort: Cohort, warnings: list[str]) -> Target:
+def read_target(spec: eval_keys.Target, config: Config, cohort: Cohort, warnings: list[str]) -> Target:
     """Read a target that is to be fitted. Its kind and classes follow from the column where the recipe is silent."""
     by_accuracy = config.traits.benchmark
     if by_accuracy and spec.kind == "auto" and header_key(spec.column) == "label":
@@ -165,7 +165,7 @@ def _refuse_improbable(numbers: pd.Series, text: pd.Series, cohort: Cohort) -> N
 
 
 def read_fitted_target(
-    spec: evaluation.Target, classes: Sequence[str], config: Config, cohort: Cohort, warnings: list[str]
+    spec: eval_keys.Target, classes: Sequence[str], config: Config, cohort: Cohort, warnings: list[str]
 ) -> Target:
     """Read the truth for a saved model, whose `classes` keep their numbers whichever of them this cohort has."""
     text, guessed = _labels(spec, config, cohort)
@@ -184,7 +184,7 @@ def read_fitted_target(
     return Target(spec.column, values, tuple(classes), guessed, config.traits.benchmark)
 
 
-def _labels(spec: evaluation.Target, config: Config, cohort: Cohort) -> tuple[pd.Series, np.ndarray | None]:
+def _labels(spec: eval_keys.Target, config: Config, cohort: Cohort) -> tuple[pd.Series, np.ndarray | None]:
     """Return the column without its ignored rows, and for a finding a mask of the uncertain labels."""
     text = cohort.text(spec.listed_in or spec.column, "eval.targets")
     keys = map_cells(text, value_key)
@@ -211,7 +211,7 @@ def check_together(config: Config, cohort: Cohort, targets: list[Target]) -> Non
         raise InputError(f'eval.mean needs targets of one kind, none of them called "{MEAN}". Set eval.mean=false.')
 
 
-def _apply_policies(keys: pd.Series, settings: evaluation.Eval, cohort: Cohort) -> pd.Series:
+def _apply_policies(keys: pd.Series, settings: eval_keys.Eval, cohort: Cohort) -> pd.Series:
     """A finding is 1, 0, -1 for uncertain, or empty for unmentioned. Neither of the last two is guessed at."""
     for rows, name, choices in (
         (keys == "-1", "uncertain", "ignore, positive or negative"),
@@ -227,7 +227,7 @@ def _apply_policies(keys: pd.Series, settings: evaluation.Eval, cohort: Cohort) 
     return keys.mask(keys == "-1")
 
 
-def _read(spec: evaluation.Target, text: pd.Series, cohort: Cohort) -> Target:
+def _read(spec: eval_keys.Target, text: pd.Series, cohort: Cohort) -> Target:
     where = f'{cohort.source}: the target "{spec.column}"'
     example = f"eval.targets='[{{column: {spec.column}, "
     if text.nunique() < 2:

@@ -21,17 +21,16 @@ from medkdu.data.preprocessing import NO_FACTS, Modality
 from medkdu.data.scans import Scans
 from medkdu.images.modalities import modality_named
 from medkdu.methods import method_of
-from medkdu.networks.checks import check_network
-from medkdu.networks.from_recipe import random_network
+from medkdu.networks.encoders import check_network, random_network
 from medkdu.recipe.data_keys import Data
 from medkdu.recipe.schema import Config
 from medkdu.runs.folder import check_cache
-from medkdu.study.checks import require_images
 from medkdu.study.initial_weights import initial_network
+from medkdu.study.recipe_checks import require_images
 from medkdu.training import distributed
-from medkdu.training.allocator import reusing_memory
-from medkdu.training.checkpoints import State
+from medkdu.training.checkpoints import TrainState
 from medkdu.training.hardware import Hardware
+from medkdu.training.memory import reusing_memory
 from medkdu.training.stepper import Stepper
 
 
@@ -43,7 +42,7 @@ def bench(config: Config, steps: int, warmup: int, after_step: Callable[[], None
     check_network(config)
     modality = modality_named(config.modality)
     with tempfile.TemporaryDirectory() as scratch, reusing_memory():
-        with distributed.in_turn():
+        with distributed.main_process_first():
             scans = _images(config, modality) if config.data.given else _noise(config, Path(scratch))
         batches = method.batches(scans, config, modality.augmentation(config))
         guidance = None
@@ -51,7 +50,7 @@ def bench(config: Config, steps: int, warmup: int, after_step: Callable[[], None
             guidance = torch.randn(len(scans), 1 if method.needs_labels else 64, generator=torch.Generator())
         objective = method.build(method.parts(config, initial_network(config, None), sigma=8.0, classes=(0,)))
         step = Stepper(objective, batches, config.train, guidance)
-        state = State()
+        state = TrainState()
         hardware = step.hardware
         seconds = []
         started = time.perf_counter()
@@ -74,10 +73,10 @@ def bench(config: Config, steps: int, warmup: int, after_step: Callable[[], None
         "peak_memory_gib": peak,
         "gflop_per_view": work,
         "matmul_gflop_per_second": rate,
-        "share_of_matmul_rate": found["views_per_second"] * work / rate / distributed.size(),
+        "share_of_matmul_rate": found["views_per_second"] * work / rate / distributed.world_size(),
         "precision": hardware.precision,
         "device": torch.cuda.get_device_name(hardware.device) if hardware.device.type == "cuda" else processor(),
-        "processes": distributed.size(),
+        "processes": distributed.world_size(),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
     }

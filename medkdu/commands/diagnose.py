@@ -25,20 +25,19 @@ from medkdu.evaluation import theory
 from medkdu.evaluation.metrics import Target
 from medkdu.files import read_json, read_tensors, write_json, write_text
 from medkdu.images.modalities import modality_named
-from medkdu.losses.bandwidth import is_collapsed, is_off, kept_share
-from medkdu.losses.kernels import default_ridge, kernel_matrix
+from medkdu.losses.kernels import default_ridge, is_collapsed, is_off, kept_share, kernel_matrix
 from medkdu.methods.contrastive import Contrastive
 from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.schema import Config
 from medkdu.reports import diagnosis as pages
-from medkdu.reports.criteria import NOT_BY_THE_LEAST_SUM, known_for
+from medkdu.reports.diagnosis import NOT_BY_THE_LEAST_SUM, known_for
 from medkdu.runs.folder import ENCODER, FitFolder, RunFolder
 from medkdu.runs.store import Store
 from medkdu.study.build import build_study
-from medkdu.study.checks import require_images
 from medkdu.study.fits import Fit
 from medkdu.study.keys import fingerprint
 from medkdu.study.pretraining import Pretraining, first_batches, solve_kernel
+from medkdu.study.recipe_checks import require_images
 from medkdu.study.stages import Step, fit_stages, run_stages
 from medkdu.study.study import Study
 from medkdu.training.batches import Batches

@@ -29,10 +29,10 @@ from medkdu.networks.layout import layout_of
 from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.training_keys import Model, Train
 from medkdu.seeds import seeded
-from medkdu.training import cores, distributed, workers
-from medkdu.training.gpus import why_unusable
+from medkdu.training import distributed, memory
+from medkdu.training import distributed as cores
 from medkdu.training.gradients import backpropagate
-from medkdu.training.hardware import choose_hardware
+from medkdu.training.hardware import choose_hardware, why_unusable
 from medkdu.training.memory import free_memory
 
 _STYLES = {"warning": "yellow", "failed": "red"}
@@ -117,7 +117,7 @@ def _describe_machine() -> dict[str, Any]:
         "built_for_cuda": torch.version.cuda,
         "system": platform.platform(),
         "processor": processor(),
-        "cores": cores.available(),
+        "cores": cores.available_cores(),
         "threads": torch.get_num_threads(),
         "free_memory_gib": round(free_memory() / 2**30, 1),
     }
@@ -154,7 +154,7 @@ def _nvidia_gpus() -> list[str]:
 
 
 def check_shared_memory() -> Finding:
-    free = workers.shared_memory_bytes()
+    free = memory.shared_memory_bytes()
     if free == float("inf"):
         return Finding("skipped", "This system does not limit it.")
     message = f"{free / 2**20:,.0f} MiB are free."
@@ -175,7 +175,7 @@ def gradient(shape: tuple[int, ...], settings: Train) -> dict[str, Tensor]:
     hardware = choose_hardware(settings)
     hardware.place(objective.train())
     scaler = torch.GradScaler(hardware.device.type, _LOSS_SCALE, enabled=hardware.precision == "fp16")
-    backpropagate(objective, views[distributed.own(_SAMPLES)], prior, None, hardware, scaler, _SAMPLES)
+    backpropagate(objective, views[distributed.local_shard(_SAMPLES)], prior, None, hardware, scaler, _SAMPLES)
     return {
         name: weight.grad.cpu() / scaler.get_scale()
         for name, weight in objective.named_parameters()
@@ -230,7 +230,7 @@ def _judge_errors(errors: dict[str, float], precision: str, remedy: str) -> Find
 
 
 if __name__ == "__main__":
-    with distributed.joined():
+    with distributed.process_group():
         shared = gradient(SHAPES["2D"], Train(device=sys.argv[1], precision="fp32"))
-        if distributed.leads():
+        if distributed.is_main_process():
             write_tensors(Path(sys.argv[2]), {name: values.contiguous().numpy() for name, values in shared.items()}, {})

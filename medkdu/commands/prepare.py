@@ -36,9 +36,8 @@ from medkdu.images.mri.volumes import OUR_MAPS, load
 from medkdu.recipe.data_keys import Image
 from medkdu.recipe.eval_keys import Eval
 from medkdu.recipe.schema import Config
-from medkdu.reports import page
-from medkdu.reports.overlays import overlay
-from medkdu.reports.thumbnails import data_uri, jpeg
+from medkdu.reports import templates
+from medkdu.reports.thumbnails import data_uri, jpeg, overlay
 from medkdu.runs.folder import check_cache, require_outside_data
 
 RECIPE = "recipe.yaml"
@@ -220,7 +219,7 @@ def _overlays_page(
                 **outcomes[row].facts._asdict(),
             }
         )
-    return page.fill(
+    return templates.fill(
         "prepared.html.j2",
         faults=by_kind(problems),
         warnings=warnings,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from medkdu.errors import InputError, listing
 from medkdu.files import atomic_folder, require_new
-from medkdu.recipe.documents import read_yaml
+from medkdu.recipe.yaml_files import read_yaml
 from medkdu.reports.content import read_content
 from medkdu.reports.writing import write_report
 from medkdu.runs.folder import RunFolder

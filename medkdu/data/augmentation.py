@@ -12,7 +12,7 @@ from torch import Tensor
 
 from medkdu.data.scans import as_float
 from medkdu.devices import to_device
-from medkdu.recipe.documents import Section
+from medkdu.recipe.fields import Section
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 

@@ -10,8 +10,7 @@ import pandas as pd
 from medkdu.data.tables.headers import find_column
 from medkdu.data.tables.spelling import is_missing
 from medkdu.errors import InputError, listing
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
+from medkdu.recipe.data_keys import Data, Image
 
 # A sample's file, or one for each channel in the order of image.channels.
 Files = Path | tuple[Path, ...]

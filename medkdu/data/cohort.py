@@ -15,7 +15,7 @@ from medkdu.data.tables.headers import find_column, need_column
 from medkdu.data.tables.spelling import unify_case
 from medkdu.data.tables.values import parse_columns
 from medkdu.errors import Problem, ProblemsError
-from medkdu.recipe.sections.data import Data
+from medkdu.recipe.data_keys import Data
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,8 @@ from medkdu.data.tables.spelling import (
     without_missing,
 )
 from medkdu.errors import InputError, did_you_mean, listing, refuse_rows, with_private
+from medkdu.recipe.data_keys import Columns, Data
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.data import Columns, Data
 
 SPLIT_FOLDERS = sum(TESTING_SPLITS, TRAINING_SPLITS)
 

@@ -10,7 +10,7 @@ from medkdu.data.cohort import Cohort
 from medkdu.data.tables.file_formats import SUFFIXES, USUAL_SUFFIXES
 from medkdu.errors import InputError, listing, refuse_rows
 from medkdu.files import require_fetched
-from medkdu.recipe.sections.data import Data
+from medkdu.recipe.data_keys import Data
 
 # Files that often share an image's stem: its notes and labels, and the second file of a format that has two.
 _NOTES_AND_LABELS = (".txt", ".json", ".xml", ".csv", ".tsv", ".html", ".mat", ".bval", ".bvec", ".md5", ".npz")

@@ -14,9 +14,8 @@ from medkdu.data.augmentation import Augmentation
 from medkdu.data.channels import Files
 from medkdu.data.cohort import Cohort
 from medkdu.errors import InputError
+from medkdu.recipe.data_keys import Data, Image
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
 
 # The version of the steps that find, register and segment a brain. Caches and saved models record it.
 ANATOMY_VERSION = 1

@@ -13,7 +13,7 @@ from torch.nn.functional import avg_pool2d, avg_pool3d
 
 from medkdu.data.cohort import Cohort
 from medkdu.devices import to_device
-from medkdu.recipe.sections.image import Image
+from medkdu.recipe.data_keys import Image
 from medkdu.seeds import id_keys, uniforms
 
 _Rows = Sequence[int] | np.ndarray

@@ -8,10 +8,10 @@ from pydantic import Field, model_validator
 from medkdu.data.tables.spelling import site_key, value_key
 from medkdu.errors import listing
 from medkdu.files import FORMAT
-from medkdu.recipe.documents import Section, find_yaml, read_yaml, shipped, validate
-from medkdu.recipe.fields import Groups, Spellings
+from medkdu.recipe.data_keys import Columns
+from medkdu.recipe.fields import Groups, Section, Spellings, validate
 from medkdu.recipe.schema import Format
-from medkdu.recipe.sections.data import Columns
+from medkdu.recipe.yaml_files import find_yaml, read_yaml, shipped
 
 
 class Exclusion(Section):

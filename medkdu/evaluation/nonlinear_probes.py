@@ -17,7 +17,7 @@ from medkdu.errors import InputError
 from medkdu.evaluation import log_odds
 from medkdu.evaluation.linear_models import Matrix, row_blocks, scaling, take_rows
 from medkdu.evaluation.probes import NEVER, Learner, Probe, fit_platt
-from medkdu.recipe.sections.evaluation import Eval
+from medkdu.recipe.eval_keys import Eval
 
 # The kernel matrix of so many rows takes 3 GiB.
 MOST_ROWS_FOR_AN_SVM = 20_000

@@ -18,7 +18,7 @@ from medkdu.images.mri.volume_files import HeaderDefaults
 from medkdu.images.mri.volumes import read_volume
 from medkdu.images.pictures import read_picture
 from medkdu.images.xray.radiographs import read_dicom
-from medkdu.recipe.sections.data import as_orientation
+from medkdu.recipe.data_keys import as_orientation
 
 
 def modality_named(name: str) -> Modality:

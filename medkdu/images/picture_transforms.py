@@ -16,7 +16,7 @@ from medkdu.devices import to_device
 from medkdu.errors import InputError, did_you_mean, listing
 from medkdu.images.external_transforms import ExternalTransform, imported_transform
 from medkdu.plugins import is_own
-from medkdu.recipe.documents import validate
+from medkdu.recipe.fields import validate
 from medkdu.recipe.schema import Config
 
 _CROP_ATTEMPTS = 10

@@ -16,7 +16,7 @@ from medkdu.errors import InputError
 from medkdu.files import require_fetched
 from medkdu.images import itk_files
 from medkdu.images.quiet import no_warnings
-from medkdu.recipe.sections.image import Image
+from medkdu.recipe.data_keys import Image
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".ppm", ".pgm", ".jp2")
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "PPM", "JPEG2000", "GIF")

@@ -17,7 +17,7 @@ from medkdu.inference.new_scans import Source
 from medkdu.inference.table_inputs import given_columns, table_inputs
 from medkdu.model.encoder import Encoder
 from medkdu.model.saved import Model, SavedModel
-from medkdu.recipe.sections.training import Train
+from medkdu.recipe.training_keys import Train
 from medkdu.training.hardware import choose_hardware
 
 UNLIKE = "unlike the training scans"

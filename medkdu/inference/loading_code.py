@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from medkdu import plugins
-from medkdu.networks import libraries
+from medkdu.networks import foreign
 from medkdu.networks.architectures import SFCN_CHANNELS, convnet_plan, medicalnet_shortcut
 from medkdu.networks.encoders import checked_options
 from medkdu.recipe.schema import Config
@@ -23,7 +23,7 @@ Code = tuple[list[str], str]
 def loading_code(config: Config) -> str:
     """Return Python that defines `encoder` with its weights, and `features(images)` where that is known."""
     name = config.model.encoder
-    build = _users_network if plugins.is_own(name) else _CODE[libraries.library_of(name) or name]
+    build = _users_network if plugins.is_own(name) else _CODE[foreign.library_of(name) or name]
     built, output = build(config)
     imports = [line for line in built if line.startswith(("import ", "from "))]
     lines = [*imports, "from safetensors.torch import load_file"]
@@ -138,14 +138,14 @@ def _timm(config: Config) -> Code:
     name, options, shape = _library_arguments(config)
     lines = [
         "import timm",
-        f"settings = {libraries.timm_arguments(name, options, shape)!r}",
+        f"settings = {foreign.timm_arguments(name, options, shape)!r}",
         f"encoder = timm.create_model({name!r}, **settings)",
     ]
     return lines, "encoder(images)"
 
 
 def _monai(config: Config) -> Code:
-    constructor, arguments, family = libraries.monai_call(*_library_arguments(config))
+    constructor, arguments, family = foreign.monai_call(*_library_arguments(config))
     lines = [
         f"from monai.networks.nets.{family.module} import {constructor.__name__}",
         f"settings = {arguments!r}",
@@ -164,11 +164,11 @@ def _transformers(config: Config) -> Code:
     import transformers
 
     name, options, shape = _library_arguments(config)
-    kind = libraries.TRANSFORMERS_TYPES[name]
+    kind = foreign.TRANSFORMERS_TYPES[name]
     arguments = "".join(f", {key}={value!r}" for key, value in kind.arguments.items())
     lines = [
         f"import transformers  # {transformers.__version__}: another version may name the tensors otherwise",
-        f"settings = {libraries.transformers_arguments(name, options, shape)!r}",
+        f"settings = {foreign.transformers_arguments(name, options, shape)!r}",
         f"encoder = transformers.{kind.prefix}Model(transformers.{kind.prefix}Config(**settings){arguments})",
     ]
     return lines, _OUTPUTS[kind.output]

@@ -23,8 +23,8 @@ from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError, listing
 from medkdu.model.encoder import Encoder
 from medkdu.model.saved import TableModel
+from medkdu.recipe.data_keys import Columns, Data
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.data import Columns, Data
 
 _KEPT_ROLES = ("id", "subject", "session", "site")
 

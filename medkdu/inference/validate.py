@@ -34,13 +34,13 @@ from medkdu.inference.table_inputs import failed_in, feature_columns, given_colu
 from medkdu.model.predictor import ENCODER
 from medkdu.model.saved import ATLAS, Model, SavedModel, TableModel, load_model
 from medkdu.priors.atlas import measure_regions
-from medkdu.recipe.loading import flatten, load_recipe
-from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.training import Train
+from medkdu.recipe.loading import load_recipe
+from medkdu.recipe.schema import Config, flatten
+from medkdu.recipe.training_keys import Train
 from medkdu.reports import findings
 from medkdu.reports.cohorts import write_cohorts
-from medkdu.reports.loading import content_of, held_out_of
-from medkdu.reports.writing import write_all, write_check_page
+from medkdu.reports.content import held_out_of, read_content
+from medkdu.reports.writing import write_check_page, write_report
 from medkdu.runs.folder import RunFolder
 from medkdu.runs.predictions import write_predictions
 from medkdu.study.results import score_cohort
@@ -85,9 +85,9 @@ def validate(folder: Path, table: Path, out: Path, overrides: Mapping[str, Any],
         write_predictions(data, predictions, scratch)
         write_json(scratch / "results.json", results)
         write_cohorts(scratch, data)
-        content = content_of(RunFolder(scratch), held_out_of(data, predictions))
+        content = read_content(RunFolder(scratch), held_out_of(data, predictions))
         write_check_page(content, scratch)
-        write_all(replace(content, title=out.name), scratch)
+        write_report(replace(content, title=out.name), scratch)
     return results
 
 

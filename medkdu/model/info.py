@@ -11,7 +11,7 @@ from medkdu.errors import InputError
 from medkdu.evaluation.records import Alert, Score, TargetSummary
 from medkdu.files import read_json
 from medkdu.images.modalities import modality_named
-from medkdu.recipe.documents import validate
+from medkdu.recipe.fields import validate
 from medkdu.recipe.schema import Config
 
 FILE = "model.json"

@@ -18,7 +18,7 @@ from medkdu.evaluation.outcomes import probe_from, probe_tensors
 from medkdu.evaluation.probes import Probe
 from medkdu.files import read_tensors, write_tensors
 from medkdu.model.info import ModelInfo, require_trust
-from medkdu.networks.heads import Head, NumpyLift, RbfLift
+from medkdu.networks.heads import Head, NumpyFeatureMap, RbfFeatureMap
 
 # The inputs are named for their models, but for these: the features of model/'s own network, the columns of
 # `eval.features`, and the covariates of `eval.residualise`.
@@ -134,7 +134,7 @@ def head_of(probe: Probe) -> Head:
     """Return a probe as a torch module."""
     head = Head(probe.mean, probe.scale, probe.weight, probe.bias)
     if isinstance(probe.feature_map, SupportVectors):
-        head.lift = RbfLift(probe.feature_map.vectors)
+        head.feature_map = RbfFeatureMap(probe.feature_map.vectors)
     elif probe.feature_map:
-        head.lift = NumpyLift(probe.feature_map)
+        head.feature_map = NumpyFeatureMap(probe.feature_map)
     return head

@@ -13,7 +13,7 @@ from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, RAW, SELECTED, STACK
 from medkdu.evaluation.records import Alert, Comparison, Limits, Results, Score
 from medkdu.evaluation.scores import Record
 from medkdu.model.info import EncoderInfo, ModelInfo
-from medkdu.recipe.traits import TRAITS
+from medkdu.recipe.schema import TRAITS
 
 METRIC_NAMES = {"auc": "AUC", "accuracy": "accuracy", "mae": "MAE", "r": "correlation"}
 POOLED_NAMES = {"balanced_accuracy": "balanced accuracy", "mae": "MAE", "r2": "R²"}

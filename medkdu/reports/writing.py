@@ -7,7 +7,7 @@ from markupsafe import Markup
 from medkdu import upgrade
 from medkdu.evaluation.scores import MEAN
 from medkdu.files import write_bytes, write_csv, write_text
-from medkdu.recipe.traits import TRAITS
+from medkdu.recipe.schema import TRAITS
 from medkdu.reports import diagnosis, templates
 from medkdu.reports.content import Content
 from medkdu.reports.manuscript import manuscript_texts

@@ -19,10 +19,9 @@ from medkdu.errors import InputError, listing
 from medkdu.evaluation.records import Results
 from medkdu.files import PARTIAL, read_json, write_json, write_text
 from medkdu.methods import METHODS
-from medkdu.recipe.documents import validate
-from medkdu.recipe.identity import differences, identity, own_parts, without_free_keys
+from medkdu.recipe.fields import validate
 from medkdu.recipe.loading import dump_recipe, load_recipe
-from medkdu.recipe.schema import Config
+from medkdu.recipe.schema import Config, differences, identity, own_parts, without_free_keys
 from medkdu.training.checkpoints import load_weights
 
 PRIOR_OF_TRAINING_SCANS = "prior-train.safetensors"

@@ -21,9 +21,10 @@ from medkdu.evaluation.model_ids import ModelId
 from medkdu.evaluation.records import Results, Score
 from medkdu.evaluation.scores import Predictions
 from medkdu.files import escape_formula, read_json, read_tensors, write_csv, write_json, write_tensors
-from medkdu.recipe.documents import read_yaml
-from medkdu.recipe.identity import identity
-from medkdu.runs.folder import SCORE_AGAIN, RunFolder
+from medkdu.recipe.schema import identity
+from medkdu.recipe.yaml_files import read_yaml
+from medkdu.runs.folder import RunFolder
+from medkdu.upgrade import SCORE_AGAIN
 
 COLUMNS = ("id", "subject", "site", "fold", "model", "target", "truth", "prediction")
 CHECKSUMS = "checksums.json"
@@ -199,7 +200,6 @@ class FinishedRun:
         """The log odds of the scans whose probabilities have lost digits, if there are any."""
         path = self.path / "log_odds.csv"
         return _read_by_class(path, "log_odds") if path.exists() else None
-
 
 
 def load_run(path: Path) -> FinishedRun:

@@ -12,10 +12,10 @@ from medkdu.console import say
 from medkdu.data.cache import if_writable
 from medkdu.errors import InputError, listing
 from medkdu.files import atomic, atomic_folder, is_whole, read_json, write_json
-from medkdu.recipe.identity import differences
-from medkdu.recipe.schema import Config
-from medkdu.runs.folder import ENCODER, SCORE_AGAIN, RunFolder
+from medkdu.recipe.schema import Config, differences
+from medkdu.runs.folder import ENCODER, RunFolder
 from medkdu.runs.sweeps import runs_in
+from medkdu.upgrade import SCORE_AGAIN
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,9 @@ from typing import Any
 
 from medkdu.errors import InputError, listing
 from medkdu.files import read_json
-from medkdu.recipe.identity import FREE_BESIDE_PATHS
-from medkdu.recipe.loading import Sweep, flatten, load_recipe
-from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.training import PRIOR_SOURCES
+from medkdu.recipe.loading import Sweep, load_recipe
+from medkdu.recipe.schema import FREE_BESIDE_PATHS, Config, flatten
+from medkdu.recipe.training_keys import PRIOR_SOURCES
 from medkdu.runs.folder import RunFolder
 
 

@@ -15,7 +15,7 @@ from medkdu.data.seen import NO_SITE
 from medkdu.errors import by_kind, listing
 from medkdu.evaluation.failures import unlikeness, usual_limit
 from medkdu.files import write_text
-from medkdu.reports import page
+from medkdu.reports import templates
 from medkdu.reports.cohorts import cohort_summary, cohort_table
 from medkdu.reports.thumbnails import thumbnail
 from medkdu.runs.folder import RunFolder
@@ -90,7 +90,7 @@ def write_data_check(study: Study, path: Path) -> list[str]:
     by_site = list(_galleries(study.pretraining)) if study.pretraining else []
     cohort = cohort_table(study.data)
     room = min(120, max(6, _MOST_THUMBNAILS // max(1, len(by_site))))
-    html = page.fill(
+    html = templates.fill(
         "check.html.j2",
         cohort=cohort,
         confounds=study.confounds,

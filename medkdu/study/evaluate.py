@@ -18,8 +18,8 @@ from medkdu.evaluation.scores import SCORING, Predictions
 from medkdu.evaluation.splits import ALL_LABELS, Draw, Split
 from medkdu.files import write_json
 from medkdu.reports.cohorts import write_cohorts
-from medkdu.reports.loading import content_of, held_out_of
-from medkdu.reports.writing import write_all
+from medkdu.reports.content import held_out_of, read_content
+from medkdu.reports.writing import write_report
 from medkdu.runs.folder import RunFolder
 from medkdu.runs.predictions import write_predictions
 from medkdu.study.age_gaps import fold_gaps, summarise_gaps, write_gaps
@@ -58,7 +58,7 @@ def write_maps_and_report(study: Study, run: RunFolder, results: Results, predic
     separate = study.cohorts[1] if len(study.cohorts) > 1 else None
     write_cohorts(run.path, data, separate, study.start.seen if study.start else None)
     write_mean_maps(data, study.config, run)
-    write_all(content_of(run, held_out_of(data, predictions)), run.path)
+    write_report(read_content(run, held_out_of(data, predictions)), run.path)
 
 
 def cross_validate(

@@ -15,7 +15,7 @@ from medkdu.evaluation.splits import Draw, Split
 from medkdu.methods.supervised import FineTuned
 from medkdu.model.predictor import head_of
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.training import Train
+from medkdu.recipe.training_keys import Train
 from medkdu.study.initial_weights import freeze_early_layers
 from medkdu.study.pretraining import Pretraining
 from medkdu.training import embedding, loop

@@ -88,9 +88,9 @@ def check_sizes(config: Config, fits: list[Fit]) -> Iterator[str]:
                 f"{source}: {fit.name} learns from one site, so none can be paired. Unset train.pair_sites."
             )
         smallest = min(count, config.train.batch_size, config.prior.batch_size or count)
-        if smallest < 2 * distributed.size():
+        if smallest < 2 * distributed.world_size():
             raise InputError(
-                f"A batch of {smallest} is too small for {distributed.size()} processes. Each needs two samples."
+                f"A batch of {smallest} is too small for {distributed.world_size()} processes. Each needs two samples."
             )
     fewest = min(fits, key=lambda fit: len(fit.train), default=None)
     if fewest and len(fewest.train) < config.train.batch_size:

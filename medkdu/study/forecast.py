@@ -10,7 +10,7 @@ from medkdu.cohort.label_draws import label_draws
 from medkdu.evaluation.model_ids import INITIAL, RANDOM, RAW, REGIONS, SELECTED, Variant
 from medkdu.evaluation.splits import ALL_LABELS, Draw, Split
 from medkdu.model.saved import MOST_PIXELS
-from medkdu.networks.maps import occlusion_passes
+from medkdu.networks.saliency import occlusion_passes
 from medkdu.priors.pretrained import PretrainedPrior
 from medkdu.runs.folder import FitFolder, RunFolder
 from medkdu.study.finetune import fine_tuning_name

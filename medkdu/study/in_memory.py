@@ -13,9 +13,9 @@ from medkdu.data.tables.headers import find_column
 from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError
 from medkdu.files import write_bytes
+from medkdu.recipe.data_keys import Data
 from medkdu.recipe.loading import Sweep
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.data import Data
 from medkdu.runs import sweeps
 from medkdu.runs.folder import RunFolder
 from medkdu.training import distributed
@@ -32,11 +32,11 @@ def stored_inputs(
     else:
         RunFolder(out).check(loaded)
     configs = [point.config for point in loaded.points] if isinstance(loaded, Sweep) else [loaded]
-    with distributed.joined():
+    with distributed.process_group():
         new_files = [path for path in (*tables, *arrays) if not path.exists()]
         new_folders = [path for path in (folder, out) if not path.exists()]
         try:
-            with distributed.in_turn():
+            with distributed.main_process_first():
                 _write(tables, arrays, configs, out)
             yield
         except InputError:

@@ -19,14 +19,12 @@ from medkdu.errors import InputError
 from medkdu.model.encoder import Encoder, folder_of_encoder
 from medkdu.model.history import history_of_weights
 from medkdu.model.info import read_info
+from medkdu.networks.encoders import encoder_of, random_network
 from medkdu.networks.foreign import unwrapped
 from medkdu.networks.freezing import freeze
-from medkdu.networks.from_recipe import random_network
-from medkdu.networks.readout import encoder_of
-from medkdu.networks.weight_files import WeightsFile
-from medkdu.networks.weights import load_foreign, open_weights, recipe_defaults
+from medkdu.networks.weights import WeightsFile, load_pretrained, open_weights, recipe_defaults
+from medkdu.recipe.data_keys import Image
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.image import Image
 
 # What a recipe takes from an encoder of medkdu's where it is silent, and may set otherwise.
 _READ_OUT = {"layers", "grid", "mirror", "head_layer", "head_grid"}
@@ -102,7 +100,7 @@ def load_initial_weights(config: Config) -> InitialWeights | None:
         return _own_start(config, folder)
     encoder = encoder_of(random_network(config))
     if weights:
-        load_foreign(encoder, config)
+        load_pretrained(encoder, config)
         name = Path(weights).name if Path(weights).exists() else weights
         source = open_weights(weights)
         if isinstance(source, WeightsFile) and (seen := history_of_weights(source)) is not None:

@@ -18,21 +18,20 @@ from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import INITIAL, RANDOM, ModelId
 from medkdu.evaluation.splits import Split
 from medkdu.files import write_json
-from medkdu.losses.bandwidth import kept_share, solve_sigma
+from medkdu.losses.kernels import kept_share, solve_sigma
 from medkdu.methods.base import Method
-from medkdu.networks.from_recipe import empty_network, random_network
-from medkdu.networks.weight_files import describe_encoder
+from medkdu.networks.encoders import empty_network, random_network
+from medkdu.networks.weights import describe_encoder
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.training import Loss
+from medkdu.recipe.training_keys import Loss
 from medkdu.runs.folder import EMBEDDING, ENCODER, KERNEL, VIEWS, FitFolder
 from medkdu.study.fits import Fit
 from medkdu.study.initial_weights import InitialWeights, initial_network
 from medkdu.study.prior import StudyPrior
 from medkdu.training import distributed
-from medkdu.training.batches import Batches
+from medkdu.training.batches import Batches, partners_across_sites
 from medkdu.training.checkpoints import save_weights
 from medkdu.training.embedding import embed
-from medkdu.training.pairing import across_sites
 
 _BATCHES_FOR_SIGMA = 8
 # Past any training's last epoch, so that the probes' views are new to the encoder.
@@ -120,7 +119,7 @@ class Pretraining:
             guidance = torch.from_numpy(fit.labels)
         parts = method.parts(config, initial_network(config, self.start), sigma or 1.0, self.classes)
         network = method.train(parts, batches, guidance, folder.path / method.folder_name(config))
-        if distributed.leads():
+        if distributed.is_main_process():
             save_weights(folder.path / ENCODER, network, describe_encoder(config, method.vae(config), seen.as_text()))
 
     def batches(self, fit: Fit, folder: FitFolder) -> Batches:
@@ -128,11 +127,11 @@ class Pretraining:
         if not (self.config.train.pair_sites and self.uses_prior):
             return batches
         cohort = fit.train.cohort
-        return replace(batches, partners=across_sites(folder.training_prior().rows(cohort.ids), cohort.sites))
+        return replace(batches, partners=partners_across_sites(folder.training_prior().rows(cohort.ids), cohort.sites))
 
     def _stored_sigma(self, sample: list[Tensor], folder: FitFolder) -> float | None:
         """Solve σ once, so that a resumed training on another machine goes on with the same."""
-        if distributed.leads() and folder.kernel() is None:
+        if distributed.is_main_process() and folder.kernel() is None:
             write_json(folder.path / KERNEL, solve_kernel(self.config.loss, sample, self.method.kernel_by_rows))
         distributed.barrier()
         kernel = folder.kernel()
@@ -150,7 +149,7 @@ class Pretraining:
     def embed(self, of: Fit | ModelId, folder: FitFolder) -> None:
         """Store the features of every scored scan, by a fit's encoder or by a baseline's."""
         values = embed(self._network(of, folder), self.scans, self.config.train, f"Embedding with {folder.path.name}")
-        if distributed.leads():
+        if distributed.is_main_process():
             cohort = self.scans.cohort
             features = Features(cohort.ids.tolist(), values, str(cohort.data.folder), self._seen(of, folder))
             features.save(folder.path / EMBEDDING)
@@ -167,7 +166,7 @@ class Pretraining:
         for number in range(self.config.eval.probe_views):
             title = f"Embedding view {number + 1} with {folder.path.name}"
             views.append(embed(network, self.scans, self.config.train, title, partial(view, number)))
-        if distributed.leads():
+        if distributed.is_main_process():
             Features(self.scans.cohort.ids.tolist(), np.stack(views, axis=1)).save(folder.path / VIEWS)
 
     def _network(self, of: Fit | ModelId, folder: FitFolder) -> nn.Module:

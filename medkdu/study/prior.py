@@ -17,7 +17,7 @@ from medkdu.data.tables.headers import header_key
 from medkdu.errors import InputError, TrainingError
 from medkdu.evaluation.metrics import Target
 from medkdu.priors import Prior
-from medkdu.priors.refine import fit_combination, fit_refinement, nuisance
+from medkdu.priors.refine import fit_combination, fit_refinement, nuisance_variables
 from medkdu.recipe.schema import Config
 from medkdu.runs.folder import PRIOR_OF_SCORED_SCANS, PRIOR_OF_TRAINING_SCANS, FitFolder
 from medkdu.study.fits import Fit
@@ -85,20 +85,20 @@ def audit_prior(prior: Prior, data: LabelledCohort, fits: Sequence[Fit]) -> tupl
 
 def check_removed(config: Config, scans: Scans, targets: list[Target]) -> None:
     """Refuse a target in `prior.remove`. A held-out row's prior would then carry minus its own label."""
-    for target, part in leaks.targets_given_away(nuisance(scans, config.prior.remove), targets).items():
+    for target, part in leaks.targets_given_away(nuisance_variables(scans, config.prior.remove), targets).items():
         raise InputError(f'prior.remove: the {part} gives away the target "{target}". Take it out of that list.')
 
 
 def fit_prior(prior: StudyPrior, train: Scans, scored: Scans, folder: FitFolder) -> None:
     """Fit the prior on `train`, and store its values for those scans and, if it covers them, for the scored ones."""
     source = prior.source
-    if not (source.trained or distributed.leads()):
+    if not (source.trained or distributed.is_main_process()):
         return
-    with nullcontext() if source.trained else distributed.alone():
+    with nullcontext() if source.trained else distributed.single_process():
         transform = source.fit(train, folder.path / source.folder_name, prior.modality)
         of_train = transform(train)
         of_scored = None if source.lacks(scored.cohort) else transform(scored)
-    if not distributed.leads():
+    if not distributed.is_main_process():
         return
 
     config = source.config

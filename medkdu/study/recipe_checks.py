@@ -21,10 +21,9 @@ from medkdu.evaluation.model_ids import DEMOGRAPHICS, INITIAL
 from medkdu.evaluation.nonlinear_probes import MOST_ROWS_FOR_AN_SVM, estimator_named
 from medkdu.images.modalities import modality_named
 from medkdu.methods import Method
-from medkdu.networks.checks import check_network
-from medkdu.networks.encoders import check_shape
+from medkdu.networks.encoders import check_network, check_shape
+from medkdu.recipe.eval_keys import Eval
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.evaluation import Eval
 from medkdu.study.initial_weights import initial_network
 from medkdu.study.study import Study, learned_labels_elsewhere
 from medkdu.training import distributed
@@ -88,7 +87,7 @@ def require_gpu_memory(config: Config, method: Method, hardware: Hardware) -> No
     train = config.train
     if hardware.device.type != "cuda" or train.micro_batch == "auto" or not train.epochs or method.vae(config):
         return
-    samples = math.ceil(train.batch_size / distributed.size())
+    samples = math.ceil(train.batch_size / distributed.world_size())
     samples = min(samples, train.micro_batch or samples)
     needed = samples * activation_bytes(config, method, hardware)
     total = torch.cuda.mem_get_info(hardware.device)[1]
@@ -104,7 +103,9 @@ def activation_bytes(config: Config, method: Method, hardware: Hardware) -> floa
     objective = _EncoderAlone(method.parts(config, initial_network(config, None)).encoder)
     if config.train.checkpointing:
         recompute_activations(objective)
-    with distributed.alone():  # the processes check one after another, so no batch norm may wait for the others
+    with (
+        distributed.single_process()
+    ):  # the processes check one after another, so no batch norm may wait for the others
         hardware.place(objective.train())
     views = torch.zeros(2, method.views or config.train.views, *config.input_shape, device=hardware.device)
     return bytes_per_sample(objective, views, hardware)

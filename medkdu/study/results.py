@@ -30,7 +30,7 @@ from medkdu.evaluation.scores import (
     scores_at_thresholds,
     scores_by_group,
 )
-from medkdu.recipe.sections.evaluation import Eval
+from medkdu.recipe.eval_keys import Eval
 from medkdu.runs.folder import RunFolder
 from medkdu.seeds import id_keys
 from medkdu.study.alerts import candidate_alerts, prediction_alerts, training_alerts

@@ -200,12 +200,12 @@ def _saving_stage(study: Study, run: RunFolder) -> Stage:
 
 def run_stages(stages: Iterable[Stage], store: Store) -> None:
     """Do each stage that is not done, unless the store has its outputs by then. Every process calls this."""
-    is_main = distributed.leads()
+    is_main = distributed.is_main_process()
     heading = ""
     for stage in stages:
         if is_main and not stage.is_done():
             store.fetch(stage.outputs)
-        if distributed.agree(stage.is_done()):
+        if distributed.broadcast(stage.is_done()):
             continue
         if stage.heading not in ("", heading):
             heading = stage.heading
@@ -213,7 +213,7 @@ def run_stages(stages: Iterable[Stage], store: Store) -> None:
         if not stage.in_main_process:
             stage.work()
         elif is_main:
-            with distributed.alone():
+            with distributed.single_process():
                 stage.work()
         if is_main:
             store.keep(stage.outputs)

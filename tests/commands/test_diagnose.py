@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from support import TINY, command, editing, small, write_cohort
 
 from medkdu.files import read_json, write_json
-from medkdu.reports.criteria import KNOWN, NOT_BY_THE_LEAST_SUM
+from medkdu.reports.diagnosis import KNOWN, NOT_BY_THE_LEAST_SUM
 
 # The suite leaves figures unrendered, and one test here renders them.
 SAVEFIG = Figure.savefig

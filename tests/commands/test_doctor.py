@@ -11,7 +11,7 @@ from support import command
 
 import medkdu
 from medkdu.commands import bench, doctor
-from medkdu.training import workers
+from medkdu.training import memory
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +87,7 @@ def test_a_gpu_beside_a_build_for_cpus_is_found(tmp_path, monkeypatch):
 
 def test_a_check_that_raises_does_not_stop_the_others(tmp_path, monkeypatch):
     monkeypatch.setattr(doctor, "check_driver", lambda: 1 / 0)
-    monkeypatch.setattr(workers, "shared_memory_bytes", lambda: 64 * 2**20)
+    monkeypatch.setattr(memory, "shared_memory_bytes", lambda: 64 * 2**20)
     monkeypatch.setattr(doctor, "_TIMED_ON_A_CPU", {})
     found = statuses(medkdu.doctor(tmp_path / "doctor.json"))
     assert (found["Driver"], found["Shared memory"]) == ("failed", "warning")

@@ -20,9 +20,8 @@ from medkdu.images.mri.regional_volumes import Atlas
 from medkdu.images.mri.resampling import resampled
 from medkdu.images.mri.steps import inspect, native_space_steps, to_native_space
 from medkdu.images.mri.template import template, template_at_1_mm
+from medkdu.recipe.data_keys import Data, Image
 from medkdu.recipe.loading import load_recipe
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
 
 RAW = load_recipe("t1-raw").image
 FAR = heads.turn((30, 0, 0), (150, -20, 40))

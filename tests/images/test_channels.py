@@ -18,8 +18,7 @@ from medkdu.data.channels import group_files
 from medkdu.data.near_copies import find_near_copies
 from medkdu.images.modalities import modality_named
 from medkdu.images.mri.regional_volumes import Atlas, regional_features
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
+from medkdu.recipe.data_keys import Data, Image
 from medkdu.training.batches import Batches
 
 MRI = modality_named("mri")

@@ -9,8 +9,8 @@ from medkdu import InputError, read_image
 from medkdu.commands.init.write import init
 from medkdu.images.mri.volume_files import HeaderDefaults
 from medkdu.images.mri.volumes import load, read_volume
+from medkdu.recipe.data_keys import Image
 from medkdu.recipe.loading import load_recipe
-from medkdu.recipe.sections.image import Image
 from medkdu.study.build import build_study
 
 VOXELS = np.random.default_rng(0).random((6, 7, 8), np.float32)

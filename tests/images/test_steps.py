@@ -14,8 +14,7 @@ from medkdu.data.preprocessing import Channel
 from medkdu.images.modalities import modality_named
 from medkdu.images.mri.steps import to_native_space
 from medkdu.images.pictures import as_scan, crop_to_shape, squeeze_to_shape
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
+from medkdu.recipe.data_keys import Data, Image
 
 MRI = modality_named("mri")
 

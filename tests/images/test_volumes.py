@@ -14,8 +14,7 @@ from medkdu import InputError, read_image
 from medkdu.data.preprocessing import Channel
 from medkdu.images.mri.modality import MODALITY as MRI
 from medkdu.images.mri.resampling import resampled_antialiased
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
+from medkdu.recipe.data_keys import Data, Image
 
 VOXELS = np.random.default_rng(0).integers(1, 200, (6, 7, 8)).astype(np.float32)
 AFFINE = from_matvec(np.diag([2.0, 3, 4]), [-5, -9, -14])

@@ -12,7 +12,7 @@ from support import build_tiny, dotted, run_tiny, score, small
 
 import medkdu
 from medkdu import InputError
-from medkdu.priors.gloria import preprocess
+from medkdu.priors.pretrained import gloria_preprocess
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.build import build_study
 
@@ -113,7 +113,7 @@ def test_gloria_is_the_checkpoints_backbone(tree, tmp_path, kind, zipped):
 def test_glorias_input_is_resized_padded_and_cropped():
     pixels = np.random.default_rng(0).random((512, 384), np.float32)
     expected = np.pad(np.asarray(Image.fromarray(pixels).reduce(2)), ((0, 0), (32, 32)))[16:-16, 16:-16]
-    np.testing.assert_allclose(preprocess(pixels[None]), np.stack([2 * expected - 1] * 3), atol=1e-5)
+    np.testing.assert_allclose(gloria_preprocess(pixels[None]), np.stack([2 * expected - 1] * 3), atol=1e-5)
 
 
 def test_another_file_is_no_gloria_checkpoint(tree, tmp_path):

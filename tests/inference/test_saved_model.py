@@ -25,8 +25,8 @@ from medkdu.inference.loading_code import loading_code
 from medkdu.inference.map_files import OverlayWriter, backdrop
 from medkdu.model.saved import load_model
 from medkdu.networks.architectures import conv_stack
-from medkdu.networks.from_recipe import random_network
-from medkdu.networks.maps import grad_cam, occlusion
+from medkdu.networks.encoders import random_network
+from medkdu.networks.saliency import grad_cam, occlusion
 from medkdu.recipe.schema import Config
 
 

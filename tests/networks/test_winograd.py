@@ -8,7 +8,7 @@ from torch import nn
 
 from medkdu.networks import winograd
 from medkdu.networks.encoders import build_encoder
-from medkdu.recipe.sections.training import Model, Train
+from medkdu.recipe.training_keys import Model, Train
 from medkdu.seeds import seeded
 from medkdu.training.hardware import choose_hardware
 

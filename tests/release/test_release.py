@@ -21,7 +21,8 @@ from support import command, editing, same_tensors, score, snapshot, write_cohor
 
 import medkdu
 from medkdu.files import read_json
-from medkdu.recipe.loading import flatten, load_recipe
+from medkdu.recipe.loading import load_recipe
+from medkdu.recipe.schema import flatten
 from medkdu.runs.folder import RunFolder
 
 COMMITS = {"first": "87928a6", "second": "f0a5c1f"}

@@ -27,9 +27,9 @@ import medkdu
 from medkdu import InputError
 from medkdu.data.feature_matrix import Features
 from medkdu.methods import METHODS
-from medkdu.networks.from_recipe import random_network
-from medkdu.recipe.documents import shipped
+from medkdu.networks.encoders import random_network
 from medkdu.recipe.loading import load_recipe
+from medkdu.recipe.yaml_files import shipped
 from medkdu.study.build import build_study
 from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import Checkpoints, read_log

@@ -20,7 +20,8 @@ from medkdu.study.forecast import Cost
 from medkdu.study.run import run_study
 from medkdu.study.stages import Stage, costs_of, stages_of
 from medkdu.study.trials import Trend, Usage, bytes_in, grow
-from medkdu.training import agenda, loop
+from medkdu.training import loop
+from medkdu.training import loop as agenda
 
 
 @pytest.fixture(autouse=True)
@@ -129,7 +130,7 @@ def test_running_one_fold_and_the_forecast_read_one_list_of_stages(clean_root, t
 def test_later_trainings_of_a_stage_are_corrected_by_the_present_one(tmp_path):
     first, second, prior = tmp_path / "a", tmp_path / "b", tmp_path / "c"
     tasks = [("Pretraining", 10, first), ("Prior", 7, prior), ("Pretraining", 30, second), ("Probes", 5, None)]
-    with agenda.following([agenda.Task(*task) for task in tasks]):
+    with agenda.estimating_time_left([agenda.UpcomingTask(*task) for task in tasks]):
         assert agenda.seconds_left(first, step=4, steps=10, seconds_a_step=2) == 12 + 7 + 60 + 5
         assert agenda.seconds_left(second, step=10, steps=10, seconds_a_step=2) == 5
     assert agenda.seconds_left(first, step=4, steps=10, seconds_a_step=2) is None

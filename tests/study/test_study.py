@@ -33,9 +33,8 @@ from medkdu.data.feature_matrix import Features
 from medkdu.files import read_json
 from medkdu.images.mri.modality import MODALITY as MRI
 from medkdu.networks.encoders import build_encoder
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
-from medkdu.recipe.sections.training import Model
+from medkdu.recipe.data_keys import Data, Image
+from medkdu.recipe.training_keys import Model
 
 MODELS = ["kdu", "random", "prior", "raw", "demographics"]
 

@@ -30,11 +30,9 @@ from medkdu.images.mri.regional_volumes import Atlas, regional_features
 from medkdu.images.mri.resampling import resampled
 from medkdu.images.mri.template import template
 from medkdu.images.mri.transforms import Blur, Crop, Shading
-from medkdu.networks.encoders import feature_maps
-from medkdu.networks.readout import build_network
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
-from medkdu.recipe.sections.training import Model
+from medkdu.networks.encoders import build_network, feature_maps
+from medkdu.recipe.data_keys import Data, Image
+from medkdu.recipe.training_keys import Model
 
 KEYS = {"prior__kind": "pca", "train__epochs": 1, "eval__harmonise": "combat", "eval__adapt": True}
 KEYS |= {"eval__targets": "age", "eval__skip": "demographics"}

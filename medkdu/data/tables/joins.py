@@ -10,7 +10,7 @@ from medkdu.data.tables.numbers import require_whole_ids
 from medkdu.data.tables.reader import Table, read_with_notes
 from medkdu.data.tables.spelling import is_missing, map_cells, meaning_key, person_key, value_key
 from medkdu.errors import InputError, listing, with_private
-from medkdu.recipe.sections.data import Data, Join
+from medkdu.recipe.data_keys import Data, Join
 
 _KEY_ROLES = ("id", "subject", "session", "study", "path")
 _VISIT_HEADERS = (*ROLES["session"], "visit", "viscode", "viscode2", "wave", "timepoint")

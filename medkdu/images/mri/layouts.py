@@ -47,8 +47,8 @@ from medkdu.images.mri import volume_files
 from medkdu.images.mri.dicom_series import sites_in_tags
 from medkdu.images.mri.matching import match_by_id
 from medkdu.images.mri.volume_files import HeaderDefaults, array_layout, prefer_usual_formats
+from medkdu.recipe.data_keys import Data
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.data import Data
 
 _RAW_BIDS = r"sub-[^/]+/(ses-[^/]+/)?anat/sub-[^/]*"
 # Where a folder holds several kinds of image, the first of these that it has is taken.

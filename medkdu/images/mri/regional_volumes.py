@@ -20,8 +20,7 @@ from medkdu.images.mri.resampling import resampled, volume_ml
 from medkdu.images.mri.steps import grid_steps, native_space_steps
 from medkdu.images.mri.template import template
 from medkdu.images.mri.volumes import load, read_volume
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
+from medkdu.recipe.data_keys import Data, Image
 
 # Modulated grey-matter maps stay far below this, and scanners' intensities lie far above it.
 _MOST_IN_A_TISSUE_MAP = 10

@@ -19,7 +19,7 @@ from medkdu.images.mri import brain_checks, intensity, registration
 from medkdu.images.mri.resampling import SIGMAS_IN_A_FWHM, resampled, resampled_antialiased, volume_ml
 from medkdu.images.mri.segmentation import brain_mask, stripped_mask, tissue_shares
 from medkdu.images.mri.template import centred_grid
-from medkdu.recipe.sections.image import Image
+from medkdu.recipe.data_keys import Image
 
 # The shares of a scan's signal outside the grid from which it gets a warning, and is refused.
 _LOST_WITH_WARNING = 0.05

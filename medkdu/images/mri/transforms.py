@@ -17,7 +17,7 @@ from medkdu.data.augmentation import Augmentation, Cutout, Probability, Transfor
 from medkdu.errors import InputError, did_you_mean
 from medkdu.images.external_transforms import ExternalTransform, imported_transform, torchio_transform
 from medkdu.plugins import is_own
-from medkdu.recipe.documents import validate
+from medkdu.recipe.fields import validate
 from medkdu.recipe.schema import Config
 
 _SPATIAL_AXES = (2, 3, 4)

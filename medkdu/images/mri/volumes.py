@@ -16,8 +16,7 @@ from medkdu.data.preprocessing import Channel, Facts, Scan
 from medkdu.errors import InputError, listing
 from medkdu.images.mri.dicom_series import is_series, read_series
 from medkdu.images.mri.volume_files import HeaderDefaults, is_a_grid, read_array, read_file, source_name
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
+from medkdu.recipe.data_keys import Data, Image
 
 # How the description in a NIfTI header starts, in the tissue maps that `medkdu prepare` writes.
 OUR_MAPS = "medkdu tissue maps"

@@ -11,7 +11,7 @@ import numpy as np
 from medkdu import limits
 from medkdu.data.cache import file_stamp
 from medkdu.errors import InputError
-from medkdu.pickles import Call, mapping, read_inert
+from medkdu.pickles import Call, mapping, parse_pickle
 
 NPZ_SPLITS = ("train", "test", "val", "valid", "unlabelled", "unlabeled")
 _LOCK = threading.Lock()
@@ -86,7 +86,7 @@ def cifar_pickle(path: Path) -> dict[str, Any]:
     """Read the dictionary in one of CIFAR's pickles, without running anything in it."""
     try:
         with path.open("rb") as file:
-            return {as_text(key): value for key, value in mapping(read_inert(file)).items()}
+            return {as_text(key): value for key, value in mapping(parse_pickle(file)).items()}
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: the file is missing or cut short ({error}). Download it again.") from error
 

@@ -16,7 +16,7 @@ from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError, listing
 from medkdu.files import atomic_folder, read_text
 from medkdu.images.natural import arrays
-from medkdu.recipe.sections.data import Data
+from medkdu.recipe.data_keys import Data
 from medkdu.seeds import id_keys, uniforms
 
 

@@ -18,8 +18,8 @@ from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError, listing, with_private
 from medkdu.images.natural.datasets import DATASETS, Listing, download, list_npz
 from medkdu.images.pictures import SUFFIXES
+from medkdu.recipe.data_keys import Data
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.data import Data
 
 
 def load_cohort(section: str, config: Config) -> Cohort:

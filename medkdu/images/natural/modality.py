@@ -8,8 +8,7 @@ from medkdu.images import pictures
 from medkdu.images.natural.arrays import image_at
 from medkdu.images.natural.layouts import load_cohort
 from medkdu.images.picture_transforms import augmentation
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
+from medkdu.recipe.data_keys import Data, Image
 
 
 def load(path: Files, item: int, data: Data, image: Image) -> Scan:

@@ -17,7 +17,7 @@ from medkdu.data.tables.headers import find_column, need_column
 from medkdu.data.tables.joins import with_joins
 from medkdu.data.tables.reader import read_with_notes
 from medkdu.errors import InputError, listing, refuse, refuse_rows
-from medkdu.recipe.sections.data import Data
+from medkdu.recipe.data_keys import Data
 
 # Best first. Stanford's download adds training labels by two other labellers.
 _TABLES = {

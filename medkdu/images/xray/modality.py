@@ -17,9 +17,8 @@ from medkdu.images.dicom import is_dicom, may_be_an_image
 from medkdu.images.picture_transforms import augmentation
 from medkdu.images.xray import chexpert
 from medkdu.images.xray.radiographs import read_dicom
+from medkdu.recipe.data_keys import Data, Image
 from medkdu.recipe.schema import Config
-from medkdu.recipe.sections.data import Data
-from medkdu.recipe.sections.image import Image
 
 _GROUPS = {"frontal": {"frontal", "ap", "pa"}, "lateral": {"lateral", "lat", "l", "ll", "rl"}}
 _VIEW_COLUMNS = ("frontal/lateral", "frontal_lateral", "ap/pa", "ap_pa", "view", "view position", "viewposition")
