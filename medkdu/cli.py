@@ -3,7 +3,9 @@
 That module is imported only then, so that --help and completion are instant.
 """
 
+import atexit
 import errno
+import gc
 import io
 import json
 import os
@@ -333,6 +335,7 @@ def _findings(folder: Path) -> str:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python would spend a second on torch's objects as it ends
     """Run a command. Its exit status is 2 for bad input, and 1 for a training that fails or a full disk."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a batch job's log may be ASCII

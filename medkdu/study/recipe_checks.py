@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import clone, is_classifier, is_regressor
 
 from medkdu import plugins
 from medkdu.cohort.label_draws import check_label_counts
@@ -139,6 +138,8 @@ def _check_probe(data: LabelledCohort, settings: Eval) -> None:
         )
     if not plugins.is_own(settings.probe):
         return
+    from sklearn.base import is_classifier, is_regressor
+
     estimator = estimator_named(settings.probe, settings.probe_options)
     for target in data.targets:
         wanted, suits = ("classifier", is_classifier) if target.classes else ("regressor", is_regressor)
@@ -152,6 +153,8 @@ def _check_probe(data: LabelledCohort, settings: Eval) -> None:
 
 def _try_on_noise(estimator: Any, name: str, target: Target, rows: int) -> None:
     """Fit an estimator, which is when scikit-learn checks its options. Its other errors may be due to the noise."""
+    from sklearn.base import clone
+
     noise = np.random.default_rng(0).normal(size=(rows, 4))
     truth = np.arange(rows) % len(target.classes) if target.classes else noise[:, 0]
     try:
