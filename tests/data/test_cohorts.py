@@ -25,8 +25,8 @@ def assert_same_scans(root, clean_root, **overrides):
     study, clean = build_tiny(root, **overrides), build_tiny(clean_root)
     order = study.data.cohort.samples["participant"].argsort().to_numpy()
     assert study.data.scans.digests[order].tolist() == clean.data.scans.digests.tolist()
-    assert study.data.targets[1].values[order].tolist() == clean.targets[1].values.tolist()
-    return plan
+    assert study.data.targets[1].values[order].tolist() == clean.data.targets[1].values.tolist()
+    return study
 
 
 def site_file(tmp_path, text):

@@ -51,7 +51,7 @@ def test_every_share_is_scored_and_the_saved_model_is_the_fine_tuned_one(tuned):
 def test_held_out_labels_change_none_of_their_own_fine_tuned_predictions(tuned, clean_root, tmp_path):
     with editing(root := shutil.copytree(clean_root, tmp_path / "data")) as table:
         table.loc[:11, ["age", "diagnosis"]] = table.loc[11::-1, ["age", "diagnosis"]].to_numpy()
-    run_tiny(root, tmp_path / "run", **KEYS | {"eval__label_draws": 1})  # of which predictions.csv holds the first
+    run_tiny(root, tmp_path / "run", **KEYS)
     first, second = (pd.read_csv(x / "predictions.csv") for x in (tuned, tmp_path / "run"))
     same = first["prediction"] == second["prediction"]
     assert same[first["site"] == "alpha"].all()
