@@ -56,7 +56,7 @@ def strengths(home: Path) -> None:
         row, bound = found["strengths"]["rows"][at], found["encoder"]["augmentation_bound"]
         figures = {"accuracy": accuracy, "sum in pixels": row["pixels"]["sum"], **row["features"]}
         figures |= {key: bound[key] for key in ("mean_classifier", "bound_1")}
-        chosen = found["strengths"]["recommended"]
+        chosen = found["strengths"]["least_sum"]
         print(f"crop {strength}", *(f"{key} {x:.3f}" for key, x in figures.items()), chosen, sep=", ", flush=True)
 
 

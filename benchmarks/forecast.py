@@ -26,7 +26,7 @@ from medkdu.study import evaluate, run, saving
 from medkdu.study.build import build_study
 from medkdu.study.stages import Stage, stages_of
 from medkdu.study.study import Study
-from medkdu.study.trials import bytes_in
+from medkdu.study.timings import bytes_in
 
 # The row of the forecast for a stage, by the kind of its last output. Any other stage fits probes.
 ROWS = {"prior": "Prior", "encoder": "Pretraining", "embedding": "Embedding", "views": "Embedding"}

@@ -6,14 +6,22 @@ could not go on, and its last good checkpoint is kept.
 """
 
 # Each function checks its arguments first, and only then imports its command, which takes seconds.
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from medkdu.arguments import Overrides, Paths, as_files, existing, open_recipe, overrides_of_prior, refuse_typos
+from medkdu.arguments import (
+    Overrides,
+    Paths,
+    as_files,
+    existing,
+    open_recipe,
+    overrides_of_prior,
+    refuse_typos,
+    require_any_scan,
+)
 from medkdu.console import conclude
 from medkdu.files import read_json
 from medkdu.recipe.loading import Recipe, one_run
@@ -274,6 +282,7 @@ def predict(
         >>> table = medkdu.predict("runs/first", "new/participants.tsv", keep=["id", "site"])
     """
     (folder,) = existing("model", model)
+    require_any_scan(files)
     from medkdu.inference.predict import predict
 
     path = Path(out) if out else None
@@ -302,6 +311,7 @@ def features(
         >>> table = medkdu.features("encoders/first", "new/participants.tsv", keep=["id"])
     """
     (folder,) = existing("model", model)
+    require_any_scan(files)
     from medkdu.inference.features import features
 
     path = Path(out) if out else None
@@ -365,6 +375,7 @@ def explain(
         >>> medkdu.explain("runs/first", "new/scans/n000.nii.gz", "maps", target="age")
     """
     (folder,) = existing("model", model)
+    require_any_scan(files)
     from medkdu.inference.explain import METHODS, explain
 
     with as_files(files) as names:

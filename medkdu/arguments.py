@@ -19,6 +19,7 @@ import numpy as np
 import pandas as pd
 
 from medkdu import plugins
+from medkdu.data.file_search import is_there, listed_path
 from medkdu.data.tables.headers import header_key
 from medkdu.errors import InputError, refuse
 from medkdu.files import write_bytes
@@ -130,6 +131,13 @@ def existing(kind: str, paths: Paths) -> list[Path]:
     found = [Path(name).expanduser() for name in _names(paths)]
     _require_paths((kind, path) for path in found)
     return found
+
+
+def require_any_scan(files: Paths | pd.DataFrame) -> None:
+    """Refuse files of which none exists. Where only some are missing, they are listed with the other unusable ones."""
+    paths = [] if isinstance(files, pd.DataFrame) else [listed_path(Path(), name) for name in _names(files)]
+    if not any(map(is_there, paths)):
+        refuse([f"{path}: no such file. Check the path." for path in paths])
 
 
 def overrides_of_prior(text: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from medkdu.files import escape_formula, read_json, read_tensors
 
 Content = dict[str, Any]
 
-SCORE_AGAIN = "To score the run again, delete its results.json, and give medkdu run RUN/config.yaml --out RUN."
+SCORE_AGAIN = "To score the run again, move its results.json aside, and give medkdu run RUN/config.yaml --out RUN."
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def run_record(content: Content, results_file: Path, digest: Callable[[object], 
     return content | {"details": details, "caution": caution}
 
 
-def is_settled(record_file: Path, inputs: Iterable[Path]) -> bool:
+def has_unchanged_inputs(record_file: Path, inputs: Iterable[Path]) -> bool:
     """Return whether an earlier release began this run, and none of its input files has changed since.
 
     Today's checks may refuse those files, or fold them differently, so their fingerprint cannot tell.
@@ -122,7 +122,7 @@ def is_settled(record_file: Path, inputs: Iterable[Path]) -> bool:
     return all(file.exists() and file.stat().st_ctime_ns <= begun for file in files)
 
 
-def settled_warning(run: Path) -> str:
+def warning_of_finished_run(run: Path) -> str:
     """Return what to say of a run for which `is_settled` holds."""
     return f"{run} was finished by an earlier medkdu."
 

@@ -11,7 +11,7 @@ from support import run_tiny, with_figures, write_cohort
 
 from medkdu.evaluation import probes
 from medkdu.reports.figures import gallery
-from medkdu.study import data_check, trials
+from medkdu.study import data_check, timings
 
 FEW_PENALTIES = probes.PENALTIES[2:11:4]
 
@@ -26,7 +26,7 @@ def _shortcuts(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MEDKDU_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(os, "fsync", lambda descriptor: None)
-        patch.setattr(trials, "_ENOUGH_SECONDS", 0)
+        patch.setattr(timings, "_ENOUGH_SECONDS", 0)
         patch.setattr(gallery, "draw_all", lambda content: defaultdict(lambda: gallery.Drawing("", "", b"", b"")))
         patch.setattr(data_check, "_picture_of_views", lambda pretraining: None)
         patch.setattr(Figure, "savefig", lambda *args, **kwargs: None)
@@ -85,5 +85,5 @@ def finished(clean_root, tmp_path_factory, _shortcuts):
 
 @pytest.fixture
 def no_forecast(monkeypatch):
-    """Makes `check` end before its trials, which take longer than a tiny study."""
+    """Makes `check` end before its timings, which take longer than a tiny study."""
     monkeypatch.setattr("medkdu.commands.check.forecast_table", lambda study: None)

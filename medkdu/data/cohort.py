@@ -37,7 +37,7 @@ class Cohort:
         knows_people: False where, for want of a table, a file's name stands in for its subject.
         joined_columns: Those of `cells` that came from `eval.features_table`.
         joined_source: That table, for messages.
-        faults: Why rows were taken out. A plan is refused over them, unless the recipe skips bad rows.
+        faults: Why rows were taken out. A study is refused over them, unless the recipe skips bad rows.
         left_out: Each reason for which rows were taken out, with their number.
         rows_left_out: The same, from before a row became several scans.
         dataset: The public data set whose layout it has.

@@ -266,7 +266,7 @@ class CrossValidation:
                 names = map(str, self.choices.stacked)
                 self.stack_weights[outcome.target][str(fold)] = dict(zip(names, shares, strict=True))
 
-    def settle(self, saved: ModelId) -> None:
+    def set_saved(self, saved: ModelId) -> None:
         """Record which contender is saved.
 
         Where every fold chose it too, `best` is that model and goes. Otherwise only `best` counts the cost of choosing.

@@ -112,9 +112,11 @@ class LeaveSiteOut(LeaveOneGroupOut):
         self.n_splits = n_splits
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
+        """Return the number of folds that the sites in `groups` make."""
         return int(self._folds(groups).max()) + 1
 
     def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the training rows and the held-out rows of each fold. `groups` has each row's site."""
         return super().split(X, y, self._folds(groups))
 
     def _folds(self, groups: Any) -> np.ndarray:

@@ -265,7 +265,7 @@ def _recipe(model: Model, table: Path, overrides: Mapping[str, Any]) -> Config:
 
 
 def _require_outside_scans(path: Path, cohort: Cohort, remedy: str) -> None:
-    """A table that only lists scans elsewhere does not make its own folder a data folder."""
+    """Refuse a path in the data folder. A table that only lists scans elsewhere does not make its folder one."""
     folder = cohort.data.folder.resolve()
     holds_scans = cohort.data.root or Path(cohort.samples["path"].iloc[0]).resolve().is_relative_to(folder)
     if holds_scans and path.resolve().is_relative_to(folder):
@@ -283,7 +283,7 @@ def _refuse_unusable(model: SavedModel, scans: Scans) -> None:
 
 
 def _on_controls(age: Target, controls: Mapping[str, Sequence[str]], cohort: Cohort, warnings: list[str]) -> Target:
-    """A brain-age model was fitted and scored on controls. A patient's gap is a finding, and no error."""
+    """Keep the controls' ages alone, as in the model's own study. A patient's gap is a finding, and no error."""
     ((column, values),) = controls.items()
     if not cohort.has(column):
         raise InputError(

@@ -44,7 +44,7 @@ def folder_of_model(path: str | Path) -> Path:
 
 
 def folder_of_encoder(path: str | Path) -> Path:
-    """Return the same, and refuse it unless it holds an encoder."""
+    """Return the folder of the model, given that or its run, and refuse it unless it holds an encoder."""
     folder = folder_of_model(path)
     absent = [name for name in _FILES if not (folder / name).is_file()]
     if absent and (folder / "model.json").is_file() and "inputs" in read_json(folder / "model.json"):

@@ -144,7 +144,7 @@ def suffixes_of(paths: Iterable[str | Path]) -> list[str]:
 
 
 def _measure(image: np.ndarray, template: np.ndarray) -> _Measures:
-    """Both are (C, ...). The template's scale does not matter."""
+    """Measure an image against the template. Both are (C, ...), and the template's scale does not matter."""
     axes = tuple(range(1, image.ndim))
     variance = image.var(axes, dtype=float)
     steps = np.mean([np.square(np.diff(image, axis=axis), dtype=float).mean(axes) for axis in axes], axis=0)
@@ -167,7 +167,7 @@ def _correlation(own: np.ndarray, typical: np.ndarray) -> float:
 
 
 def _correlation_inside(own: np.ndarray, typical: np.ndarray) -> float:
-    """Any two brains correlate by their outline alone, whatever is in it."""
+    """Correlate two volumes within their tissue, since any two brains correlate by their outline alone."""
     rim = max(1, round(_RIM * max(own.shape)))
     inside = binary_erosion(typical > typical.mean(), iterations=rim)
     if own.ndim < 3 or inside.sum() < _FEWEST_VOXELS_INSIDE:

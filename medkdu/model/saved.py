@@ -134,7 +134,7 @@ def load_model(path: str | Path, trust_code: bool = False) -> Model:
 
 
 def load_model_or_encoder(path: str | Path, trust_code: bool = False) -> Model | Encoder:
-    """Open the same, or else the encoder of a pretraining without targets."""
+    """Open a model that predicts, or else the encoder of a pretraining without targets."""
     folder = folder_of_model(path)
     info = read_info(folder) if (folder / "model.json").is_file() else None
     if not isinstance(info, ModelInfo):

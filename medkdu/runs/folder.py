@@ -186,7 +186,7 @@ class RunFolder:
                 "finish it with the medkdu that began it. Nothing in the folder was changed."
             )
 
-    def is_settled(self, config: Config) -> bool:
+    def is_shown_as_it_is(self, config: Config) -> bool:
         """Return whether this is a finished run that is shown as it is, without reading its data again."""
         if not (self.record.exists() and self.is_complete) or own_parts(config):
             return False
@@ -194,7 +194,7 @@ class RunFolder:
             reads_the_same = _inputs(load_recipe(self.recipe)) == _inputs(config)
         except InputError:
             return False
-        return reads_the_same and upgrade.is_settled(self.record, _inputs(config))
+        return reads_the_same and upgrade.has_unchanged_inputs(self.record, _inputs(config))
 
     def _read_record(self) -> dict[str, Any]:
         return upgrade.run_record(read_json(self.record), self.results, digest)

@@ -152,6 +152,8 @@ def runs_to_reuse(paths: Sequence[Path]) -> list[RunFolder]:
         runs += begun
     for run in runs:
         if not run.stages.exists():
+            if warning := run.objective_warning():
+                raise InputError(f"--reuse: {warning} Leave out --reuse, to train anew.")
             raise InputError(
                 f"--reuse {run.path}: it has no stages.json, which says what its stages were made from. "
                 f"Resuming it writes one. {SCORE_AGAIN}"

@@ -50,7 +50,7 @@ def build_study(config: Config, needs_targets: bool = True) -> Study:
 
 
 def build_without_bad_rows(config: Config, needs_targets: bool = True) -> Study:
-    """Return the same, and leave its bad rows out whether the recipe allows that or not."""
+    """Return the study of a recipe without its bad rows. It must not be run unless `require_no_bad_rows` passes."""
     study = _Builder(config, needs_targets or not config.traits.has_images).build()
     if with_bad_rows(study.cohorts):  # it will be refused, and may lack the `model.weights` that the checks below need
         return study
@@ -70,20 +70,22 @@ def _candidate(study: Study, number: int, name: str, config: Config) -> Candidat
     unused = {"stack": False, "save": None, "with_covariates": False, "finetune_epochs": 0, "regions": False}
     config = config.model_copy(update={"eval": config.eval.model_copy(update=unused)})
 
-    def built(config: Config) -> Study:
+    def build_candidate(config: Config) -> Study:
         try:
-            own = _ready_for_evaluation(_Builder(config, needs_targets=True).build(), is_candidate=True)
+            candidate = _Builder(config, needs_targets=True).build()
+            require_no_bad_rows(candidate.cohorts)  # it may read a pretrain_data that the recipe itself does not
+            candidate = _ready_for_evaluation(candidate, is_candidate=True)
         except InputError as error:
             raise InputError(f"The candidate {name}: {error}") from error
-        if not np.array_equal(own.data.cohort.ids, study.data.cohort.ids):
+        if not np.array_equal(candidate.data.cohort.ids, study.data.cohort.ids):
             raise InputError(f"The candidate {name} leaves out other rows than the recipe does. Correct the bad rows.")
-        return own
+        return candidate
 
     trial = None
     if study.config.eval.trial_epochs:
         epochs = min(config.train.epochs, study.config.eval.trial_epochs)
-        trial = built(config.model_copy(update={"train": config.train.model_copy(update={"epochs": epochs})}))
-    return Candidate(number, name, built(config), trial)
+        trial = build_candidate(config.model_copy(update={"train": config.train.model_copy(update={"epochs": epochs})}))
+    return Candidate(number, name, build_candidate(config), trial)
 
 
 def _ready_for_evaluation(study: Study, is_candidate: bool) -> Study:

@@ -114,7 +114,7 @@ def fit_final_models(
     """Fit what the saved model is made of, exactly as in a fold, and settle which model that is."""
     data = study.data
     if validation.choices.contenders and data.design.protocol == "split":
-        validation.settle(validation.winners[0])  # the one fold trains on the saved model's scans
+        validation.set_saved(validation.winners[0])  # the one fold trains on the saved model's scans
     choices = validation.choices
     is_open = choices.saved == BEST
     leaves = choices.leaves(study.model if choices.saved.variant == Variant.FINETUNED else choices.saved)
@@ -126,7 +126,7 @@ def fit_final_models(
     candidates = candidate_sources(study, run, split) if SELECTED in leaves else {}
     final = fit_models(needed, candidates, choices, data.targets, {ALL_LABELS: split})
     if final.winner:
-        validation.settle(final.winner)
+        validation.set_saved(final.winner)
     if validation.winners:
         saved = validation.choices.saved
         say(f"The training scans show {saved} to be the best model, so it is saved. eval.save names another.")

@@ -20,7 +20,7 @@ from medkdu.study.pretraining import Pretraining
 from medkdu.study.results import rows_for_site_probes
 from medkdu.study.sources import EncoderSource, PriorSource, StudySource, TableSource, VoxelSource, sources_of
 from medkdu.study.study import Study, model_choices
-from medkdu.study.trials import BYTES_A_FEATURE, Trials, seconds_a_panel, site_probe_usage, voxels_usage
+from medkdu.study.timings import BYTES_A_FEATURE, Timings, seconds_a_panel, site_probe_usage, voxels_usage
 
 # Two checkpoints hold the weights and about two moments of each. The stored encoder holds the weights once more.
 _WITH_THE_ENCODER = 7 / 6
@@ -48,9 +48,9 @@ class Cost:
     checkpoints: Path | None = None
 
 
-def prior_costs(pretraining: Pretraining, fit: Fit, folder: FitFolder, trials: Trials) -> Iterator[Cost]:
+def prior_costs(pretraining: Pretraining, fit: Fit, folder: FitFolder, timings: Timings) -> Iterator[Cost]:
     assert pretraining.prior is not None
-    source, config, timed = pretraining.prior.source, pretraining.config, trials.of(pretraining)
+    source, config, timed = pretraining.prior.source, pretraining.config, timings.of(pretraining)
     if source.trained:
         pace = timed.prior_training
         seconds = pace.seconds(len(fit.train), config.prior.epochs or config.train.epochs)
@@ -65,24 +65,24 @@ def prior_costs(pretraining: Pretraining, fit: Fit, folder: FitFolder, trials: T
     yield Cost("Prior", usage.seconds, usage.memory, rows * timed.prior_encoding.width * BYTES_A_FEATURE)
 
 
-def pretraining_costs(pretraining: Pretraining, fit: Fit, folder: FitFolder, trials: Trials) -> Iterator[Cost]:
+def pretraining_costs(pretraining: Pretraining, fit: Fit, folder: FitFolder, timings: Timings) -> Iterator[Cost]:
     config, method = pretraining.config, pretraining.method
     if config.train.epochs:
-        pace = trials.of(pretraining).training
+        pace = timings.of(pretraining).training
         seconds = pace.seconds(len(fit.train), method.epochs(config))
         checkpoints = folder.path / method.folder_name(config)
         yield Cost("Pretraining", seconds, pace.memory, pace.disk * _WITH_THE_ENCODER, checkpoints)
 
 
-def embedding_costs(pretraining: Pretraining, is_trained: bool, views: int, trials: Trials) -> Iterator[Cost]:
-    timed = trials.of(pretraining)
+def embedding_costs(pretraining: Pretraining, is_trained: bool, views: int, timings: Timings) -> Iterator[Cost]:
+    timed = timings.of(pretraining)
     encoding = timed.embedding if is_trained else timed.untrained_embedding
     rows = len(pretraining.scans) * views
     usage = encoding.usage(rows)
     yield Cost("Embedding", usage.seconds, usage.memory, rows * encoding.width * BYTES_A_FEATURE)
 
 
-def evaluation_costs(study: Study, run: RunFolder, trials: Trials) -> Iterator[Cost]:
+def evaluation_costs(study: Study, run: RunFolder, timings: Timings) -> Iterator[Cost]:
     """Follow `evaluate_study`: every source in every fold, the saved model's once more, and the report."""
     data, settings, choices = study.data, study.config.eval, model_choices(study)
     sources = sources_of(study, run)
@@ -96,10 +96,10 @@ def evaluation_costs(study: Study, run: RunFolder, trials: Trials) -> Iterator[C
         fitted_rows = split.train.sum()
         if source.model in choices.judged or source.model == SELECTED:
             fitted_rows += sum(inner.train.sum() for inner in split.for_weighing())
-        width = _width(source, rows, trials)
+        width = _width(source, rows, timings)
         labelled = max(min(rows, _labelled_rows(draw, rows)), _FEWEST_ROWS)
         for target in source.targets:
-            usage = trials.probe(labelled, width, sites, target, source.learner)
+            usage = timings.probe(labelled, width, sites, target, source.learner)
             memory = usage.memory + len(data.cohort) * width * BYTES_A_FEATURE
             stored = (2 + max(1, len(target.classes))) * width * np.float64().nbytes if draw.number == 0 else 0
             yield Cost("Probes", times * fitted_rows / rows * usage.seconds, memory, stored)
@@ -115,34 +115,34 @@ def evaluation_costs(study: Study, run: RunFolder, trials: Trials) -> Iterator[C
                 times = len(study.candidates) + (settings.finalists if settings.trial_epochs else 0)
                 yield from probing(replace(sources[0], model=SELECTED), split, draw, times)
             if study.pretraining and settings.finetune_epochs and (saves_fine_tuned or not is_final):
-                yield from _fine_tuning_costs(study.pretraining, split, draw, run, trials)
+                yield from _fine_tuning_costs(study.pretraining, split, draw, run, timings)
 
     for source in sources:
         if isinstance(source, VoxelSource):  # standardised voxels need a Gram matrix for each split
             usage = voxels_usage(source.voxels.scans, study.config)
             count = len(splits) + 2 * (RAW in leaves) if settings.standardise_raw else 1
             yield Cost("Probes", count * usage.seconds, usage.memory)
-    yield from _site_probe_costs(study, sources, _width(sources[0], rows, trials))
+    yield from _site_probe_costs(study, sources, _width(sources[0], rows, timings))
 
     panels = _PANELS_OF_A_REPORT + _PANELS_OF_A_TARGET * len(data.targets)
     yield Cost("Report", panels * seconds_a_panel(), disk=panels * _BYTES_A_PANEL)
     if study.pretraining:  # which contender wins is not known yet
         networks = 1 if choices.contenders else sum(each in (study.model, SELECTED, INITIAL, RANDOM) for each in leaves)
         passes = networks * scans_to_map(study.config) * occlusion_passes(study.config.image.shape)
-        trend = trials.of(study.pretraining).embedding.trend
+        trend = timings.of(study.pretraining).embedding.trend
         yield Cost("Report", trend.seconds(passes), trend.largest.memory)
 
 
-def _width(source: StudySource, rows: int, trials: Trials) -> int:
+def _width(source: StudySource, rows: int, timings: Timings) -> int:
     """Return about how many features a source will give, when it is fitted on so many rows."""
     study = source.study
     if isinstance(source, TableSource):
         return max(1, len(source.table.columns))
     if isinstance(source, EncoderSource):
-        timed = trials.of(source.pretraining)
+        timed = timings.of(source.pretraining)
         return (timed.untrained_embedding if source.baseline else timed.embedding).width
     if isinstance(source, PriorSource) and study.prior:
-        encoding, settings = trials.of(source.pretraining).prior_encoding, study.config.prior
+        encoding, settings = timings.of(source.pretraining).prior_encoding, study.config.prior
         width = encoding.width if encoding else len(study.prior.source.given(study.data.cohort).columns)
         width = width or settings.dim
         return min(width, settings.dim) if settings.whiten else width
@@ -159,10 +159,10 @@ def _labelled_rows(draw: Draw, training_rows: int) -> int:
 
 
 def _fine_tuning_costs(
-    pretraining: Pretraining, split: Split, draw: Draw, run: RunFolder, trials: Trials
+    pretraining: Pretraining, split: Split, draw: Draw, run: RunFolder, timings: Timings
 ) -> Iterator[Cost]:
     """Yield a cost for each training. With classes, one on most of the scans comes first, to calibrate by."""
-    pace = trials.of(pretraining).fine_tuning
+    pace = timings.of(pretraining).fine_tuning
     name, rows = fine_tuning_name(split, draw), _labelled_rows(draw, split.train.sum())
     trainings = {f"{name}-calibration": round(0.8 * rows)} if any(pretraining.classes) else {}
     for folder, count in (trainings | {name: rows}).items():

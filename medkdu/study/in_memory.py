@@ -25,7 +25,7 @@ from medkdu.training import distributed
 def stored_inputs(
     folder: Path, tables: Mapping[Path, bytes], arrays: Mapping[Path, np.ndarray], loaded: Config | Sweep
 ) -> Iterator[None]:
-    """Write them into `folder`, which lies in the run's. If the input is then refused, take them away again."""
+    """Write tables and arrays into `folder`, which lies in the run's. If the input is then refused, remove them."""
     out = folder.parent
     if isinstance(loaded, Sweep):
         sweeps.check_folder(loaded, out)
@@ -67,7 +67,7 @@ def _write(tables: Mapping[Path, bytes], arrays: Mapping[Path, np.ndarray], conf
 
 
 def _require_a_root(section: str, data: Data, out: Path) -> None:
-    """A DataFrame has no folder for its paths to count from."""
+    """Refuse relative paths without a root, since a DataFrame has no folder for them to count from."""
     assert data.table is not None
     if data.root:
         return
@@ -83,7 +83,7 @@ def _require_a_root(section: str, data: Data, out: Path) -> None:
 
 
 def _write_prior(path: Path, array: np.ndarray, config: Config) -> None:
-    """The array's rows are those of the table that is trained on, in that table's order. The file joins them by id."""
+    """Store a prior's array with ids. Its rows are those of the table that is trained on, in that table's order."""
     section = "pretrain_data" if config.pretrain_data.given else "data"
     cohort = load_cohort(section, config)
     rows = cohort.samples["order"].to_numpy()

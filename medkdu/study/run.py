@@ -46,8 +46,8 @@ def run_study(
     if stop_after != "evaluate":
         require_images(config, stop_after)
     run.check(config)
-    if distributed.broadcast(distributed.is_main_process() and run.is_settled(config)):
-        warning = run.objective_warning() or upgrade.settled_warning(run.path)
+    if distributed.broadcast(distributed.is_main_process() and run.is_shown_as_it_is(config)):
+        warning = run.objective_warning() or upgrade.warning_of_finished_run(run.path)
         say(f"Warning: {warning} It is left as it is. For today's scores, use another --out.", style="yellow")
         return run
 
@@ -129,7 +129,7 @@ def _showing_time_left(study: Study, stages: Sequence[Stage]) -> AbstractContext
     images = sum(stage.images for stage in stages if not stage.is_done())
     costs = []
     if distributed.is_main_process() and images and images * math.prod(study.config.input_shape) >= _WORTH_A_FORECAST:
-        say("Trying each stage in small, to tell the time left")
+        say("Timing a few steps, to estimate how long the study will take")
         with distributed.single_process():
             costs = costs_of(stages)
     distributed.barrier()

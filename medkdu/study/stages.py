@@ -19,7 +19,7 @@ from medkdu.study.pretraining import Pretraining
 from medkdu.study.prior import fit_prior
 from medkdu.study.saving import save_encoder
 from medkdu.study.study import Candidate, Study
-from medkdu.study.trials import Trials
+from medkdu.study.timings import Timings
 from medkdu.training import distributed
 from medkdu.training.loop import StoppedError
 
@@ -50,7 +50,7 @@ class Stage:
     is_done: Callable[[], bool]
     work: Callable[[], None]
     in_main_process: bool = False
-    costs: Callable[[Trials], Iterable[Cost]] = lambda trials: ()
+    costs: Callable[[Timings], Iterable[Cost]] = lambda timings: ()
     images: int = 0
     heading: str = ""
 
@@ -225,7 +225,7 @@ def costs_of(stages: Iterable[Stage]) -> list[Cost]:
 
     There are no costs if a trial fails, since a user's own part may fail at a small size and work at the study's.
     """
-    trials = Trials()
+    timings = Timings()
     counted: set[object] = set()
     costs = []
     try:
@@ -236,7 +236,7 @@ def costs_of(stages: Iterable[Stage]) -> list[Cost]:
                 key = stage.outputs[-1].key if stage.outputs else None
                 is_copied = key is not None and key in counted
                 counted.add(key)
-                for cost in stage.costs(trials):
+                for cost in stage.costs(timings):
                     is_shared = is_copied or (cost.checkpoints is not None and cost.checkpoints in counted)
                     counted.add(cost.checkpoints)
                     costs.append(replace(cost, seconds=0) if is_shared else cost)

@@ -199,7 +199,7 @@ def reuses(home, run, out, *keys):
 
 def test_a_finished_run_is_reused_once_it_has_been_scored_again(released, scored_again, tmp_path, capsys):
     assert reuses(released, released / "finished", tmp_path) == 2
-    assert "delete its results.json" in capsys.readouterr().err
+    assert "move its results.json aside" in capsys.readouterr().err
     assert reuses(released, scored_again[0], tmp_path) == 0
     assert same_tensors(tmp_path / "model/encoder.safetensors", released / "finished/model/encoder.safetensors")
 

@@ -22,6 +22,7 @@ from support import (
 import medkdu
 from medkdu.data.cache import cache_folder
 from medkdu.evaluation import feature_source
+from medkdu.files import read_json, write_json
 from medkdu.runs.folder import ENCODER, PRIOR_OF_TRAINING_SCANS
 from medkdu.training.checkpoints import read_log
 from medkdu.training.stepper import Stepper
@@ -209,7 +210,11 @@ def test_a_damaged_file_is_named_and_not_copied(clean_root, one_fold, tmp_path, 
 def test_a_run_without_keys_is_refused_with_the_way_forward(clean_root, one_fold, tmp_path):
     old = shutil.copytree(one_fold, tmp_path / "old")
     (old / "stages.json").unlink()
-    with pytest.raises(medkdu.InputError, match=r"no stages\.json.*delete its results\.json"):
+    with pytest.raises(medkdu.InputError, match=r"no stages\.json.*move its results\.json aside"):
+        medkdu.run(TINY, tmp_path / "new", {"data.root": clean_root}, reuse=old)
+    # Scoring it again would be refused, so that is not advised.
+    write_json(old / "run.json", read_json(old / "run.json") | {"revision": 0})
+    with pytest.raises(medkdu.InputError, match=r"has since been corrected\. Leave out --reuse, to train anew\.$"):
         medkdu.run(TINY, tmp_path / "new", {"data.root": clean_root}, reuse=old)
 
 

@@ -53,13 +53,13 @@ def test_corrected_headers_make_a_different_run(root, tmp_path, as_released):
 def test_an_earlier_releases_finished_run_opens_unread_until_a_file_changes(root, tmp_path):
     study, run = build_tiny(root), RunFolder(tmp_path / "run")
     finish(run, study)
-    assert not run.is_settled(study.config)
+    assert not run.is_shown_as_it_is(study.config)
     finish(run, study, as_released=True)
-    assert run.is_settled(study.config)
+    assert run.is_shown_as_it_is(study.config)
     elsewhere = study.config.data.model_copy(update={"root": root / "scans"})
-    assert not run.is_settled(study.config.model_copy(update={"data": elsewhere}))
+    assert not run.is_shown_as_it_is(study.config.model_copy(update={"data": elsewhere}))
     zero(root / "scans/p003.nii.gz")
-    assert not run.is_settled(study.config)
+    assert not run.is_shown_as_it_is(study.config)
 
 
 @pytest.mark.parametrize("edited", PACKAGE)

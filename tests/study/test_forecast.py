@@ -19,7 +19,7 @@ from medkdu.study import stages
 from medkdu.study.forecast import Cost
 from medkdu.study.run import run_study
 from medkdu.study.stages import Stage, costs_of, stages_of
-from medkdu.study.trials import Trend, Usage, bytes_in, grow
+from medkdu.study.timings import Trend, Usage, bytes_in, grow
 from medkdu.training import loop
 from medkdu.training import loop as agenda
 
@@ -76,7 +76,7 @@ def needs_a_whole_batch(z):
 
 
 def test_a_method_that_fails_only_in_a_small_trial_still_passes_the_check(clean_root, monkeypatch, capsys):
-    monkeypatch.setattr("medkdu.study.trials._VALUES_IN_A_FIRST_TRIAL", 1)
+    monkeypatch.setattr("medkdu.study.timings._VALUES_IN_A_FIRST_TRIAL", 1)
     medkdu.check(TINY, {"data.root": clean_root, "method": medkdu.Method.from_loss("top", needs_a_whole_batch)})
     assert "There is no forecast" in capsys.readouterr().err
 
@@ -115,7 +115,7 @@ def test_running_one_fold_and_the_forecast_read_one_list_of_stages(clean_root, t
                 job=fit.name,
                 is_done=lambda: fit.name in done,
                 work=lambda: done.append(fit.name),
-                costs=lambda trials: [Cost("Other", seconds=7)],
+                costs=lambda timings: [Cost("Other", seconds=7)],
             )
         ]
 
@@ -142,6 +142,6 @@ def test_a_trend_leaves_out_what_is_paid_once():
 
 
 def test_trials_end_at_the_full_size(monkeypatch):
-    monkeypatch.setattr("medkdu.study.trials._ENOUGH_SECONDS", 1)
+    monkeypatch.setattr("medkdu.study.timings._ENOUGH_SECONDS", 1)
     assert list(grow(lambda size: Usage(0, 0), 2, 100).tried) == [2, 8, 32, 100]
     assert list(grow(lambda size: Usage(size / 5, 0), 2, 100).tried) == [2, 8]

@@ -261,3 +261,15 @@ def test_other_weights_at_the_same_place_are_another_run(encoder, healthy, clean
     (weights / "seen.safetensors").unlink()
     with pytest.raises(InputError, match="the leak audit cannot be made"):
         study_from(weights, clean_root)
+
+
+def test_a_bad_row_that_only_the_candidates_read_is_refused_and_never_costs_them_the_weights(
+    encoder, clean_root, tmp_path
+):
+    others = write_cohort(tmp_path / "others", {"elsewhere": (6, 0)}, prefix="other", seed=2)
+    keys = {"pretrain_data__root": others, "select": {"train.epochs": [1, 2]}}
+    (others / "scans/other000.nii.gz").unlink()
+    with pytest.raises(InputError, match=r"(?s)The candidate.*other000"):
+        study_from(encoder, clean_root, **keys)
+    study = study_from(encoder, clean_root, **keys, pretrain_data__skip_bad=True)
+    assert [candidate.study.start.digest for candidate in study.candidates] == [study.start.digest] * 2

@@ -179,7 +179,7 @@ class _ShrinkFeatures(Objective):
         return {"loss": rows.square().mean()}
 
 
-class NetworkTrials:
+class NetworkTimings:
     """Trials of the work that runs a network. Each is run when it is first needed, on the last fit's scans."""
 
     def __init__(self, pretraining: Pretraining) -> None:
@@ -393,19 +393,19 @@ def seconds_a_panel() -> float:
     return min(measure(draw).seconds for _ in range(2)) / len(losses)
 
 
-class Trials:
+class Timings:
     """Runs each trial once, for all the stages whose work is of one kind."""
 
     def __init__(self) -> None:
-        self._networks: dict[str, NetworkTrials] = {}
+        self._networks: dict[str, NetworkTimings] = {}
         self._probes: dict[tuple[object, ...], Usage] = {}
 
-    def of(self, pretraining: Pretraining) -> NetworkTrials:
+    def of(self, pretraining: Pretraining) -> NetworkTimings:
         """Return the trials of these networks. Candidates that differ only in their numbers, such as σ, share them."""
         config = pretraining.config
         work = [config.method, config.model, config.image, config.augment, config.prior.kind, config.prior.model]
         work += [config.train.batch_size, config.train.views, bool(config.train.epochs)]
-        return self._networks.setdefault(repr(work), NetworkTrials(pretraining))
+        return self._networks.setdefault(repr(work), NetworkTimings(pretraining))
 
     def probe(self, rows: int, width: int, sites: int, target: Target, learner: Learner | None) -> Usage:
         key = (rows, width, len(target.classes), learner is None)
