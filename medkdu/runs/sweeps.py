@@ -24,7 +24,7 @@ def check_folder(sweep: Sweep, out: Path) -> None:
 
 
 def check_earlier_runs(sweep: Sweep, resolved: Config, out: Path) -> None:
-    """Refuse a folder whose runs differ from this sweep's in a key that is not swept. `resolved` is its first recipe."""
+    """Refuse runs that differ from this sweep's in a key that is not swept. `resolved` is its first recipe."""
     first = sweep.points[0]
     wanted = dict(flatten(resolved.model_dump(mode="json")))
     # Unlike in a run, paths count: no fingerprint says that two runs of a sweep read the same data.

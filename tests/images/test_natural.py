@@ -58,7 +58,7 @@ def test_a_set_is_downloaded_once_into_the_cache(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="download failed"):
         plan_of("cifar10", None, cache=tmp_path / "cache")
     monkeypatch.setattr(torchvision.datasets.CIFAR10, "tgz_md5", hashlib.md5(archive.read_bytes()).hexdigest())
-    assert len(plan_of("cifar10", None, cache=tmp_path / "cache").cohort) == 42
+    assert len(plan_of("cifar10", None, cache=tmp_path / "cache").data.cohort) == 42
     archive.unlink()
     assert plan_of("cifar10", None, cache=tmp_path / "cache").config.data.root == tmp_path / "cache/datasets/cifar10"
 
@@ -79,7 +79,7 @@ def test_imagenet100_is_chosen_from_imagenet_whatever_its_files_really_are(tmp_p
     assert (cmyk - original).abs().mean() < 5
     assert (grey - original.mean(0)).abs().mean() < 5
     assert (plan.data.scans.shape, plan.data.scans[0].shape) == ((3, 20, 20), (3, 16, 16))
-    assert len(plan_of("imagenet100", tmp_path, data__classes=None, **options).targets[0].classes) == 101
+    assert len(plan_of("imagenet100", tmp_path, data__classes=None, **options).data.targets[0].classes) == 101
 
 
 def test_a_tree_without_splits_is_cross_validated(tmp_path):
@@ -123,7 +123,8 @@ def test_bits_are_fixed_for_an_image_and_untouched_by_augmentation(tmp_path):
 
 
 def test_accuracy_comes_from_a_probe_and_from_neighbours(tmp_path):
-    results = run_tiny(out=tmp_path / "run", **small("natural", layouts.write_npz(tmp_path / "data"), image__bits=2))
+    keys = small("natural", layouts.write_npz(tmp_path / "data"), image__bits=2, model__options__width=32)
+    results = run_tiny(out=tmp_path / "run", **keys)
     assert {x["metric"] for x in results["scores"]} == {"accuracy"}
     assert min(score(results, model, "label", "accuracy")["value"] for model in ("kdu", "kdu-knn", "raw")) > 0.9
     assert score(results, "demographics", "label", "accuracy")["value"] == pytest.approx(1 / 3)

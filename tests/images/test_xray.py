@@ -15,6 +15,7 @@ from medkdu import InputError
 from medkdu.priors.pretrained import gloria_preprocess
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.build import build_study
+from medkdu.study.keys import fingerprint
 
 
 def chexpert(root, **overrides):
@@ -36,7 +37,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.mark.parametrize("layout", CHEXPERT_LAYOUTS)
 def test_each_layout_of_chexpert_is_the_same_study(tmp_path, tree, layout):
-    assert chexpert(write_chexpert(tmp_path / "data", layout)).fingerprint == chexpert(tree).fingerprint
+    assert fingerprint(chexpert(write_chexpert(tmp_path / "data", layout))) == fingerprint(chexpert(tree))
 
 
 def test_chexpert_runs_to_a_report(tmp_path, tree, checkpoint):
@@ -53,7 +54,7 @@ def test_chexpert_runs_to_a_report(tmp_path, tree, checkpoint):
 
 @pytest.mark.parametrize(("views", "count"), [("frontal", 36), ("all", 45), ("lateral,PA", 33), ("ap", 12)])
 def test_views_are_chosen(tree, views, count):
-    assert len(chexpert(tree, data__views=views, eval__targets="Age").cohort) == count
+    assert len(chexpert(tree, data__views=views, eval__targets="Age").data.cohort) == count
 
 
 @pytest.mark.parametrize(
@@ -149,8 +150,8 @@ def test_three_means_repeat_the_grey_for_weights_made_in_colour(tmp_path):
     recipe = small("xray", write_radiographs(tmp_path))
     grey = build_tiny(**recipe, image__mean=0, image__std=1)
     colour = build_tiny(**recipe, image__mean=mean, image__std=std)
-    assert (colour.config.input_shape, colour.scans.shape) == ((3, 16, 16), (1, 16, 16))
-    expected = torchvision.transforms.Normalize(mean, std)(grey.scans.plain(range(4)).repeat(1, 3, 1, 1))
-    torch.testing.assert_close(colour.scans.plain(range(4)), expected)
-    assert colour.scans.coarse(256).shape == grey.scans.coarse(256).shape
+    assert (colour.config.input_shape, colour.data.scans.shape) == ((3, 16, 16), (1, 16, 16))
+    expected = torchvision.transforms.Normalize(mean, std)(grey.data.scans.plain(range(4)).repeat(1, 3, 1, 1))
+    torch.testing.assert_close(colour.data.scans.plain(range(4)), expected)
+    assert colour.data.scans.coarse(256).shape == grey.data.scans.coarse(256).shape
     assert build_tiny(**recipe, image__std=std).data.scans[0].shape == (3, 16, 16)
