@@ -123,7 +123,7 @@ def has_unchanged_inputs(record_file: Path, inputs: Iterable[Path]) -> bool:
 
 
 def warning_of_finished_run(run: Path) -> str:
-    """Return what to say of a run for which `is_settled` holds."""
+    """Return what to say of a run that `has_unchanged_inputs`, and is finished."""
     return f"{run} was finished by an earlier medkdu."
 
 

@@ -18,6 +18,7 @@ from medkdu.training.embedding import embed
 
 CROP = {"RandomResizedCrop": {"scale": [0.3, 1]}}
 LEARNING = {
+    "model__options__width": 32,
     "augment": [CROP, {"ColorJitter": {"brightness": 0.8, "p": 1}}],
     "train__epochs": 15,
     "train__batch_size": 32,
