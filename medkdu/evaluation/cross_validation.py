@@ -45,6 +45,15 @@ class ModelChoices:
     judged: set[ModelId]
     contenders: list[ModelId]
 
+    @property
+    def saves_fine_tuned(self) -> bool:
+        return self.saved.variant == Variant.FINETUNED
+
+    @property
+    def saved_before_fine_tuning(self) -> ModelId:
+        """The model whose probes are fitted for saving. Fine-tuning starts from the linear ones."""
+        return self.saved.with_variant(None) if self.saves_fine_tuned else self.saved
+
     def members(self, model: ModelId) -> list[ModelId]:
         """Return the models that a combination is made of. Any other model has none."""
         if model.variant == Variant.COVARIATES:

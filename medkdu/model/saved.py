@@ -145,15 +145,16 @@ def load_model_or_encoder(path: str | Path, trust_code: bool = False) -> Model |
             return TableModel(folder, info, config, Predictor.load(folder, info, trust_code), history_of_model(folder))
         encoder = Encoder.load(folder, trust_code)
         predictor = Predictor.load(folder, info, trust_code)
-        further = _further_readers(folder, info, predictor, trust_code)
+        further = _further_readers(folder, info, config, predictor, trust_code)
     except (KeyError, TypeError, RuntimeError) as error:
         raise does_not_fit(folder, error) from error
     return SavedModel(folder, info, config, encoder.modality, encoder.network, encoder.reference, predictor, further)
 
 
-def _further_readers(folder: Path, info: ModelInfo, predictor: Predictor, trust_code: bool) -> dict[str, nn.Module]:
+def _further_readers(
+    folder: Path, info: ModelInfo, config: Config, predictor: Predictor, trust_code: bool
+) -> dict[str, nn.Module]:
     """Return a module for each input, other than the encoder's features, that comes from the prepared image."""
-    config = info.recipe(folder)
     readers: dict[str, nn.Module] = {}
     for name, network in (info.networks or {}).items():
         own = replace(info, encoder=network["encoder"]).recipe(folder)

@@ -204,6 +204,11 @@ class RunFolder:
         """The revision of the method's objective that this run was trained with."""
         return self._read_record()["revision"]
 
+    @property
+    def data_digest(self) -> str:
+        """The `data` of the fingerprint that this folder was claimed with."""
+        return self._read_record()["data"]
+
     def stored_config(self) -> Config:
         """Return the recipe without its paths. A key that is newer than the run has its default."""
         return validate(Config, self._read_record()["recipe"], str(self.record))

@@ -117,7 +117,7 @@ def fit_final_models(
         validation.set_saved(validation.winners[0])  # the one fold trains on the saved model's scans
     choices = validation.choices
     is_open = choices.saved == BEST
-    leaves = choices.leaves(study.model if choices.saved.variant == Variant.FINETUNED else choices.saved)
+    leaves = choices.leaves(choices.saved_before_fine_tuning)
     if not is_open:
         choices = replace(choices, contenders=[], judged=set(leaves) if len(leaves) > 1 else set())
     say("Choosing the model to save" if is_open else "Fitting the model to save")

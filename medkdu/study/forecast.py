@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from medkdu.cohort.label_draws import label_draws
-from medkdu.evaluation.model_ids import INITIAL, RANDOM, RAW, REGIONS, SELECTED, Variant
+from medkdu.evaluation.model_ids import INITIAL, RANDOM, RAW, REGIONS, SELECTED
 from medkdu.evaluation.splits import ALL_LABELS, Draw, Split
 from medkdu.model.saved import MOST_PIXELS
 from medkdu.networks.saliency import occlusion_passes
@@ -89,8 +89,7 @@ def evaluation_costs(study: Study, run: RunFolder, timings: Timings) -> Iterator
     splits = [data.split(fold) for fold in data.tested_folds]
     rows = int(np.mean([split.train.sum() for split in splits]))
     sites = len(np.unique(data.cohort.sites[splits[0].train]))
-    saves_fine_tuned = choices.saved.variant == Variant.FINETUNED
-    leaves = choices.leaves(study.model if saves_fine_tuned else choices.saved)
+    leaves = choices.leaves(choices.saved_before_fine_tuning)
 
     def probing(source: StudySource, split: Split, draw: Draw, times: int = 1) -> Iterator[Cost]:
         fitted_rows = split.train.sum()
@@ -114,7 +113,7 @@ def evaluation_costs(study: Study, run: RunFolder, timings: Timings) -> Iterator
             if study.candidates:
                 times = len(study.candidates) + (settings.finalists if settings.trial_epochs else 0)
                 yield from probing(replace(sources[0], model=SELECTED), split, draw, times)
-            if study.pretraining and settings.finetune_epochs and (saves_fine_tuned or not is_final):
+            if study.pretraining and settings.finetune_epochs and (choices.saves_fine_tuned or not is_final):
                 yield from _fine_tuning_costs(study.pretraining, split, draw, run, timings)
 
     for source in sources:

@@ -36,7 +36,6 @@ from medkdu.seeds import id_keys
 from medkdu.study.alerts import candidate_alerts, prediction_alerts, training_alerts
 from medkdu.study.fits import Fit
 from medkdu.study.initial_weights import InitialWeights
-from medkdu.study.keys import fingerprint
 from medkdu.study.sources import EncoderSource, StudySource
 from medkdu.study.study import Study
 from medkdu.training.hardware import choose_hardware
@@ -126,7 +125,7 @@ def describe_start(start: InitialWeights | None) -> dict[str, Any] | None:
 def _provenance(study: Study, run: RunFolder, winners: dict[int, ModelId]) -> dict[str, Any]:
     config, hardware = study.config, choose_hardware(study.config.train)
     return {
-        "data": fingerprint(study).data,
+        "data": run.data_digest,
         "seed": config.seed,
         "scans": len(study.data.cohort),
         "subjects": len(set(study.data.cohort.people)),

@@ -66,8 +66,7 @@ def save_model(
 ) -> str | None:
     """Write the model that `choices` saves, from its probes in `final`. Return the candidate that it holds, if any."""
     split = study.data.final_split()
-    is_tuned = choices.saved.variant == Variant.FINETUNED
-    probed = study.model if is_tuned else choices.saved  # fine-tuning starts from the linear probes
+    probed = choices.saved_before_fine_tuning
     members = [source for source in sources if source.model in choices.leaves(probed)]
     own, candidate = sources[0], None
     if SELECTED in choices.leaves(probed):  # whose encoder is then the one that is saved
@@ -78,23 +77,21 @@ def save_model(
     parts = ModelParts(Predictor({target.name: {} for target in study.data.targets}))
     summands = {target.name: _summands(choices, final, target.name, probed) for target in study.data.targets}
     for source in members:
-        probes = {
-            target.name: replace(
-                summands[target.name][source.model], threshold=final.outcome(target.name, probed).threshold
-            )
-            for target in source.targets
-        }
+        probes = {}
+        for target in source.targets:
+            threshold = final.outcome(target.name, probed).threshold
+            probes[target.name] = replace(summands[target.name][source.model], threshold=threshold)
         is_the_encoder = source is own and isinstance(own, EncoderSource)
         source.export(split, probes, ENCODER if is_the_encoder else source.input_name, parts)
 
     seen = _history(own.study)
     if parts.networks and candidate:
         seen |= _history(study)
-    seen = seen.also(_fitted_on(study.data, split, "encoder" if is_tuned else "probes"))
+    seen = seen.also(_fitted_on(study.data, split, "encoder" if choices.saves_fine_tuned else "probes"))
     alerts = _alerts_of_model(choices, results)
     if isinstance(own, EncoderSource):
         network, features = own.network(split), own.features(split)
-        if is_tuned:
+        if choices.saves_fine_tuned:
             features = _fine_tune(own, network, features, parts.predictor)
         _write_encoder(own.pretraining, run.model, network, features, split.train, seen)
         if candidate:
@@ -230,7 +227,7 @@ def _describe_probes(study: Study, choices: ModelChoices, predictor: Predictor, 
     # `predict --adapt` moves the encoder's features, and nothing else.
     can_adapt = predictor.inputs == [ENCODER] and not (settings.residualise or settings.harmonise_keep)
     baselines = {INITIAL, RANDOM, RAW, DEMOGRAPHICS}
-    if model.variant != Variant.FINETUNED:
+    if not choices.saves_fine_tuned:
         baselines |= {study.model, *choices.leaves(model)}
     baselines.discard(estimate)
     return {

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 from medkdu.console import quiet, say
@@ -80,11 +81,9 @@ def fit_stages(study: Study, job: Fit, run: RunFolder) -> list[Stage]:
     for fit in pretraining.with_inner_fits(job):
         folder, outputs = run.fit(fit.name), FitOutputs(pretraining, fit, run)
         if pretraining.prior:
-            is_scored = PRIOR in study.baselines
-            unless_trained_with: tuple[Step, ...] = ("evaluate",) if is_scored else ()
             epochs = (config.prior.epochs or config.train.epochs) if pretraining.prior.source.trained else 0
             prior = Stage(
-                steps=("prior", *(_FROM_PRETRAIN if pretraining.uses_prior else unless_trained_with)),
+                steps=_steps_that_fit_the_prior(pretraining, is_scored=PRIOR in study.baselines),
                 outputs=outputs.prior(),
                 is_done=(folder.path / PRIOR_OF_TRAINING_SCANS).exists,
                 work=partial(fit_prior, pretraining.prior, fit.train, pretraining.scans, folder),
@@ -105,6 +104,14 @@ def fit_stages(study: Study, job: Fit, run: RunFolder) -> list[Stage]:
         steps = _FROM_EMBED if study.data.targets else _FROM_PRETRAIN
         stages += _embedding_stages(pretraining, fit, outputs.embedding(), steps)
     return [replace(stage, job=job.name) for stage in stages]
+
+
+def _steps_that_fit_the_prior(pretraining: Pretraining, is_scored: bool) -> tuple[Step, ...]:
+    if pretraining.uses_prior:
+        return ("prior", *_FROM_PRETRAIN)
+    if is_scored:
+        return ("prior", "evaluate")
+    return ("prior",)
 
 
 def _embedding_stages(
@@ -226,19 +233,22 @@ def costs_of(stages: Iterable[Stage]) -> list[Cost]:
     There are no costs if a trial fails, since a user's own part may fail at a small size and work at the study's.
     """
     timings = Timings()
-    counted: set[object] = set()
+    counted_keys: set[str] = set()
+    counted_trainings: set[Path] = set()
     costs = []
     try:
         with quiet(True):
             for stage in stages:
                 if stage.is_done():
                     continue
-                key = stage.outputs[-1].key if stage.outputs else None
-                is_copied = key is not None and key in counted
-                counted.add(key)
+                is_copied = False
+                if stage.outputs:
+                    is_copied = stage.outputs[-1].key in counted_keys
+                    counted_keys.add(stage.outputs[-1].key)
                 for cost in stage.costs(timings):
-                    is_shared = is_copied or (cost.checkpoints is not None and cost.checkpoints in counted)
-                    counted.add(cost.checkpoints)
+                    is_shared = is_copied or cost.checkpoints in counted_trainings
+                    if cost.checkpoints:
+                        counted_trainings.add(cost.checkpoints)
                     costs.append(replace(cost, seconds=0) if is_shared else cost)
     except StoppedError:
         raise
