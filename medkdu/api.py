@@ -6,6 +6,7 @@ could not go on, and its last good checkpoint is kept.
 """
 
 # Each function checks its arguments first, and only then imports its command, which takes seconds.
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ from medkdu.arguments import (
     require_any_scan,
 )
 from medkdu.console import conclude
+from medkdu.errors import InputError
 from medkdu.files import read_json
 from medkdu.recipe.loading import Recipe, one_run
 
@@ -33,7 +35,8 @@ if TYPE_CHECKING:
 def run(recipe: Recipe, out: str | Path, overrides: Overrides = None, *, reuse: Paths = ()) -> dict[str, Any]:
     r"""Run a study into the folder `out`, or resume it there, and return what results.json holds.
 
-    For a recipe with a `sweep`, it returns what sweep.json holds: the values and scores of each run.
+    For a recipe with a `sweep`, it returns what sweep.json holds: the values and scores of each run. A recipe whose
+    `eval.targets` is None only pretrains, and gives an empty dict.
 
     Args:
         recipe: A YAML file, the name of a shipped recipe, or a dict.
@@ -56,7 +59,8 @@ def run(recipe: Recipe, out: str | Path, overrides: Overrides = None, *, reuse: 
     from medkdu.runs.folder import RunFolder
     from medkdu.runs.sweeps import read_summary
 
-    return read_summary(folder) or read_json(RunFolder(folder).results)
+    results = RunFolder(folder).results
+    return read_summary(folder) or (read_json(results) if results.exists() else {})
 
 
 def prior(
@@ -133,22 +137,27 @@ def run_until(
     return folder
 
 
-def init(folder: str | Path, *, table: str | Path | None = None, out: str | Path = ".") -> Path:
-    """Look at a data folder, write a commented recipe and site file to start from, and return the recipe's path.
+def init(
+    folder: str | Path, *, table: str | Path | None = None, out: str | Path = ".", minutes: float | None = None
+) -> Path:
+    """Measure a data folder and this machine, write the recipe that suits them, and return its path.
 
     Args:
         folder: The folder with the scans.
         table: Its table, if that is not obvious.
         out: The folder for recipe.yaml and sites.yaml.
+        minutes: About how long the study is to take, once its scans are prepared. By default 15, and with a GPU 720.
 
     Example:
         >>> recipe = medkdu.init("scans", out="study")
     """
     (root,) = existing("data.root", folder)
     file = existing("data.table", table)[0] if table else None
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise InputError(f"--minutes is {minutes:g}. Give a number above 0.")
     from medkdu.commands.init.write import init
 
-    conclude(init(root, file, Path(out)))
+    conclude(init(root, file, Path(out), minutes))
     return Path(out) / "recipe.yaml"
 
 

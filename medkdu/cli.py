@@ -100,9 +100,13 @@ def init(
     folder: Annotated[Path, typer.Argument(help="The folder with the scans.")],
     table: Annotated[Path | None, typer.Option(metavar="FILE", help="Its table, if that is not obvious.")] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where recipe.yaml and sites.yaml go.")] = Path(),
+    minutes: Annotated[
+        float | None,
+        typer.Option(metavar="N", help="About how long the study is to take. By default 15, and with a GPU 720."),
+    ] = None,
 ) -> None:
-    """Look at a data folder, and write a commented recipe and site file to start from."""
-    medkdu.init(folder, table=table, out=out)
+    """Measure a data folder and this machine, and write the recipe that suits them."""
+    medkdu.init(folder, table=table, out=out, minutes=minutes)
 
 
 @app.command()
@@ -318,10 +322,10 @@ def _outcome(out: Path, stop_after: "Step", fold: str | None) -> str:
         return f"{sweep_summary(sweep)}\n\nEvery run and score: {out}"
     if fold is not None:
         return f"Fold {fold} is done. When all are, run this without --fold."
-    if stop_after == "evaluate":
-        return _findings(folder)
     if run.is_complete and not run.stored_config().eval.targets:
         return f"The encoder is in {run.model}. Give it to a study as model.weights, or to medkdu features."
+    if stop_after == "evaluate":
+        return _findings(folder)
     return f"Done as far as {stop_after}: {folder}"
 
 
@@ -335,8 +339,8 @@ def _findings(folder: Path) -> str:
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # or Python would spend a second on torch's objects as it ends
     """Run a command. Its exit status is 2 for bad input, and 1 for a training that fails or a full disk."""
+    atexit.register(gc.freeze)  # or Python would spend a second on torch's objects as it ends
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a batch job's log may be ASCII
     try:

@@ -13,11 +13,11 @@ from medkdu.data.cache import cache_folder, if_writable
 from medkdu.files import require_new
 from medkdu.recipe.loading import Sweep
 from medkdu.recipe.schema import Config
-from medkdu.runs.folder import RunFolder, require_outside_data
+from medkdu.runs.folder import require_outside_data
 from medkdu.study.build import build_without_bad_rows
 from medkdu.study.data_check import introduce, write_data_check
 from medkdu.study.keys import fingerprint
-from medkdu.study.stages import costs_of, stages_of
+from medkdu.study.stages import costs_of_study
 from medkdu.study.study import Study
 from medkdu.training.hardware import choose_hardware
 
@@ -33,7 +33,7 @@ def check_all(loaded: Config | Sweep, page: Path | None) -> list[str]:
         print(*_forecast_lines(first, table), sep="\n", flush=True)
         if len(configs) > 1:
             print(f"  That is the first of {len(configs)} runs. They share the stages that they have in common.")
-    if first.data.targets:
+    if first.data.targets or first.config.eval.is_declined:
         print(f"Ready to run, with {len(warnings)} warning(s).")
     else:
         print(f"Ready for medkdu pretrain, with {len(warnings)} warning(s). A run needs eval.targets.")
@@ -67,9 +67,7 @@ def _folder_for_checks(config: Config) -> Path:
 
 def forecast_table(study: Study) -> pd.DataFrame | None:
     """Return the seconds, and the bytes of memory and disk, of each kind of stage and of all. None if a trial fails."""
-    stages = stages_of(study, RunFolder(Path("a new run folder")))
-    last_step = "evaluate" if study.data.targets else "pretrain"
-    costs = costs_of(stage for stage in stages if last_step in stage.steps)
+    costs = costs_of_study(study)
     if not costs:
         return None
     table = pd.DataFrame(costs).groupby("stage", sort=False).agg({"seconds": "sum", "memory": "max", "disk": "sum"})

@@ -109,6 +109,10 @@ class Cohort:
     def missing_remedy(self) -> str:
         return f"Correct it, or list it under {self.section}.missing if it means that there is no value."
 
+    def sample(self, most: int) -> Self:
+        """Return at most so many samples, spread evenly over the ids."""
+        return self.take(np.unique(np.linspace(0, len(self) - 1, most).round().astype(int)))
+
     def take(self, rows: np.ndarray) -> Self:
         return replace(
             self,

@@ -9,6 +9,7 @@ from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.probes import INNER_FOLDS, inner_folds
 
 _FOLDS_FOR_WEIGHING = 3
+_FEWEST_AT_EACH_OF_TWO_SITES = 40
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,18 @@ class Split:
 
     def for_weighing(self) -> list["Split"]:
         """Return the inner splits by which whole models are weighed or chosen. Each may need a training of its own."""
-        return [split for split in self.inner(_FOLDS_FOR_WEIGHING) if split.train.any()]
+        return [split for split in self._each_of_two_sites() or self.inner(_FOLDS_FOR_WEIGHING) if split.train.any()]
+
+    def _each_of_two_sites(self) -> list["Split"]:
+        """Return the splits that fit on one site and hold out the other, if there are just two of a fair size.
+
+        Folds of subjects would hide how far off a model is at a site that it has not seen.
+        """
+        sites, sizes = np.unique(self.whole_sites[self.train], return_counts=True)
+        if len(sites) != 2 or sizes.min() < _FEWEST_AT_EACH_OF_TWO_SITES:
+            return []
+        held_out = [self.train & (self.whole_sites == site) for site in sites]
+        return [replace(self, train=self.train & ~rows, held_out=rows, part=at) for at, rows in enumerate(held_out)]
 
 
 class Draw(NamedTuple):

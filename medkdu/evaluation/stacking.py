@@ -13,6 +13,8 @@ from medkdu.evaluation.probes import Probe, Trial, calibrate
 
 # The weights are drawn toward each other as strongly as so many scans would draw them apart.
 _SCANS_FOR_EQUAL_WEIGHTS = 5
+# With so many scans, weights that gain one standard error over the first member alone count by half.
+_SCANS_TO_TRUST_WEIGHTS = 100
 _LARGEST_LOG_ODDS = 20
 
 
@@ -42,7 +44,8 @@ def fit_stack(
     Args:
         members: For each, values (n,) or log odds (n, classes), from models that were fitted without those rows.
         parts: Each row's inner fold, or -1 where it has no such prediction.
-        are_independent: The members see different things, so their weights for a value may add up to more than 1.
+        are_independent: The members see different things. So their weights for a value may add up to more than 1,
+            and the first is not favoured.
     """
     tried = parts >= 0
     is_continuous = members[0].ndim == 1
@@ -51,7 +54,8 @@ def fit_stack(
         merit = Merit(truth, sites, metric)
         mean = truth.mean()
         wanted = truth[tried] - mean
-        weights = _weights([wanted + merit.limited_errors(tried, each[tried]) for each in members], wanted)
+        predicted = [wanted + merit.limited_errors(tried, each[tried]) for each in members]
+        weights = _weights(predicted, wanted, favours_first=not are_independent)
         # Each member has been shrunk as far as it should be, so their sum is shrunk no further. A weight above 1 fits
         # the inner folds' predictions better, and would magnify a new site's offset.
         weights = weights.clip(max=1) if are_independent and weights.sum() > 1 else weights / weights.sum()
@@ -63,7 +67,8 @@ def fit_stack(
     cells = [parts[tried], sites[tried]]
     bounded = [each[tried].clip(-_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS) for each in members]
     one_hot = np.eye(classes)[truth[tried].astype(int)]
-    weights = _weights([centre_within(each, *cells) for each in bounded], centre_within(one_hot, *cells))
+    centred = [centre_within(each, *cells) for each in bounded]
+    weights = _weights(centred, centre_within(one_hot, *cells), favours_first=not are_independent)
     weights = weights / weights.sum()
 
     logits = _weighted_outputs(weights, members)
@@ -78,7 +83,7 @@ def _weighted_outputs(weights: np.ndarray, members: Sequence[np.ndarray]) -> np.
         return np.tensordot(weights, [log_odds.to_outputs(each) for each in members], 1)
 
 
-def _weights(members: Sequence[np.ndarray], truth: np.ndarray) -> np.ndarray:
+def _weights(members: Sequence[np.ndarray], truth: np.ndarray, favours_first: bool) -> np.ndarray:
     """Return the non-negative least-squares weights of centred members."""
     count = len(members)
     equal = np.full(count, 1 / count)
@@ -90,4 +95,19 @@ def _weights(members: Sequence[np.ndarray], truth: np.ndarray) -> np.ndarray:
         return equal
     toward_equal = np.sqrt(_SCANS_FOR_EQUAL_WEIGHTS * variance) * (np.eye(count) - equal)
     weights = nnls(np.vstack([design, toward_equal]), np.append(truth, np.zeros(count)))[0]
-    return weights if weights.sum() > 1e-9 else equal
+    if weights.sum() <= 1e-9:
+        return equal
+    return _toward_the_first(weights, members, truth) if favours_first else weights
+
+
+def _toward_the_first(weights: np.ndarray, members: Sequence[np.ndarray], truth: np.ndarray) -> np.ndarray:
+    """Give the first member more of the weight, the fewer the scans are and the less they show the others to add.
+
+    A few dozen scans cannot tell a fair member from a good one, and their weights lose more than they gain.
+    """
+    alone = np.eye(len(weights))[0] * weights.sum()
+    errors = [np.square(np.tensordot(each, members, 1) - truth).reshape(len(truth), -1) for each in (alone, weights)]
+    gains = (errors[0] - errors[1]).sum(1)
+    standard_errors = max(0, gains.mean()) * np.sqrt(len(gains)) / (gains.std() or np.inf)
+    pull = 1 / (1 + (standard_errors * len(gains) / _SCANS_TO_TRUST_WEIGHTS) ** 2)
+    return pull * alone + (1 - pull) * weights

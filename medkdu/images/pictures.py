@@ -32,6 +32,10 @@ _GAP = (0.4, 1.5)
 _MOST_IN_A_GAP = 0.005
 
 
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
 def read_picture(path: Path) -> np.ndarray:
     """Return an upright float32 picture in 0..1: (1, H, W) if it is grey, however it is stored, and else (3, H, W)."""
     require_fetched(path)

@@ -90,7 +90,8 @@ class ModelInfo(EncoderInfo):
         ranges: The least and the most that each value can be.
         inputs: Target -> the inputs that have a probe of it.
         encodings, residualised, estimators: As in `Predictor`.
-        networks: The `encoder` and `vae` of each further input that is a network's features.
+        networks: The `encoder` and `vae` of each further input that is a network's features. With `image`, it takes
+            the prepared picture at another size and normalisation.
         regions_are_volumes: For each channel, whether its regions' sums are in ml.
         measures_head_size: The column of the head size is measured from the scan.
     """

@@ -22,7 +22,7 @@ from medkdu.model.history import history_of_model
 from medkdu.model.info import ModelInfo, does_not_fit, read_info, require_trust
 from medkdu.model.predictor import ENCODER, Predictor, head_of
 from medkdu.networks.encoders import empty_network
-from medkdu.networks.heads import Scorer
+from medkdu.networks.heads import Scorer, WithOwnInput
 from medkdu.recipe.schema import Config
 from medkdu.training.checkpoints import load_weights
 
@@ -157,9 +157,12 @@ def _further_readers(
     """Return a module for each input, other than the encoder's features, that comes from the prepared image."""
     readers: dict[str, nn.Module] = {}
     for name, network in (info.networks or {}).items():
-        own = replace(info, encoder=network["encoder"]).recipe(folder)
+        preprocessing = {**info.preprocessing, **network.get("image", {})}
+        own = replace(info, encoder=network["encoder"], preprocessing=preprocessing).recipe(folder)
         require_trust(folder, "network", own.model.encoder, trust_code)
         readers[name] = empty_network(own, network["vae"])
+        if "image" in network:
+            readers[name] = WithOwnInput(readers[name], config.image, own.image)
     if str(RAW) in predictor.inputs and config.traits.is_volume:
         count = len(next(iter(predictor.probes.values()))[str(RAW)].mean)
         readers[str(RAW)] = Projection(count, config.input_shape)

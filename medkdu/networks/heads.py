@@ -1,4 +1,4 @@
-"""Layers that follow an encoder: the projection head of pretraining, read-outs of its maps, and fitted probes."""
+"""Layers around an encoder: the projection head of pretraining, read-outs of its maps, and fitted probes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
@@ -6,9 +6,11 @@ from itertools import islice
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
 from medkdu.networks.architectures import conv_stack as conv_stack
 from medkdu.networks.layout import stage_outputs
+from medkdu.recipe.data_keys import Image
 
 
 def projection_head(width: int, hidden: int, out: int, dropout: float = 0.0) -> nn.Sequential:
@@ -78,6 +80,27 @@ def _cell_weights(side: int, cells: int) -> Tensor:
     positions = torch.arange(side)
     inside = (positions >= edges[:-1, None].floor()) & (positions < edges[1:, None].ceil())
     return inside / inside.sum(1, keepdim=True)
+
+
+class WithOwnInput(nn.Module):
+    """A network that takes pictures at another size and normalisation, `own`, than those that it is `given`."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, network: nn.Module, given: Image, own: Image) -> None:
+        super().__init__()
+        self.network = network
+        self.shape = own.shape
+        scale = np.divide(given.std, own.std)
+        shift = np.subtract(given.mean, own.mean) / own.std
+        self.register_buffer("scale", torch.tensor(scale).float()[:, None, None], persistent=False)
+        self.register_buffer("shift", torch.tensor(shift).float()[:, None, None], persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[2:] != self.shape:
+            images = interpolate(images, self.shape, mode="bicubic")
+        return self.network(images * self.scale + self.shift)
 
 
 class Head(nn.Module):

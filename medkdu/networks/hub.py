@@ -240,7 +240,9 @@ class _TimmModel(HubModel):
         # Without this file timm would open a pickle. It comes first, since its download may bring a newer revision.
         self.files.path("model.safetensors")
         folder = self.files.path("config.json").parent
-        network = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0)
+        # Given another size than its own, timm resamples a transformer's position embedding.
+        resized = {"img_size": size} if size and self._trained_with.get("fixed_input_size") else {}
+        network = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0, **resized)
         preprocessing = timm.data.resolve_model_data_config(network)
         if size:
             preprocessing |= {"input_size": (3, size, size), "crop_pct": 1.0, "crop_mode": "squash"}

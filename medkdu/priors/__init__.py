@@ -9,7 +9,7 @@ from medkdu.priors.dcgan import DCGANPrior
 from medkdu.priors.own import OwnPrior
 from medkdu.priors.pca import PCAPrior
 from medkdu.priors.precomputed import FilePrior, RunPrior
-from medkdu.priors.pretrained import GloriaPrior, HubPrior
+from medkdu.priors.pretrained import FrozenPrior, GloriaPrior, HubPrior
 from medkdu.priors.vae import VAEPrior
 
 PRIORS: dict[str, type[Prior]] = {
@@ -21,6 +21,7 @@ PRIORS: dict[str, type[Prior]] = {
     "atlas": AtlasPrior,
     "gloria": GloriaPrior,
     "hub": HubPrior,
+    "frozen": FrozenPrior,
     "file": FilePrior,
     "run": RunPrior,
 }

@@ -1,4 +1,4 @@
-"""Priors that are somebody else's network, run once on the original files: a hub's model, or GLoRIA."""
+"""Priors that are somebody else's network, which is run once on each scan: a hub's model, or GLoRIA."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from medkdu.console import progress
-from medkdu.data.cache import READERS_VERSION, cache_folder, cache_key, if_writable, source_keys
+from medkdu.data.cache import READERS_VERSION, cache_folder, cache_key, if_writable, prepare, source_keys
 from medkdu.data.channels import Files
 from medkdu.data.cohort import Cohort
 from medkdu.data.feature_matrix import Features
@@ -18,14 +18,23 @@ from medkdu.data.preprocessing import Modality, read_each
 from medkdu.errors import InputError
 from medkdu.files import is_whole
 from medkdu.images.pictures import resize
-from medkdu.networks.hub import open_hub_model
+from medkdu.networks.encoders import build_encoder
+from medkdu.networks.foreign import library_of, unwrapped
+from medkdu.networks.heads import WithOwnInput
+from medkdu.networks.hub import HubModel, Preprocess, open_hub_model
 from medkdu.networks.state_dicts import read_torch_file
 from medkdu.priors.base import Prior, Transform, require_pictures
+from medkdu.recipe.data_keys import Image as ImageKeys
 from medkdu.recipe.schema import Config
+from medkdu.recipe.training_keys import Model
 from medkdu.seeds import seeded
+from medkdu.training.embedding import embed
 from medkdu.training.hardware import choose_hardware
 
 _IMAGES_AT_ONCE = 32
+_TRAINED_ELSEWHERE = (
+    "The prior's model was trained elsewhere. If its data include the scored images, the scores are too good."
+)
 
 _GLORIA_PREFIX = "gloria.img_encoder.model."
 _CHEXPERT_MEAN = 0.5024
@@ -35,7 +44,8 @@ _CHEXPERT_STD = 0.2898
 class PretrainedPrior(Prior):
     """The features of a network that is not trained here.
 
-    A subclass sets `network`, and `preprocess`, which turns a file's picture (C, H, W) in 0..1 into its input.
+    A subclass sets `network`, and `preprocess`, which turns a file's picture (C, H, W) in 0..1 into its input. One that
+    does not read the original files overrides `encode` and `input_key` instead.
     """
 
     network: nn.Module
@@ -59,10 +69,14 @@ class PretrainedPrior(Prior):
     def is_cached(self, cohort: Cohort, modality: Modality) -> bool:
         return is_whole(self._cache_file(self._cohorts[cohort.section], modality))
 
-    def _cache_file(self, cohort: Cohort, modality: Modality) -> Path:
+    def input_key(self) -> object:
+        """Return what tells one preprocessing from another."""
         sample = self.preprocess(np.linspace(0, 1, 40 * 56, dtype=np.float32).reshape(1, 40, 56))
+        return sample[:, ::16, ::16].tolist()
+
+    def _cache_file(self, cohort: Cohort, modality: Modality) -> Path:
         key = cache_key(
-            sample[:, ::16, ::16].tolist(),
+            self.input_key(),
             self.config.prior.kind,
             self.identity(),
             self.config.modality,
@@ -115,30 +129,66 @@ class HubPrior(PretrainedPrior):
 
     def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
         super().__init__(config, cohorts)
-        name = str(config.prior.path or config.prior.model or "")
-        if not name:
-            raise InputError(
-                "prior.kind=hub needs a model. Add prior.model=facebook/dinov2-small, or prior.path=FOLDER."
-            )
-        size = config.prior.size
-        try:
-            model = open_hub_model(name, "prior.path" if config.prior.path else "prior.model")
-            with seeded("hub"):  # an unused layer that the weights lack is then the same every time
-                self.network, transform = model.feature_extractor(size)
-                if size:  # a network with a fixed size says so only when it is run
-                    self.network.eval()(transform(Image.new("RGB", (size, size)))[None])
-        except InputError:
-            raise
-        except Exception as error:  # the hub's client and both libraries raise many kinds
-            raise InputError(
-                f"{name}: the model cannot be loaded ({' '.join(str(error).split())[:300]}). Check the name. It must "
-                "be an image model with safetensors weights. Without a network, give its folder as prior.path."
-                + (" It may not take prior.size." if size else "")
-            ) from error
+        _, self.network, transform = _load_hub_model(config, config.prior.size)
         self.preprocess = lambda pixels: transform(_as_rgb(pixels))
-        self.warnings.append(
-            "The prior's model was trained elsewhere. If its data include the scored images, the scores are too good."
+        self.warnings.append(_TRAINED_ELSEWHERE)
+
+
+class FrozenPrior(PretrainedPrior):
+    """The features of one of timm's models. It takes the prepared pictures, so a saved model can hold it too.
+
+    Attributes:
+        architecture, image: Its network and its input, as a recipe would describe them.
+    """
+
+    def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
+        super().__init__(config, cohorts)
+        size = config.prior.size or max(config.image.shape)
+        model, loaded, _ = _load_hub_model(config, size)
+        described = model.description
+        if library_of(described.encoder) != "timm" or config.image.bits:
+            raise InputError("prior.kind=frozen takes timm's models, and no image.bits. Set prior.kind=hub.")
+        self.architecture = Model(encoder=described.encoder, options=described.options)
+        self.image = ImageKeys(shape=(size, size), mean=tuple(described.mean), std=tuple(described.std))
+        with seeded("hub"):
+            encoder = build_encoder(self.architecture, (len(described.mean), size, size))
+        unwrapped(encoder).load_state_dict(loaded.state_dict())
+        self.network = WithOwnInput(encoder, config.image, self.image)
+        self.warnings.append(_TRAINED_ELSEWHERE)
+
+    def input_key(self) -> object:
+        return [self.config.image.model_dump(), self.image.model_dump()]
+
+    def encode(self, cohort: Cohort, modality: Modality) -> np.ndarray:
+        scans = prepare(cohort, modality, self.config)
+        features = embed(self.network, scans, self.config.train, f"Encoding {len(cohort)} scans with the prior")
+        self.network.cpu()
+        return features
+
+
+def _load_hub_model(config: Config, size: int | None) -> tuple[HubModel, nn.Module, Preprocess]:
+    """Return the model that the recipe's prior names, with its network and its own preprocessing."""
+    prior = config.prior
+    name = str(prior.path or prior.model or "")
+    if not name:
+        raise InputError(
+            f"prior.kind={prior.kind} needs a model. Add prior.model=timm/resnet18.a1_in1k, or prior.path=FOLDER."
         )
+    try:
+        model = open_hub_model(name, "prior.path" if prior.path else "prior.model")
+        with seeded("hub"):  # an unused layer that the weights lack is then the same every time
+            network, transform = model.feature_extractor(size)
+            if size:  # a network with a fixed size says so only when it is run
+                network.eval()(transform(Image.new("RGB", (size, size)))[None])
+    except InputError:
+        raise
+    except Exception as error:  # the hub's client and both libraries raise many kinds
+        raise InputError(
+            f"{name}: the model cannot be loaded ({' '.join(str(error).split())[:300]}). Check the name. It must "
+            "be an image model with safetensors weights. Without a network, give its folder as prior.path."
+            + (" It may not take prior.size." if size else "")
+        ) from error
+    return model, network, transform
 
 
 def _as_rgb(pixels: np.ndarray) -> Image.Image:

@@ -119,6 +119,11 @@ class Eval(Section):
     """Scans in the report's [mean map](models.md#explain). 0 turns it off."""
 
     @property
+    def is_declined(self) -> bool:
+        """Whether the recipe says that there are no targets, and has not just left them out."""
+        return "targets" in self.model_fields_set and not self.targets
+
+    @property
     def has_features(self) -> bool:
         return bool(self.features or self.features_table)
 

@@ -19,12 +19,15 @@ import yaml
 from medkdu import limits, upgrade
 from medkdu.errors import InputError
 from medkdu.files import safe_name
+from medkdu.plugins import is_own
 from medkdu.recipe.fields import Section, as_list, validate
 from medkdu.recipe.schema import Config, flatten
 from medkdu.recipe.training_keys import PRIOR_SOURCES
 from medkdu.recipe.yaml_files import find_yaml, parse_yaml, read_yaml, shipped
 
 _COHORTS = ("data", "pretrain_data")
+# The keys of `model` that read a network's inner maps, which medkdu knows only of its own networks.
+_OF_INNER_MAPS = ("layers", "grid", "head_layer", "head_grid")
 
 # A YAML file, the name of a shipped recipe, or what such a file would hold.
 Recipe = str | Path | Mapping[str, Any]
@@ -248,6 +251,8 @@ def _override(base: Content, change: Content) -> Content:
     for section, key in (("prior", "kind"), ("model", "encoder")):
         if value_at(change, section, key) not in (None, value_at(base, section, key)):
             base = _without_options(base, section)
+    if _names_a_foreign_network(change) and isinstance(base.get("model"), dict):
+        base = base | {"model": {key: value for key, value in base["model"].items() if key not in _OF_INNER_MAPS}}
     if value_at(change, "eval", "probe") not in (None, value_at(base, "eval", "probe")):
         base = _without_options(base, "eval", "probe_options")
     if change.get("method") not in (None, base.get("method")):
@@ -258,6 +263,11 @@ def _override(base: Content, change: Content) -> Content:
     if plain_sgd and optimizer and str(optimizer).strip().lower() != "sgd":
         base = base | {"train": {key: value for key, value in base["train"].items() if key != "momentum"}}
     return _merge(base, change)
+
+
+def _names_a_foreign_network(change: Content) -> bool:
+    name = value_at(change, "model", "encoder")
+    return isinstance(name, str) and ("/" in name or is_own(name))
 
 
 def _without_options(content: Content, section: str, key: str = "options") -> Content:

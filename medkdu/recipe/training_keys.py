@@ -28,10 +28,10 @@ from medkdu.recipe.fields import (
 Cells = Annotated[tuple[PositiveInt, ...], BeforeValidator(as_list), Field(min_length=1, max_length=3)]
 # The keys that say where a prior comes from, and the kinds that read each.
 PRIOR_SOURCES = {
-    "path": ("file", "run", "gloria", "hub", "atlas"),
+    "path": ("file", "run", "gloria", "hub", "frozen", "atlas"),
     "columns": ("columns", "file"),
-    "model": ("hub",),
-    "size": ("hub",),
+    "model": ("hub", "frozen"),
+    "size": ("hub", "frozen"),
     "paper_input": ("gloria",),
 }
 
@@ -105,7 +105,8 @@ class Prior(Section):
     model: str | None = None
     """The name of a timm or Hugging Face model."""
     size: Annotated[int, Field(ge=16, le=2048)] | None = None
-    """The side in pixels that whole pictures are squeezed to for it. By default, the model's own."""
+    """The side in pixels that whole pictures are squeezed to for it. By default the model's own, or for `frozen` the
+    encoder's."""
     paper_input: bool = False
     """Give [GLoRIA](priors.md#gloria) the input that the paper's code gives it, not its own."""
     network: Literal["convnet", "resnet18"] = "convnet"

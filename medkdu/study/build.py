@@ -40,6 +40,8 @@ from medkdu.study.study import Candidate, Study, model_choices
 
 # So many scans are read in a few seconds.
 _QUICKLY_READ = 100
+# The scans that a forecast prepares.
+STAND_INS = 4
 
 
 def build_study(config: Config, needs_targets: bool = True) -> Study:
@@ -63,6 +65,26 @@ def build_without_bad_rows(config: Config, needs_targets: bool = True) -> Study:
     warnings = [*study.warnings, *(warning for each in candidates for warning in each.study.warnings)]
     study = replace(study, candidates=candidates, warnings=list(dict.fromkeys(warnings)))
     return _ready_for_evaluation(study, is_candidate=False)
+
+
+def build_for_forecast(config: Config) -> Study:
+    """Return the study with a few of its scans standing in for all. It can be timed, and must not be run."""
+    study = _Builder(config, needs_targets=False, reader=_StandInReader).build()
+    return _ready_for_evaluation(study, is_candidate=False) if study.data.targets else study
+
+
+class _StandInReader(CohortReader):
+    """Prepares a few scans, and gives them to all rows in turn."""
+
+    def read_scans(self) -> None:
+        for cohort in self.cohorts if self.config.traits.has_images else ():
+            with self.problems.noting("Unusable scans"):
+                few = prepare(cohort.sample(STAND_INS), modality_named(self.config.modality), self.config)
+                repeated = few.take(np.arange(len(cohort)) % len(few))
+                self.scans.append(replace(repeated, cohort=cohort))
+
+    def check_scans(self, data: LabelledCohort) -> None:
+        """They are copies of each other."""
 
 
 def _candidate(study: Study, number: int, name: str, config: Config) -> Candidate:
@@ -107,11 +129,12 @@ class _Builder:
     Each attempt takes out the rows that the one before found at fault. No scan is read twice.
     """
 
-    def __init__(self, config: Config, needs_targets: bool) -> None:
+    def __init__(self, config: Config, needs_targets: bool, reader: type[CohortReader] = CohortReader) -> None:
         if not config.data.given and not config.data.download:
             raise InputError("The recipe names no data. Add data.root=FOLDER, the folder with the scans and table.")
         check_cache(config)
         self.config = config
+        self.reader = reader
         self.is_scored = needs_targets or bool(config.eval.targets)
         self.method = method_of(config)
         self.start: InitialWeights | None = None
@@ -163,7 +186,7 @@ class _Builder:
     def _attempt(self, cohorts: list[Cohort], problems: Problems) -> Study | None:
         """Return the study of these cohorts, or else leave what stands in its way in `problems`."""
         config = self.config
-        reader = CohortReader(config, cohorts, problems, self.is_scored)
+        reader = self.reader(config, cohorts, problems, self.is_scored)
         reader.add_columns()
         if problems:
             return None

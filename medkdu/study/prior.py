@@ -17,6 +17,7 @@ from medkdu.data.tables.headers import header_key
 from medkdu.errors import InputError, TrainingError
 from medkdu.evaluation.metrics import Target
 from medkdu.priors import Prior
+from medkdu.priors.pretrained import FrozenPrior
 from medkdu.priors.refine import fit_combination, fit_refinement, nuisance_variables
 from medkdu.recipe.schema import Config
 from medkdu.runs.folder import PRIOR_OF_SCORED_SCANS, PRIOR_OF_TRAINING_SCANS, FitFolder
@@ -38,6 +39,13 @@ class StudyPrior:
     columns: Prior | None
     supervised: list[str]
     modality: Modality
+
+    @property
+    def frozen(self) -> FrozenPrior | None:
+        """The source, if its network gives the prior's values for a new scan, so that they can be saved."""
+        settings = self.source.config.prior
+        is_refined = settings.standardise or settings.whiten or settings.remove or settings.with_columns
+        return self.source if isinstance(self.source, FrozenPrior) and not is_refined else None
 
     def given(self, cohort: Cohort) -> list[pd.DataFrame]:
         """Return the values that the user brought, a row for each sample."""

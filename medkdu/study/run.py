@@ -43,6 +43,7 @@ def run_study(
         siblings: The other runs of its sweep, which serve likewise.
     """
     run = RunFolder(out.expanduser().resolve())
+    stop_after = _last_step(config, stop_after)
     if stop_after != "evaluate":
         require_images(config, stop_after)
     run.check(config)
@@ -75,7 +76,8 @@ def run_sweep(sweep: Sweep, out: Path, stop_after: Step = "evaluate", reused: Se
     out = out.expanduser().resolve()
     with distributed.main_process_first():
         sweeps.check_folder(sweep, out)
-        resolved = [build_study(point.config, stop_after == "evaluate").config for point in sweep.points]
+        configs = [point.config for point in sweep.points]
+        resolved = [build_study(config, _last_step(config, stop_after) == "evaluate").config for config in configs]
         sweeps.check_earlier_runs(sweep, resolved[0], out)
         if distributed.is_main_process():
             write_summary(sweep, out)
@@ -96,6 +98,12 @@ def run_recipe(loaded: Config | Sweep, out: Path, stop_after: Step, fold: str | 
         run_sweep(loaded, out, stop_after, runs_to_reuse(reuse))
     else:
         raise InputError("--fold takes one run, and this is a sweep. Add sweep=null.")
+
+
+def _last_step(config: Config, stop_after: Step) -> Step:
+    """A recipe with `eval.targets=null` is a pretraining, and so ends there."""
+    only_pretrains = config.traits.has_images and config.eval.is_declined
+    return "pretrain" if stop_after == "evaluate" and only_pretrains else stop_after
 
 
 def _job_of(study: Study, fold: str) -> str:

@@ -16,7 +16,18 @@ from medkdu.data.seen import Role, SeenCohort, SeenHashes, row_digests
 from medkdu.data.tables.headers import header_key
 from medkdu.evaluation.cross_validation import FittedModels, ModelChoices
 from medkdu.evaluation.failures import possible_range
-from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, INITIAL, RANDOM, RAW, REGIONS, SELECTED, ModelId, Variant
+from medkdu.evaluation.model_ids import (
+    BEST,
+    DEMOGRAPHICS,
+    INITIAL,
+    PRIOR,
+    RANDOM,
+    RAW,
+    REGIONS,
+    SELECTED,
+    ModelId,
+    Variant,
+)
 from medkdu.evaluation.probes import Probe
 from medkdu.evaluation.records import Alert, Results, Score
 from medkdu.evaluation.splits import ALL_LABELS, Split
@@ -173,6 +184,13 @@ def _write_further_inputs(study: Study, parts: ModelParts, folder: Path) -> dict
         seen = SeenHashes() if name == str(RANDOM) else _history(study)
         save_weights(reader_file(folder, name), network, describe_encoder(config, vae, seen.as_text()))
         fields.setdefault("networks", {})[name] = {"encoder": _architecture(config), "vae": vae}
+    if parts.prior:
+        save_weights(reader_file(folder, str(PRIOR)), parts.prior.network)
+        fields.setdefault("networks", {})[str(PRIOR)] = {
+            "encoder": parts.prior.architecture.model_dump(include={"encoder", "options"}),
+            "vae": None,
+            "image": parts.prior.image.model_dump(include={"shape", "mean", "std"}),
+        }
     if parts.projection:
         save_weights(reader_file(folder, str(RAW)), parts.projection)
     if str(REGIONS) in parts.predictor.inputs:

@@ -20,6 +20,7 @@ from medkdu.evaluation.probes import Probe
 from medkdu.evaluation.splits import Split
 from medkdu.model.predictor import COLUMNS, ENCODER, NUISANCE, Predictor
 from medkdu.model.saved import MOST_PIXELS, Projection
+from medkdu.priors.pretrained import FrozenPrior
 from medkdu.runs.folder import FitFolder, RunFolder
 from medkdu.study.pretraining import Pretraining
 from medkdu.study.study import Study
@@ -33,11 +34,13 @@ class ModelParts:
     Attributes:
         networks: The networks whose features are inputs, beside the saved encoder's.
         projection: What gives the input `raw` of a volume.
+        prior: What gives the input `prior`.
     """
 
     predictor: Predictor
     networks: dict[str, nn.Module] = field(default_factory=dict)
     projection: Projection | None = None
+    prior: FrozenPrior | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +120,7 @@ class TableSource(StudySource):
 
 @dataclass(frozen=True, kw_only=True)
 class PriorSource(StudySource):
-    """The values of each fold's prior. They cannot be saved."""
+    """The values of each fold's prior. Only those of a frozen network can be saved."""
 
     pretraining: Pretraining
     run: RunFolder
@@ -126,6 +129,10 @@ class PriorSource(StudySource):
         prior = self.run.fit(self.pretraining.fit_of(split.fold).name).scored_prior()
         assert prior is not None, "the prior covers the cohort"
         return prior.rows(self.study.data.cohort.ids)
+
+    def export(self, split: Split, probes: Mapping[str, Probe], name: str, parts: ModelParts) -> None:
+        super().export(split, probes, name, parts)
+        parts.prior = self.study.frozen_prior
 
 
 @dataclass(frozen=True, kw_only=True)

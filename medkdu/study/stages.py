@@ -227,12 +227,19 @@ def run_stages(stages: Iterable[Stage], store: Store) -> None:
         distributed.barrier()
 
 
-def costs_of(stages: Iterable[Stage]) -> list[Cost]:
+def costs_of_study(study: Study, timings: Timings | None = None) -> list[Cost]:
+    """Forecast a whole study that has not begun."""
+    stages = stages_of(study, RunFolder(Path("a new run folder")))
+    last_step = "evaluate" if study.data.targets else "pretrain"
+    return costs_of((stage for stage in stages if last_step in stage.steps), timings)
+
+
+def costs_of(stages: Iterable[Stage], timings: Timings | None = None) -> list[Cost]:
     """Forecast the stages that are not done. What several of them share takes its time once.
 
     There are no costs if a trial fails, since a user's own part may fail at a small size and work at the study's.
     """
-    timings = Timings()
+    timings = timings or Timings()
     counted_keys: set[str] = set()
     counted_trainings: set[Path] = set()
     costs = []

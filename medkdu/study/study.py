@@ -29,6 +29,7 @@ from medkdu.evaluation.model_ids import (
 from medkdu.evaluation.records import Confound
 from medkdu.evaluation.splits import Split
 from medkdu.files import read_json
+from medkdu.priors.pretrained import FrozenPrior
 from medkdu.recipe.schema import Config
 from medkdu.runs.folder import RunFolder
 from medkdu.study.fits import Fit
@@ -100,6 +101,11 @@ class Study:
     @property
     def prior(self) -> StudyPrior | None:
         return self.pretraining.prior if self.pretraining else None
+
+    @property
+    def frozen_prior(self) -> FrozenPrior | None:
+        """The prior, if a saved model can hold it."""
+        return self.prior.frozen if self.prior else None
 
     @property
     def cohorts(self) -> list[Cohort]:
@@ -187,10 +193,10 @@ def model_choices(study: Study) -> ModelChoices:
         judged.update(contenders)
 
     choices = ModelChoices(stacked, saved, headline, with_covariates, judged, contenders)
-    if PRIOR in choices.leaves(saved):
+    if PRIOR in choices.leaves(saved) and not study.frozen_prior:
         raise InputError(
-            "eval.save: a prior is not stored in a form that takes new scans. Leave it out. To save a hub's model, "
-            "give it as model.weights with train.epochs=0, and to save a table's features, as eval.features."
+            "eval.save: this prior is not stored in a form that takes new scans. Leave it out. To save a hub's model, "
+            "give it as prior.kind=frozen and do not refine it. To save a table's features, give them as eval.features."
         )
     return choices
 
@@ -223,7 +229,9 @@ def _contenders(study: Study, single: list[ModelId], stacked: list[ModelId]) -> 
     settings = study.config.eval
     if settings.save or settings.finetune_epochs or settings.adapt or learned_labels_elsewhere(study):
         return []
-    needs_more_than_a_scan = {PRIOR, FEATURES, DEMOGRAPHICS} - {study.model}
+    needs_more_than_a_scan = {FEATURES, DEMOGRAPHICS} - {study.model}
+    if not study.frozen_prior:
+        needs_more_than_a_scan.add(PRIOR)
     contenders = [model for model in single if model not in needs_more_than_a_scan]
     if stacked and needs_more_than_a_scan.isdisjoint(stacked):
         contenders.append(STACK)
@@ -242,7 +250,9 @@ def _stacked(study: Study, single: list[ModelId]) -> list[ModelId]:
     else:
         # What was selected takes the place of the method.
         members = [SELECTED if study.candidates else study.model]
-        members += [model for model in (INITIAL, RAW, REGIONS, FEATURES) if model in study.baselines]
+        before_pretraining = INITIAL if study.start else RANDOM
+        others = (before_pretraining, *([PRIOR] if study.frozen_prior else []), RAW, REGIONS, FEATURES)
+        members += [model for model in others if model in study.baselines]
     members = list(dict.fromkeys(members))
     if len(members) < 2:
         other_way = " Or skip fewer baselines, or add eval.save=encoder." if settings.skip else ""

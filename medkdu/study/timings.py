@@ -403,7 +403,8 @@ class Timings:
     def of(self, pretraining: Pretraining) -> NetworkTimings:
         """Return the trials of these networks. Candidates that differ only in their numbers, such as σ, share them."""
         config = pretraining.config
-        work = [config.method, config.model, config.image, config.augment, config.prior.kind, config.prior.model]
+        work = [config.method, config.model, config.image, config.augment, config.prior.kind]
+        work += [config.prior.model, config.prior.size]
         work += [config.train.batch_size, config.train.views, bool(config.train.epochs)]
         return self._networks.setdefault(repr(work), NetworkTimings(pretraining))
 

@@ -34,6 +34,7 @@ _OUTCOMES = (
 )
 _ANOTHER_AGE = re.compile(r"onset|diagnos|death|first|mother|father|parent|maternal|paternal", re.IGNORECASE)
 _MOST_FINDINGS = 5
+_FEWEST_IN_A_CLASS = 10
 _MOST_NUMERIC_CLASSES = 10
 
 
@@ -127,14 +128,21 @@ class TargetGuess:
 
 
 def guess_targets(cells: pd.DataFrame, has_findings: bool) -> list[TargetGuess]:
-    """Take the first column that is named like an outcome, or else the findings, or else age and sex."""
+    """Take the first column that is named like an outcome, or else the findings, or else all that could be meant.
+
+    Those are the columns of 0 and 1, such as one called `autism`, and age and sex.
+    """
     varying = [name for name in cells if present_values(cells[name]).nunique() > 1]
     outcomes = _matching_headers(varying, _OUTCOMES)
     if outcomes:
         column = cells[outcomes[0]]
         return _listed_in(column) or [_described(column)]
     names = _commonest_findings(cells) if has_findings else []
-    return [_described(cells[name]) for name in names or _age_and_sex(varying)]
+    if not names:
+        flags = [name for name in varying if set(present_values(cells[name]).map(as_number)) == {0, 1}]
+        common = [name for name in flags if present_values(cells[name]).value_counts().min() >= _FEWEST_IN_A_CLASS]
+        names = list(dict.fromkeys([*common[:_MOST_FINDINGS], *_age_and_sex(varying)]))
+    return [_described(cells[name]) for name in names]
 
 
 def guess_covariates(cells: pd.DataFrame, doubts: list[str]) -> list[str] | None:

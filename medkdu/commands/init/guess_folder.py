@@ -1,4 +1,4 @@
-"""Guesses what a data folder holds, and a first grid for its volumes. Each guess is written down to be confirmed."""
+"""Guesses what a data folder holds: its layout, its kind of image, and its table's columns."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from nibabel.affines import voxel_sizes
 
 from medkdu.commands.init.guess_columns import (
     TargetGuess,
@@ -18,9 +16,10 @@ from medkdu.commands.init.guess_columns import (
     present_values,
     unmentioned_policy,
 )
+from medkdu.commands.init.measurement_tables import holds_measurements
 from medkdu.commands.prepare import RECIPE, RECORD
 from medkdu.data.channels import without_extension
-from medkdu.data.cohort_builders import read_whole_table
+from medkdu.data.cohort_builders import SPLIT_FOLDERS, read_whole_table
 from medkdu.data.file_search import (
     FileFinder,
     find_table,
@@ -30,29 +29,30 @@ from medkdu.data.file_search import (
     require_folder,
     tables_in,
 )
+from medkdu.data.people import person_in_path
 from medkdu.data.tables.file_formats import SUFFIXES
 from medkdu.data.tables.headers import ROLES, Archive, archive_of, find_column
 from medkdu.data.tables.reader import read_cells
+from medkdu.data.tables.values import plain_matrix
 from medkdu.errors import InputError, listing
 from medkdu.files import open_array
-from medkdu.images.modalities import modality_of_file
+from medkdu.images.modalities import modality_of_file, read_image
 from medkdu.images.mri.dicom_series import sites_in_tags
-from medkdu.images.mri.layouts import find_scans, scans_under
-from medkdu.images.mri.steps import inspect
-from medkdu.images.mri.volume_files import HeaderDefaults, IncompleteHeaderError
-from medkdu.images.mri.volumes import load, read_volume
+from medkdu.images.mri.layouts import find_scans
+from medkdu.images.mri.volume_files import IncompleteHeaderError
+from medkdu.images.mri.volumes import load
+from medkdu.images.natural.datasets import DATASETS
 from medkdu.images.xray import chexpert
+from medkdu.images.xray.modality import radiographs_under
 from medkdu.recipe.data_keys import Data, Image
+from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.schema import TRAITS, Traits
 
-_SCANS_SAMPLED = 12
-_LEAST_SHARE_OF_HEADS = 0.15
+SCANS_SAMPLED = 13
+_SMALLEST_RADIOGRAPH = 64
+_FEWEST_IN_A_CLASS = 4
+_FEWEST_COLUMNS_OF_NUMBERS = 5
 _MOST_TABLES_TRIED = 10
-
-_VOXELS_FOR_A_CPU = 80_000
-# What a first look at a file takes for granted where its header is silent. The recipe asks for the truth.
-_STAND_IN = HeaderDefaults("LAS", (1.5, 1.5, 1.5))
-_SIDE_MULTIPLE = 4
 
 
 @dataclass
@@ -65,12 +65,11 @@ class Guess:
         keys: Those of `data` that a public archive needs, apart from its columns.
         columns: For each role whose header medkdu would not find by itself, the columns that may hold it, best first.
         covariates: None where medkdu finds them by itself.
-        scans: A sample of the scans.
-        has_heads: Whether the scans are heads with their skulls.
+        scans: A sample of the scans, unless a data set's own reader lists them.
+        layout: `data.layout`, where it has to be named.
         undescribed: The keys that must say what the scans' headers do not.
         unmentioned: The policy for empty findings, where the table shows which is meant.
         site_tags: The DICOM tags that the sites come from, where the table has none.
-        grid: The shape and spacing for volumes without a skull.
         doubts: What could not be told.
     """
 
@@ -82,15 +81,13 @@ class Guess:
     keys: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, list[str]] = field(default_factory=dict)
     sites: list[str] = field(default_factory=list)
-    targets: list[TargetGuess] = field(default_factory=lambda: [TargetGuess("label")])
+    targets: list[TargetGuess] = field(default_factory=list)
     covariates: list[str] | None = None
-    scans: list[Path] = field(default_factory=list)
-    is_chexpert: bool = False
-    has_heads: bool = False
+    scans: list[tuple[Path, int]] = field(default_factory=list)
+    layout: str | None = None
     undescribed: set[str] = field(default_factory=set)
     unmentioned: str | None = None
     site_tags: tuple[str, ...] = ()
-    grid: tuple[list[int], float] | None = None
     doubts: list[str] = field(default_factory=list)
 
     @property
@@ -111,19 +108,25 @@ def guess_folder(root: Path, table: Path | None) -> Guess:
     if (root / RECORD).is_file() and (root / RECIPE).is_file():
         raise InputError(f"{root}: medkdu prepare wrote a recipe for these files. Use or extend {root / RECIPE}.")
     if chexpert.find_tables("data", data):
-        return Guess(root, "xray", table, is_chexpert=True)
+        findings = load_recipe("chexpert").eval.targets
+        targets = [TargetGuess(target.column) for target in findings]
+        return Guess(root, "xray", table, targets=targets, unmentioned="negative")
     table_paths = _find_tables(data)
     if not table_paths:
-        _require_natural_images(root)
-        return Guess(root)
+        return _without_table(root)
 
     guess = _with_cells(root, table_paths)
     site_column = guess.column("site")
     if site_column:
         guess.sites = sorted(present_values(guess.cells[site_column]).unique())
     paths = _all_scans(guess)
-    guess.scans = paths[:: max(1, len(paths) // _SCANS_SAMPLED)]
-    guess.modality = _modality(guess)
+    if paths:
+        guess.scans = _sample(paths)
+        # Grey pictures with a label and no patient, such as digits, are no radiographs.
+        guess.modality = _modality(guess.scans, guess.column("subject") is not None or "label" not in guess.cells)
+    else:
+        _require_a_study_of_a_table(guess)
+        guess.modality = "table"
     if guess.traits.is_volume:
         _guess_about_volumes(guess, paths)
     _guess_outcomes(guess)
@@ -137,6 +140,8 @@ def _find_tables(data: Data) -> list[Path]:
     candidates = tables_in(data.folder)
     if not candidates:
         return []
+    if len(candidates) > 1 and not any(map(lists_participants, candidates)):
+        candidates = [path for path in candidates if not holds_measurements(path)] or candidates
     participants = list(filter(lists_participants, candidates))
     stacks = list_folder(data.folder, (".npy",))
     if len(participants) > 1 and len(stacks) > 1:
@@ -178,12 +183,57 @@ def _keys_of(archive: Archive, table: Path, headers: list[str]) -> dict[str, Any
     return keys
 
 
-def _require_natural_images(root: Path) -> None:
-    """Refuse a folder without a table, unless it holds class folders or a packed data set."""
-    if scans_under(root):
-        raise InputError(f"{root}: it holds scans, and no table that says whose they are. Name one with --table.")
-    if not any(path.is_dir() or path.suffix in (".npz", ".bin", "") for path in list_folder(root)):
-        raise InputError(f"{root}: no table, class folders or data set found. Check the path, or add --table.")
+def _without_table(root: Path) -> Guess:
+    """Guess about a published data set, class folders, or scans that have no labels."""
+    if list_folder(root, (".npz",)) or any(published.find(root) for published in DATASETS.values()):
+        return Guess(root, "natural", targets=[TargetGuess("label")])
+    paths = radiographs_under(root)
+    sample = _sample(paths)
+    if not paths or _modality(sample, of_patients=True) == "mri":
+        return _unlabelled_volumes(root)
+
+    guess = Guess(root, "xray" if _are_radiographs(sample) else "natural", scans=sample)
+    if _lie_in_class_folders([path.relative_to(root) for path in paths]):
+        guess.targets = [TargetGuess("label")]
+        guess.layout = "folders" if guess.modality == "xray" else None
+    return guess
+
+
+def _unlabelled_volumes(root: Path) -> Guess:
+    paths = find_scans("data", Data(root=root)).files[""]
+    if not paths:
+        require_all_fetched(root)
+        raise InputError(f"{root}: no table, scans or data set found. Check the path, or add --table.")
+    guess = Guess(root, "mri", scans=_sample(paths))
+    _look_at_headers(guess)
+    return guess
+
+
+def _are_radiographs(sample: Sequence[tuple[Path, int]]) -> bool:
+    """Return whether most pictures are grey, and larger than digits are."""
+    shapes = []
+    for path, _ in sample:
+        with suppress(InputError):
+            shapes.append(read_image(path).shape)
+    return sum(colours == 1 and min(sides) >= _SMALLEST_RADIOGRAPH for colours, *sides in shapes) > len(shapes) / 2
+
+
+def _lie_in_class_folders(paths: Sequence[Path]) -> bool:
+    """Return whether the folders, inside any splits, part the pictures into classes, and not into patients."""
+    folders = [[part for part in path.parent.parts if part.lower() not in SPLIT_FOLDERS] for path in paths]
+    names = {parts[0] for parts in folders if parts}
+    name_people = sum(bool(person_in_path(f"{name}/")) for name in names) > len(names) / 2
+    return 2 <= len(names) <= len(paths) / _FEWEST_IN_A_CLASS and not name_people
+
+
+def _sample(paths: Sequence[Path]) -> list[tuple[Path, int]]:
+    """Return some files, each with the position of a scan in it."""
+    chosen = paths[:: max(1, len(paths) // SCANS_SAMPLED)]
+    return [(path, 0 if _is_array(path) and open_array(path).ndim > 3 else -1) for path in chosen]
+
+
+def _is_array(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
 
 
 def _all_scans(guess: Guess) -> list[Path]:
@@ -195,30 +245,31 @@ def _all_scans(guess: Guess) -> list[Path]:
         paths = find_scans("data", Data(root=guess.root, pattern=guess.keys.get("pattern"))).files[""]
         if not paths and guess.keys.pop("pattern", None):
             return _all_scans(guess)
-    paths = [path for path in paths if path.exists()]
-    if not paths:
-        require_all_fetched(guess.root)
+    return [path for path in paths if path.exists()]
+
+
+def _require_a_study_of_a_table(guess: Guess) -> None:
+    """Refuse a folder without scans, unless it has numbers to predict from, and no pictures that were meant."""
+    require_all_fetched(guess.root)
+    has_numbers = plain_matrix(guess.cells.replace("", None))[1].sum() >= _FEWEST_COLUMNS_OF_NUMBERS
+    has_measurements = has_numbers or any(map(holds_measurements, tables_in(guess.root)))
+    if guess.column("path") or radiographs_under(guess.root) or not has_measurements:
         raise InputError(
             f"{guess.root}: no scans found. Give the table a path column, with paths that count from there."
         )
-    return paths
 
 
-def _modality(guess: Guess) -> str:
+def _modality(sample: Sequence[tuple[Path, int]], of_patients: bool) -> str:
     """Return the modality that most of the sampled scans have."""
-    # Grey pictures with a label and no patient, such as digits, are no radiographs.
-    of_patients = guess.column("subject") is not None or "label" not in guess.cells
     votes = []
-    for path in guess.scans:
+    for path, _ in sample:
         with suppress(InputError):
             votes.append(modality_of_file(path, of_patients))
     return max(sorted(set(votes)), key=votes.count, default="mri")
 
 
 def _guess_about_volumes(guess: Guess, paths: list[Path]) -> None:
-    _look_at_volumes(guess)
-    if not guess.has_heads:
-        guess.grid = _small_grid(guess.scans, as_cube=bool(guess.undescribed))
+    _look_at_headers(guess)
     if not guess.sites:
         sites, tags = sites_in_tags(paths)
         guess.sites = sorted(set(sites) - {""})
@@ -229,22 +280,16 @@ def _guess_about_volumes(guess: Guess, paths: list[Path]) -> None:
         guess.columns["id"] = [path]
 
 
-def _look_at_volumes(guess: Guess) -> None:
-    """Note what the headers lack, and whether there are skulls. One site with skulls is enough to need a brain mask."""
-    heads = 0
-    for path in guess.scans:
-        is_array = path.suffix.lower() == ".npy"
+def _look_at_headers(guess: Guess) -> None:
+    """Note what the volumes' headers lack."""
+    for path, item in guess.scans:
         with suppress(InputError):
-            item = 0 if is_array and open_array(path).ndim > 3 else -1
             try:
-                scan = load(path, item, Data(), Image())
+                load(path, item, Data(), Image())
             except IncompleteHeaderError as error:
                 if not guess.undescribed:
                     guess.doubts.append(str(error))
-                guess.undescribed |= {"orientation", "voxel_mm"} if is_array else {"orientation"}
-                scan = load(path, item, Data(**_STAND_IN._asdict()), Image())
-            heads += not is_array and bool(inspect(scan, Image()).facts.has_skull)
-    guess.has_heads = heads >= _LEAST_SHARE_OF_HEADS * len(guess.scans)
+                guess.undescribed |= {"orientation", "voxel_mm"} if _is_array(path) else {"orientation"}
 
 
 def _guess_outcomes(guess: Guess) -> None:
@@ -257,48 +302,12 @@ def _guess_outcomes(guess: Guess) -> None:
         guess.targets = guess_targets(cells, guess.traits.findings)
     guess.unmentioned = unmentioned_policy(cells) if guess.traits.findings else None
     if not guess.targets:
-        guess.doubts.append(f"No column looks like an outcome. Name one in eval.targets, from: {listing(cells, 20)}.")
+        only = ", so the recipe only pretrains" if guess.traits.has_images else ""
+        guess.doubts.append(
+            f"No column looks like an outcome{only}. Name one in eval.targets, from: {listing(cells, 20)}."
+        )
     if "id" in guess.columns and not guess.column("subject"):
         guess.doubts.append(
             f'No column is headed as the subjects\' is, so each "{guess.column("id")}" counts as another person, '
             "unless ids, paths or a column show otherwise. If anyone was scanned twice, set data.columns.subject."
         )
-
-
-def _small_grid(scans: Sequence[Path], as_cube: bool) -> tuple[list[int], float]:
-    """Return a shape and spacing that take in the typical scan, at a size that two CPU cores can train on.
-
-    Only a cube is sure to take in a scan whose axes may point anywhere.
-    """
-    extents_mm = []
-    voxels_mm = []
-    faults = []
-    for path in scans:
-        try:
-            shape, voxel_mm = _shape_and_voxel_size(path)
-        except InputError as error:
-            faults.append(error)
-            continue
-        extents_mm.append(voxel_mm * shape)
-        voxels_mm.append(voxel_mm)
-    if not extents_mm:
-        raise InputError(f"None of the {len(scans)} scans that were tried can be read. {faults[0]}")
-
-    extent_mm = np.median(extents_mm, axis=0)
-    if as_cube:
-        extent_mm = np.full(3, extent_mm.max())
-    finest_mm = np.median(voxels_mm, axis=0).min()
-    affordable_mm = (extent_mm.prod() / _VOXELS_FOR_A_CPU) ** (1 / 3)
-    spacing = max(0.1, round(float(max(finest_mm, affordable_mm)), 1))
-
-    # Sides are rounded up to a multiple, unless they are only just past one.
-    multiples = np.ceil(extent_mm / spacing / _SIDE_MULTIPLE - 0.1).clip(min=2)
-    sides = (multiples * _SIDE_MULTIPLE).astype(int)
-    return sides.tolist(), spacing
-
-
-def _shape_and_voxel_size(path: Path) -> tuple[tuple[int, ...], np.ndarray]:
-    if path.suffix.lower() == ".npy":
-        return open_array(path).shape[-3:], np.array(_STAND_IN.voxel_mm)
-    volume = read_volume(path, _STAND_IN)
-    return volume.voxels.shape, voxel_sizes(volume.affine)

@@ -1,131 +1,191 @@
-"""Writes the guesses down as a commented recipe and site file, and tries them on the table."""
+"""`medkdu init`: guesses what a folder holds, measures it, applies the rules, and fits the study into its time."""
 
-import json
-from collections import Counter
-from importlib.resources import files
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jinja2 import Environment, StrictUndefined
+from medkdu.cohort.labelled import CohortReader, load_cohort
+from medkdu.cohort.problems import Problems
+from medkdu.cohort.targets import with_listed_findings
+from medkdu.commands.init import rules
+from medkdu.commands.init.files import RECIPE, SITES, RecipeFiles
+from medkdu.commands.init.guess_folder import SCANS_SAMPLED, Guess, guess_folder
+from medkdu.commands.init.measure import Counts, Source, count, first_available, measure_images, seconds_to_prepare
+from medkdu.commands.init.measurement_tables import find_measurements
+from medkdu.commands.init.rules import Choice, Situation
+from medkdu.commands.init.sizing import Plan, plan_for, untimed_plan
+from medkdu.console import duration, quiet, say
+from medkdu.data.cohort import Cohort
+from medkdu.data.sites import Exclusion
+from medkdu.data.tables.headers import is_age, is_sex
+from medkdu.errors import InputError, listing
+from medkdu.files import require_new
+from medkdu.recipe.schema import Config
+from medkdu.training.hardware import choose_hardware
 
-from medkdu.cohort.folds import make_design
-from medkdu.cohort.hospitals import hospitals_of
-from medkdu.cohort.labelled import load_cohort
-from medkdu.cohort.targets import read_target
-from medkdu.commands.init.guess_folder import Guess, guess_folder
-from medkdu.completion import schema_file
-from medkdu.data.sites import SiteFile
-from medkdu.data.tables.spelling import site_key, usual_spellings
-from medkdu.errors import InputError, Problem, ProblemsError, listing
-from medkdu.files import require_new, write_text
-from medkdu.recipe.loading import load_recipe
-
-_RECIPE = "recipe.yaml"
-_SITES = "sites.yaml"
-# The shipped recipe that the written one points to, and the pixels that it gives a picture's side.
-_GPU_RECIPES = {"mri": "bipolar", "xray": "chexpert", "natural": "imagenet100"}
-_SIDES_FOR_A_CPU = {"xray": 96, "natural": 64}
 _MOST_PROBLEMS = 3
+# A study's time counts as the one that was asked for within this factor.
+_LEEWAY = 1.5
+_KINDS = {
+    "heads": "T1-weighted heads with a skull",
+    "brains": "T1-weighted brains without a skull",
+    "maps": "finished tissue maps",
+    "volumes": "volumes that are no T1-weighted brains",
+    "radiographs": "grey pictures",
+    "photographs": "natural images",
+    "table": "rows of a table, and no scans",
+}
 
 
-def init(folder: Path, table: Path | None, out: Path) -> str:
+@dataclass(frozen=True)
+class _CheckedTable:
+    """What `check` would find without reading the scans. `cohort` is None if it cannot be read at all."""
+
+    cohort: Cohort | None
+    counts: Counts
+    doubts: list[str]
+
+
+def init(folder: Path, table: Path | None, out: Path, minutes: float | None = None) -> str:
     """Write recipe.yaml into `out`, and sites.yaml if the table has sites. Return what was found."""
     root = folder.expanduser().resolve()
     if out.resolve().is_relative_to(root):
         raise InputError(f"{out}: the recipe would be written into the data folder {root}. Choose an --out outside it.")
-    for name in (_RECIPE, _SITES):
+    for name in (RECIPE, SITES):
         require_new(out / name, folder=False)
 
     guess = guess_folder(root, table.resolve() if table else None)
-    sites = sorted(usual_spellings(guess.sites, site_key).values())
-    hospitals = hospitals_of(sites, SiteFile())
-    sizes = Counter(hospitals.values())
-    context = {
-        "guess": guess,
-        "schema": schema_file().as_uri(),
-        "sites": sites,
-        "alike": [site for site in sites if sizes[hospitals[site]] > 1],
-        "gpu_recipe": _GPU_RECIPES[guess.modality],
-        "side": _SIDES_FOR_A_CPU.get(guess.modality),
-    }
-    names = [_SITES, _RECIPE] if sites else [_RECIPE]
-    texts = {out / name: _render(name, context) for name in names}
-    for path, text in texts.items():
-        write_text(path, text)
+    with tempfile.TemporaryDirectory() as scratch:
+        files, checked = _describe_data(guess, Path(scratch))
+        sources = list(checked.cohort.sample(SCANS_SAMPLED).sources()) if checked.cohort else list(guess.scans)
+        config = files.read_back(Path(scratch), {})
+        if guess.traits.has_images:
+            say("Measuring a few scans, and timing this machine")
+        case = _situation(config, sources, checked.counts, is_oriented=not guess.undescribed)
+        plan, timing = _plan(case, minutes, files, sources, Path(scratch))
+    written = files.write(out, _choices(plan))
 
-    lines = _found(guess, sites)
-    doubts = [guess.archive.caveat] if guess.archive and guess.archive.caveat else []
-    doubts += guess.doubts
-    if not guess.cells.empty:
-        doubts += _try_on_the_table(out / _RECIPE)
+    lines = [*_found(files, case), *timing]
+    caveats = [guess.archive.caveat] if guess.archive and guess.archive.caveat else []
+    doubts = dict.fromkeys([*caveats, *guess.doubts, *checked.doubts])
     if doubts:
-        lines += ["To look into:", *(f"  - {doubt}" for doubt in dict.fromkeys(doubts))]
-    return "\n".join([*lines, f"Read {listing(texts)}, then run: medkdu check {out / _RECIPE}"])
+        lines += ["To look into:", *(f"  - {doubt}" for doubt in doubts)]
+    return "\n".join([*lines, f"Read {listing(written)}, then run: medkdu run {out / RECIPE} --out runs/first"])
 
 
-def _found(guess: Guess, sites: list[str]) -> list[str]:
-    """Return a sentence on the data, and one on any columns that were guessed."""
+def _describe_data(guess: Guess, scratch: Path) -> tuple[RecipeFiles, _CheckedTable]:
+    """Try the guesses on the table, and add any table of measurements that lies beside it."""
+    files = RecipeFiles(guess)
+    checked = _check_table(files.read_back(scratch, {}), guess)
+    cohort = checked.cohort
+    measurements = find_measurements(cohort) if cohort and guess.targets else None
+    if cohort is None or measurements is None:
+        return files, checked
+    unmeasured = None
+    if measurements.lacking.any():
+        column = cohort.roles["id"] or cohort.roles["subject"] or ""
+        names = tuple(cohort.cells[column][measurements.lacking].unique())
+        unmeasured = Exclusion(column=column, values=names, reason="The table of measurements has no row for them.")
+    files = RecipeFiles(guess, measurements, unmeasured)
+    return files, _check_table(files.read_back(scratch, {}), guess)
+
+
+def _check_table(config: Config, guess: Guess) -> _CheckedTable:
+    problems = Problems()
+    rows = len(guess.cells) or len(guess.scans)
+    counts = Counts(scans=rows, people=rows, sites=len(guess.sites), labels=rows if guess.targets else 0, folds=1)
+    cohort, warnings = None, []
+    with problems.noting("Table"):
+        cohort = load_cohort("data", config)
+        problems += cohort.faults
+        reader = CohortReader(with_listed_findings(config, cohort), [cohort], problems, bool(guess.targets))
+        reader.add_columns()
+        if not any(problem.kind == "Features" for problem in problems):
+            reader.read_labels()
+        warnings = [*reader.cohorts[0].warnings, *reader.warnings]
+        if reader.design and len(reader.targets) >= len(guess.targets):
+            counts = count(reader.cohorts[0], reader.design, reader.targets)
+    doubts = [*warnings, *(problem.text for problem in problems[:_MOST_PROBLEMS])]
+    if len(problems) > _MOST_PROBLEMS:
+        doubts.append(f"medkdu check lists {len(problems) - _MOST_PROBLEMS} more problem(s).")
+    if cohort is None and guess.traits.has_images and not guess.scans:
+        raise InputError(doubts[0])
+    return _CheckedTable(cohort, counts, doubts)
+
+
+def _situation(config: Config, sources: list[Source], counts: Counts, is_oriented: bool) -> Situation:
+    images = measure_images(config, sources, is_oriented)
+    has_gpu = choose_hardware(config.train).device.type == "cuda"
+    only_age_and_sex = all(is_age(target.column) or is_sex(target.column) for target in config.eval.targets)
+    case = Situation(images, counts, has_gpu, only_age_and_sex)
+    weights = first_available([rules.WEIGHTS]) if rules.pictures(case) else None
+    return replace(case, weights=weights, prior_model=first_available(rules.PRIOR_MODELS) if weights else None)
+
+
+def _plan(
+    case: Situation, minutes: float | None, files: RecipeFiles, sources: list[Source], scratch: Path
+) -> tuple[Plan, list[str]]:
+    """Fit the study into its time, and return that plan with what there is to say about it."""
+    if not rules.with_images(case):
+        return untimed_plan(case), []
+
+    def recipe_of(plan: Plan) -> Config:
+        return files.read_back(scratch, _choices(plan))
+
+    wanted = 60 * (minutes or (rules.MINUTES_ON_A_GPU if case.has_gpu else rules.MINUTES_ON_A_CPU))
+    try:
+        with quiet(True):
+            plan = plan_for(wanted, case, recipe_of)
+    except InputError as error:
+        cause = str(error).splitlines()[0]
+        return untimed_plan(case), [f"The study could not be timed, so it has the usual size. {cause}"]
+    assert plan.seconds is not None
+    preparing = seconds_to_prepare(recipe_of(plan), sources, case.counts.scans)
+    lines = [
+        f"The study will take about {duration(plan.seconds)}, after {duration(preparing)} to prepare the scans once."
+    ]
+    if plan.seconds > wanted * _LEEWAY:
+        lines.append(
+            f"That is more than {duration(wanted)}, and this machine has no quicker way. Use a GPU, or fewer scans."
+        )
+    elif plan.seconds < wanted / _LEEWAY:
+        lines.append(f"That is less than {duration(wanted)}, since a longer training would gain nothing.")
+    return plan, lines
+
+
+def _choices(plan: Plan) -> dict[str, Choice]:
+    choices = rules.choose(plan.case)
+    if not rules.with_images(plan.case):
+        return choices
+    reason = "the usual number, since the study could not be timed"
+    if plan.seconds:
+        why = "more would gain nothing" if plan.epochs == plan.case.epochs[-1] else "as many as the time allows"
+        reason = f"{why}; the study then takes about {duration(plan.seconds)} on this machine"
+    return choices | {"train.epochs": Choice(plan.epochs, reason)}
+
+
+def _found(files: RecipeFiles, case: Situation) -> list[str]:
+    """Return a sentence on the data, and one on each thing that was taken or had to be done without."""
+    guess, counts = files.guess, case.counts
     summary = f"Found {guess.modality} data"
     if guess.archive:
         summary += f" from {guess.archive.name}"
-    if guess.has_heads:
-        summary += " (heads with a skull, so the recipe extends t1-raw)"
-    if sites:
-        summary += f" at {len(sites)} site(s) ({listing(sites)})"
-    guessed = [f'"{names[0]}" as the {role}' for role, names in guess.columns.items()]
-    return [f"{summary}.", f"Took {listing(guessed)}."] if guessed else [f"{summary}."]
-
-
-def _render(name: str, context: dict[str, object]) -> str:
-    environment = Environment(
-        undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
-    )
-    environment.filters["quoted"] = _quoted
-    environment.filters["flow"] = _flow
-    template = (files("medkdu.commands.init") / f"{name}.j2").read_text("utf-8")
-    return environment.from_string(template).render(context)
-
-
-def _flow(value: object) -> str:
-    """Return text, or lists and mappings of it, as YAML on one line."""
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_quoted(key)}: {_flow(item)}" for key, item in value.items()) + " }"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_flow, value)) + "]"
-    return _quoted(value)
-
-
-def _quoted(value: object) -> str:
-    """Return any text as a YAML string on one line. JSON's strings are YAML's too, once all that they hold prints."""
-    characters = []
-    for character in json.dumps(str(value), ensure_ascii=False):
-        characters.append(character if character.isprintable() else f"\\U{ord(character):08x}")
-    return "".join(characters)
-
-
-def _try_on_the_table(recipe: Path) -> list[str]:
-    """Return the warnings and problems that `check` would find in the table, without reading the scans."""
-    messages: list[str] = []
-    try:
-        config = load_recipe(recipe, {})
-        cohort = load_cohort("data", config)
-        problems = list(cohort.faults)
-        try:
-            cohort = make_design(config, cohort)[0]
-        except ProblemsError as error:
-            problems += error.problems
-        except InputError as error:
-            problems.append(Problem("Design", str(error)))
-        messages += cohort.warnings
-        for target in config.eval.targets:
-            try:
-                read_target(target, config, cohort, messages)
-            except ProblemsError as error:
-                problems += error.problems
-    except ProblemsError as error:
-        problems = error.problems
-    except InputError as error:
-        return [*messages, str(error)]
-    messages += [problem.text for problem in problems[:_MOST_PROBLEMS]]
-    if len(problems) > _MOST_PROBLEMS:
-        messages.append(f"medkdu check lists {len(problems) - _MOST_PROBLEMS} more problem(s).")
-    return messages
+    summary += f": {counts.scans:,} {_KINDS[case.images.kind]}"
+    if counts.people < counts.scans:
+        summary += f", of {counts.people:,} people"
+    if files.sites:
+        summary += f", at {len(files.sites)} site(s) ({listing(files.sites)})"
+    lines = [f"{summary}."]
+    if guess.targets:
+        names = listing(target.column for target in guess.targets)
+        lines.append(f"It will predict {names}, from at least {counts.labels:,} labelled rows in each fold.")
+    if guessed := [f'"{names[0]}" as the {role}' for role, names in guess.columns.items()]:
+        lines.append(f"Took {listing(guessed)}.")
+    if files.measurements:
+        lines.append(f"Took the measurements in {files.measurements.path.name} as a further input.")
+    if rules.pictures(case) and not case.weights:
+        lines.append(
+            f"{rules.WEIGHTS} could not be downloaded, so the encoder starts from scratch, which is far worse. Run "
+            "init again with a network connection if you can."
+        )
+    return lines

@@ -15,24 +15,10 @@ from medkdu.data.tables.headers import need_column
 from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError, listing
 from medkdu.files import atomic_folder, read_text
+from medkdu.images.class_folders import Listing
 from medkdu.images.natural import arrays
 from medkdu.recipe.data_keys import Data
 from medkdu.seeds import id_keys, uniforms
-
-
-@dataclass(frozen=True)
-class Listing:
-    """What a layout finds in its folder.
-
-    Attributes:
-        table: A row for each image, in the data set's own order, with id, path, item, label, split and any other
-            columns. `item` is the image's place in a file that holds many, and else -1.
-        attributes: The columns that the data set itself offers as a prior.
-    """
-
-    table: pd.DataFrame
-    attributes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

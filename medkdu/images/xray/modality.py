@@ -8,11 +8,12 @@ from medkdu.data.channels import Files, each_file
 from medkdu.data.cohort import Cohort
 from medkdu.data.cohort_builders import cohort_of_files, cohort_of_pictures, goes_without_table
 from medkdu.data.file_search import find_table, require_folder, tables_in, walk
-from medkdu.data.people import column_of_people, people_in_paths
+from medkdu.data.people import column_of_people, people_in_paths, with_participants_from_paths
 from medkdu.data.preprocessing import Modality, Scan, Step
 from medkdu.data.tables.spelling import value_key
 from medkdu.errors import InputError, listing
 from medkdu.images import pictures
+from medkdu.images.class_folders import list_class_folders, listed_cohort
 from medkdu.images.dicom import is_dicom, may_be_an_image
 from medkdu.images.picture_transforms import augmentation
 from medkdu.images.xray import chexpert
@@ -25,15 +26,17 @@ _VIEW_COLUMNS = ("frontal/lateral", "frontal_lateral", "ap/pa", "ap_pa", "view",
 
 
 def load_cohort(section: str, config: Config) -> Cohort:
-    """Return the radiographs of CheXpert, of a table, or of a folder that has no table."""
+    """Return the radiographs of CheXpert, of a table, of class folders, or of a folder that has no table."""
     data: Data = getattr(config, section)
     require_folder(section, data)
-    if data.layout not in ("auto", "table", "chexpert"):
-        raise InputError(f"{section}.layout={data.layout} is for natural images. Use chexpert, table or auto.")
+    if data.layout not in ("auto", "table", "chexpert", "folders"):
+        raise InputError(f"{section}.layout={data.layout} is for natural images. Use chexpert, table, folders or auto.")
+    if data.layout == "folders":
+        return _choose_views(_in_class_folders(section, data, needs_labels=bool(config.eval.targets)))
     if data.layout != "table" and (found := chexpert.find_tables(section, data)):
         return _choose_views(chexpert.read_cohort(section, data, found)).sifted(chexpert.at_their_files)
     if goes_without_table(data, config):
-        return _choose_views(cohort_of_files(section, data, [(path, -1) for path in _radiographs(data.folder)]))
+        return _choose_views(cohort_of_files(section, data, [(path, -1) for path in radiographs_under(data.folder)]))
     cohort = cohort_of_pictures(section, data, find_table(section, data, tables_in(data.folder)))
     is_stated = data.columns.subject or cohort.site_file.columns.subject or column_of_people(cohort.cells.fillna(""))
     if not (is_stated or cohort.names_subjects or people_in_paths(cohort).notna().all()):
@@ -44,9 +47,26 @@ def load_cohort(section: str, config: Config) -> Cohort:
     return _choose_views(cohort)
 
 
-def _radiographs(root: Path) -> list[Path]:
-    paths = [Path(folder, name) for folder, _, names in walk(root) for name in names if may_be_an_image(name)]
-    return [path for path in paths if path.suffix.lower() in pictures.SUFFIXES or is_dicom(path)]
+def _in_class_folders(section: str, data: Data, needs_labels: bool) -> Cohort:
+    found = list_class_folders(data.folder, is_radiograph, (), needs_labels)
+    cohort = listed_cohort(section, data, found)
+    unnamed = people_in_paths(cohort).isna().sum()
+    if unnamed:
+        cohort = cohort.warn(
+            f"The paths of {unnamed} image(s) name no patient, as patient12_1.png does, so each counts as another "
+            "person. If anyone has several images, the scores are too good: list them in a table with a patient_id."
+        )
+    return with_participants_from_paths(cohort)
+
+
+def is_radiograph(path: Path) -> bool:
+    """Return whether a file is in a format that a radiograph may have."""
+    return may_be_an_image(path.name) and (pictures.is_picture(path) or is_dicom(path))
+
+
+def radiographs_under(root: Path) -> list[Path]:
+    paths = [Path(folder, name) for folder, _, names in walk(root) for name in names]
+    return list(filter(is_radiograph, paths))
 
 
 def _choose_views(cohort: Cohort) -> Cohort:

@@ -1,0 +1,120 @@
+"""Lists pictures that lie in a folder for each class, as ImageNet's do, and makes a cohort of such a listing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+
+from medkdu.data.cohort import Cohort
+from medkdu.data.cohort_builders import SPLIT_FOLDERS, cohort_of_listing
+from medkdu.data.file_search import list_folder
+from medkdu.data.tables.headers import need_column
+from medkdu.data.tables.reader import read_cells
+from medkdu.errors import InputError, listing, with_private
+from medkdu.recipe.data_keys import Data
+
+_IsImage = Callable[[Path], bool]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a layout finds in its folder.
+
+    Attributes:
+        table: A row for each image, in the data set's own order, with id, path, item, label, split and any other
+            columns. `item` is the image's place in a file that holds many, and else -1.
+        attributes: The columns that the data set itself offers as a prior.
+    """
+
+    table: pd.DataFrame
+    attributes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def listed_cohort(section: str, data: Data, found: Listing, dataset: str = "") -> Cohort:
+    table = found.table.reset_index(drop=True)
+    cells = table.drop(columns=["path", "item"]).astype(object)
+    cohort = cohort_of_listing(section, data, cells, table[["path", "item"]])
+    return replace(cohort, own_attributes=found.attributes, dataset=dataset).warn(*found.warnings)
+
+
+def list_class_folders(root: Path, is_image: _IsImage, classes: Sequence[str], needs_labels: bool) -> Listing:
+    """List `root/SPLIT/CLASS/...` or `root/CLASS/...`. `classes` chooses among them.
+
+    Unless labels are needed, pictures that lie in no class's folder are listed too.
+    """
+    imagenet = root / "ILSVRC/Data/CLS-LOC"
+    home = imagenet if imagenet.is_dir() else root
+    inner = _subfolders(home)
+    splits = [path for path in inner if path.name.lower() in SPLIT_FOLDERS]
+    others = [path.name for path in inner if path not in splits]
+    warnings = []
+    if splits and others:
+        warnings.append(
+            with_private(f"{len(others)} folder(s) are no split, and are not used.", f"{home}: {listing(others)}.")
+        )
+    if needs_labels and not splits:
+        _refuse_two_levels(home, inner)
+
+    rows = []
+    unused: list[Path] = []
+    for folder in splits or [home]:
+        split = folder.name.lower() if splits else ""
+        labelled = [path for path in _subfolders(folder) if not classes or path.name in classes]
+        found = [(file, path.name) for path in labelled for file in _pictures(path, is_image)]
+        loose = list(filter(is_image, list_folder(folder)))
+        if split.startswith("unlabel"):
+            found = [(file, "") for file in _pictures(folder, is_image)]
+        elif loose and split == "val" and (root / "LOC_val_solution.csv").exists():
+            labels = _imagenet_labels(root / "LOC_val_solution.csv")
+            found += [(file, labels.get(file.stem, "")) for file in loose]
+        elif not needs_labels and not classes:
+            found += [(file, "") for file in loose]
+        else:
+            unused += loose
+        for file, label in found:
+            if not classes or not label or label in classes:
+                rows.append((file.relative_to(home).as_posix(), file, -1, label, split))
+
+    if unused:
+        note = f"{len(unused)} image(s) lie in no class's folder, and are not used."
+        warnings.append(with_private(note, f"{listing(unused, 3)}."))
+    table = pd.DataFrame(rows, columns=["id", "path", "item", "label", "split"])
+    if table.empty:
+        raise InputError(f"{root}: no images were found. Put them in train/CLASS/ and test/CLASS/, or name a table.")
+    if absent := sorted(set(classes) - set(table["label"])):
+        raise InputError(f"{home}: there are no images of the class(es) {listing(absent)}. Check data.classes.")
+    return Listing(table, warnings=tuple(warnings))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in list_folder(folder) if path.is_dir()]
+
+
+def _refuse_two_levels(home: Path, outer: list[Path]) -> None:
+    """Refuse a tree whose outer folders all hold the same inner ones."""
+    contents = {tuple(path.name for path in _subfolders(folder)) for folder in outer}
+    shared = contents.pop() if len(contents) == 1 else ()
+    if len(shared) > 1:
+        raise InputError(
+            f"{home}: {listing(folder.name for folder in outer)} each hold the folders {listing(shared)}, so either "
+            "could be the classes. Call the outer ones train and test, or list the images in a table."
+        )
+
+
+def _pictures(folder: Path, is_image: _IsImage) -> list[Path]:
+    pictures = []
+    for path in list_folder(folder):
+        if is_image(path):
+            pictures.append(path)
+        elif path.is_dir():
+            pictures += _pictures(path, is_image)
+    return pictures
+
+
+def _imagenet_labels(path: Path) -> dict[str, str]:
+    """Return the class of each validation image, which ImageNet keeps in a table and not in folders."""
+    cells = read_cells(path)
+    names, answers = (cells[need_column(cells, name, path, "ImageNet's")] for name in ("ImageId", "PredictionString"))
+    return {name: answer.partition(" ")[0] for name, answer in zip(names, answers, strict=True)}
