@@ -20,6 +20,7 @@ validation:
 
 nav:
   - Start: index.md
+  - defaults.md
   - The method: method.md
   - Tutorials:
       - Raw heads to a result: tutorials/heads.md

@@ -9,6 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 from support import run_tiny, with_figures, write_cohort
 
+from medkdu.commands.init import sizing, write
 from medkdu.evaluation import probes
 from medkdu.reports.figures import gallery
 from medkdu.study import data_check, timings
@@ -27,6 +28,9 @@ def _shortcuts(tmp_path_factory):
         patch.setenv("MEDKDU_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(os, "fsync", lambda descriptor: None)
         patch.setattr(timings, "_ENOUGH_SECONDS", 0)
+        # To `init`, this is a slow machine without a network.
+        patch.setattr(sizing, "forecast", lambda config, timings: sizing.Forecast(fixed=60, an_epoch=840))
+        patch.setattr(write, "first_available", lambda models: None)
         patch.setattr(gallery, "draw_all", lambda content: defaultdict(lambda: gallery.Drawing("", "", b"", b"")))
         patch.setattr(data_check, "_picture_of_views", lambda pretraining: None)
         patch.setattr(Figure, "savefig", lambda *args, **kwargs: None)

@@ -89,6 +89,16 @@ def write_gloria(path, architecture="resnet18", zipped=True):
     return network
 
 
+def write_timm_model(folder, name="vit_tiny_patch16_224", **arguments):
+    """By default a transformer of one small block, which was made for pictures of 224 pixels."""
+    import timm
+
+    torch.manual_seed(0)
+    arguments = arguments or {"depth": 1, "embed_dim": 12}
+    timm.models.save_for_hf(timm.create_model(name, **arguments), folder, model_args=arguments, safe_serialization=True)
+    return folder
+
+
 def write_radiographs(root, targets=FINDINGS, others=()):
     """Two images a patient, in three hospitals and a fixed split."""
     random, rows = np.random.default_rng(0), []

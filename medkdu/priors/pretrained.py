@@ -148,7 +148,8 @@ class FrozenPrior(PretrainedPrior):
         described = model.description
         if library_of(described.encoder) != "timm" or config.image.bits:
             raise InputError("prior.kind=frozen takes timm's models, and no image.bits. Set prior.kind=hub.")
-        self.architecture = Model(encoder=described.encoder, options=described.options)
+        options = {name: value for name, value in described.options.items() if name != "img_size"}
+        self.architecture = Model(encoder=described.encoder, options=options)
         self.image = ImageKeys(shape=(size, size), mean=tuple(described.mean), std=tuple(described.std))
         with seeded("hub"):
             encoder = build_encoder(self.architecture, (len(described.mean), size, size))

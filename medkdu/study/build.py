@@ -69,6 +69,8 @@ def build_without_bad_rows(config: Config, needs_targets: bool = True) -> Study:
 
 def build_for_forecast(config: Config) -> Study:
     """Return the study with a few of its scans standing in for all. It can be timed, and must not be run."""
+    # Regions are measured while the scans are prepared, and their few features cost a probe next to nothing.
+    config = config.model_copy(update={"eval": config.eval.model_copy(update={"regions": False})})
     study = _Builder(config, needs_targets=False, reader=_StandInReader).build()
     return _ready_for_evaluation(study, is_candidate=False) if study.data.targets else study
 

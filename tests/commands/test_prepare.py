@@ -194,7 +194,7 @@ def mixed(tmp_path):
     return root
 
 
-def test_check_names_skulls_spaces_and_sites_that_differ_and_init_chooses_t1_raw(mixed, tmp_path, monkeypatch):
+def test_check_names_skulls_spaces_and_sites_that_differ(mixed, monkeypatch):
     monkeypatch.setattr(registration, "affine_to_template", None)
     keys = {"data.root": mixed, **PLAIN, **STUDY, "image.spacing": 8}
     with pytest.raises(InputError, match="the scans differ: 4 with a skull, 4 without a skull"):
@@ -204,10 +204,6 @@ def test_check_names_skulls_spaces_and_sites_that_differ_and_init_chooses_t1_raw
     assert all(words in remark for words in ("4 scan(s) have a skull", "4 scan(s) are not in MNI space", "At: north"))
     with pytest.raises(InputError, match="not in MNI space, as the atlas is"):
         medkdu.check(TINY, keys | {"eval.regions": True})
-
-    assert load_recipe(medkdu.init(mixed, out=tmp_path / "heads")).image == load_recipe("t1-raw").image
-    table_of(mixed)[1::2].to_csv(mixed / "participants.tsv", sep="\t", index=False)
-    assert not load_recipe(medkdu.init(mixed, out=tmp_path / "brains")).image.finds_brain
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ from tiny_training import prior_values, set_up
 
 from medkdu.commands import bench
 from medkdu.priors import PRIORS
-from medkdu.priors.pretrained import PretrainedPrior
+from medkdu.priors.pretrained import FrozenPrior, PretrainedPrior
 
 KINDS = ["cuda", "mps"]
 ON_THE_DEVICE = {"train__device": "auto", "train__workers": 0}
-WITH_A_NETWORK = ["vae", "dcgan", "gloria", "hub"]
+WITH_A_NETWORK = ["vae", "dcgan", "gloria", "hub", "frozen"]
 ON_THE_HOST = ["pca", "columns", "attributes", "atlas", "file", "run"]
 
 
@@ -35,6 +35,7 @@ def prior_options(tmp_path_factory):
     xrays = layouts.write_chexpert(folder / "data", patients=(4, 4))
     options = small("xray", xrays, eval__targets="Age", image__shape=32, prior__epochs=1, prior__optimizer="sgd")
     paths = {"gloria": folder / "gloria.ckpt", "hub": folder / "hub"}
+    paths["frozen"] = layouts.write_timm_model(folder / "frozen")
     return lambda kind: options | ON_THE_DEVICE | {"prior__kind": kind, "prior__path": paths.get(kind)}
 
 
@@ -44,8 +45,9 @@ def test_a_priors_network_runs_on_the_device(prior_options, tmp_path, monkeypatc
         setup = set_up(**prior_options(prior), cache=tmp_path / f"cache-{name}")
         return prior_values(setup, np.arange(4), tmp_path / name)
 
-    encodings, encode = [], PretrainedPrior.encode
-    monkeypatch.setattr(PretrainedPrior, "encode", lambda *given: encodings.append(1) or encode(*given))
+    encoding = FrozenPrior if prior == "frozen" else PretrainedPrior
+    encodings, encode = [], encoding.encode
+    monkeypatch.setattr(encoding, "encode", lambda *given: encodings.append(1) or encode(*given))
     expected = values("cpu")
     for kind in KINDS:
         with pretending(kind) as gpu:

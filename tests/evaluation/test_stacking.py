@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from medkdu.evaluation.splits import Split
 from medkdu.evaluation.stacking import fit_stack
 
 
@@ -36,3 +37,34 @@ def test_with_no_inner_prediction_the_members_count_equally():
     members = [np.full((6, 2), np.nan)] * 2
     stack = fit_stack(members, np.arange(6.0) % 2, np.full(6, -1), np.full(6, "a"), "auc")
     assert stack.weights.tolist() == [0.5, 0.5]
+
+
+def mean_weights(scans, noise):
+    """Over many draws of three members that see one class through so much noise each."""
+    weights = []
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        truth = np.arange(scans) % 2
+        shared = random.normal(truth, 0.7)
+        members = [np.outer(shared + random.normal(0, each, scans), [-1, 1]) for each in noise]
+        stack = fit_stack(members, truth.astype(float), np.arange(scans) % 3, np.full(scans, "a"), "auc")
+        weights.append(stack.weights / stack.weights.sum())
+    return np.mean(weights, axis=0)
+
+
+def test_few_labels_leave_the_weight_with_the_first_member_and_many_share_it():
+    assert mean_weights(40, [0.4, 0.5, 0.5])[0] > 0.75
+    assert mean_weights(2000, [0.4, 0.5, 0.5])[0] < 0.5
+
+
+def test_few_labels_still_show_that_the_first_member_is_useless():
+    assert mean_weights(60, [5, 0.1, 0.1])[0] < 0.35
+
+
+@pytest.mark.parametrize(("sizes", "are_sites"), [((200, 60), True), ((200, 20), False)])
+def test_two_training_sites_of_a_fair_size_are_weighed_against_each_other(sizes, are_sites):
+    sites = np.repeat(["a", "b", "new"], [*sizes, 30])
+    split = Split(0, sites != "new", sites == "new", sites, np.arange(len(sites)).astype(str))
+    inner = split.for_weighing()
+    assert all(set(sites[each.train]).isdisjoint(sites[each.held_out]) for each in inner) == are_sites
+    assert np.array_equal(sum(each.held_out.astype(int) for each in inner), split.train)

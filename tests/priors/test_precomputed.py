@@ -53,7 +53,7 @@ def test_a_file_is_joined_by_participant_and_session(root, tmp_path):
     ("arrays", "message"),
     [
         ({"ids": IDS[1:], "features": VALUES[1:]}, "no row for p000"),
-        ({"ids": [f"sub-{name}" for name in IDS], "features": VALUES}, '"sub-p000" is not "p000"'),
+        ({"ids": [name.upper() for name in IDS], "features": VALUES}, '"P000" is not "p000"'),
         ({"ids": ["p001", *IDS[1:]], "features": VALUES}, "more than one row is for p001"),
         ({"ids": IDS, "features": np.vstack([[np.nan] * 3, VALUES[1:]])}, "not finite for p000"),
         ({"ids": IDS, "features": VALUES[1:]}, "has shape"),

@@ -85,6 +85,7 @@ class Guess:
     covariates: list[str] | None = None
     scans: list[tuple[Path, int]] = field(default_factory=list)
     layout: str | None = None
+    is_chexpert: bool = False
     undescribed: set[str] = field(default_factory=set)
     unmentioned: str | None = None
     site_tags: tuple[str, ...] = ()
@@ -110,7 +111,7 @@ def guess_folder(root: Path, table: Path | None) -> Guess:
     if chexpert.find_tables("data", data):
         findings = load_recipe("chexpert").eval.targets
         targets = [TargetGuess(target.column) for target in findings]
-        return Guess(root, "xray", table, targets=targets, unmentioned="negative")
+        return Guess(root, "xray", table, targets=targets, unmentioned="negative", is_chexpert=True)
     table_paths = _find_tables(data)
     if not table_paths:
         return _without_table(root)

@@ -108,7 +108,7 @@ def measure_images(config: Config, sources: Sequence[Source], is_oriented: bool)
         kind,
         extent=tuple(extent if is_oriented else [max(extent)] * 3),
         voxel_mm=float(np.median([each.voxel_mm for each in samples])),
-        in_template=all(each.in_template for each in samples),
+        in_template=sum(each.in_template for each in samples) > len(samples) / 2,
     )
 
 
@@ -125,8 +125,7 @@ def _measured(scan: Scan) -> Images:
         kind = "heads"
     elif facts.is_our_map or (facts.has_skull is not None and not is_negative and voxels.max() <= _LARGEST_IN_A_MAP):
         kind = "maps"
-    in_template = bool(facts.in_template) and scan.has_position
-    return Images(kind, tuple(sizes * voxels.shape), float(sizes.prod() ** (1 / 3)), in_template)
+    return Images(kind, tuple(sizes * voxels.shape), float(sizes.prod() ** (1 / 3)), bool(facts.in_template))
 
 
 def _are_t1_weighted(config: Config, sources: Sequence[Source]) -> bool:

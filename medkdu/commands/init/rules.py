@@ -3,6 +3,7 @@
 A rule holds in some situations, and then sets keys, each with its reason. A later rule overrules an earlier one.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,8 +23,12 @@ MINUTES_ON_A_GPU = 720
 # A picture's side in pixels, which DINOv2's patches of 14 divide, and a volume's number of voxels. Least first.
 _SIDES = (56, 70, 84, 98, 112, 140, 168, 224)
 _VOXELS = (10_000, 26_000, 77_000, 182_000)
+_USUAL_SIDE = 112
+_USUAL_VOXELS = 77_000
 _SCANS_FOR_THE_PAPER = 2000
-_FEW_LABELS = 200
+# Larger pictures and a longer training from given weights gave worse features where labels were few.
+_LABELS_FOR_DETAIL = 10_000
+_PICTURES_TO_ADAPT_WEIGHTS = 12_000
 _MANY_FOLDS = 8
 # A box that holds the template's brain.
 _BRAIN_MM = (160, 192, 160)
@@ -59,7 +64,7 @@ class Situation:
         """The size for a study that cannot be timed."""
         if None in self.sizes:
             return None
-        return 77_000 if volumes(self) else 112
+        return _USUAL_VOXELS if volumes(self) else _USUAL_SIDE
 
     @property
     def epochs(self) -> range:
@@ -68,7 +73,8 @@ class Situation:
             most = int(_paper(self)["train.epochs"])
             return range(most // 10, most + 1)
         if self.weights:
-            return range(3 if radiographs(self) else 1, 11)
+            most = max(3, math.ceil(_PICTURES_TO_ADAPT_WEIGHTS / self.counts.scans))
+            return range(3 if radiographs(self) else 1, min(most, 100) + 1)
         return range(10, 101)
 
 
@@ -96,6 +102,12 @@ photographs = of_kind("photographs")
 
 def labelled(case: Situation) -> bool:
     return case.counts.labels > 0
+
+
+def modulated(case: Situation) -> bool:
+    """Return whether the maps hold volumes, at the places that an atlas knows."""
+    is_native = case.images.kind == "heads" or (case.images.kind == "brains" and not case.images.in_template)
+    return is_native or (case.images.kind == "maps" and case.images.in_template)
 
 
 def as_in_the_paper(case: Situation) -> bool:
@@ -144,6 +156,8 @@ def _side(case: Situation) -> int:
     """Return the encoder's side. Given weights were trained on larger pictures, and gain from an enlarged one."""
     assert case.size is not None
     largest = max(32, min(case.images.extent) * (2 if case.weights else 1))
+    if case.weights and case.counts.labels < _LABELS_FOR_DETAIL:
+        largest = min(largest, _USUAL_SIDE)
     return int(min(case.size, largest))
 
 
@@ -173,16 +187,21 @@ RULES: list[tuple[list[Callable[[Situation], bool]], dict[str, Choice]]] = [
         "image.brain_mask": Choice(True, "the scans are T1-weighted, and only the brain counts"),
         "image.registration": Choice("deformable", "a voxel is then the same place in every brain"),
         "image.tissues": Choice(["gm", "wm", "csf"], "tissue maps differ less between scanners than intensities do"),
+        "image.smooth_mm": Choice(5, "it evens out what the registration leaves"),
         "image.normalise": Choice("none", "the maps' values are the signal"),
+        "image.modulate": Choice(False, "the brains lie in MNI space already, and may have lost their own size"),
+    }),
+    ([t1_weighted, modulated], {
+        "image.modulate": Choice(True, "the maps then keep each person's own volumes"),
     }),
     ([of_kind("heads")], {
         "image.n4": Choice(True, "the scans have skulls, so they still have the scanner's shading"),
-        "image.modulate": Choice(True, "the maps then keep each person's own volumes"),
-        "image.smooth_mm": Choice(5, "it evens out what the registration leaves"),
     }),
     ([of_kind("brains")], {
         "image.flatten_mm": Choice(8.4, "it takes out what is left of the scanner's shading"),
-        "image.modulate": Choice(False, "another tool has masked these brains, and may have scaled them too"),
+    }),
+    ([t1_weighted, as_in_the_paper], {
+        "image.tissues": Choice(["gm"], "the paper trains on grey matter alone"),
     }),
     ([of_kind("maps")], {
         "image.normalise": Choice("none", "these are finished tissue maps, so they are left as they are"),
@@ -216,7 +235,7 @@ RULES: list[tuple[list[Callable[[Situation], bool]], dict[str, Choice]]] = [
     }),
     # The encoder of pictures
     ([small_study, pictures], {
-        "image.shape": Choice(_side, "in pixels; as large as the pictures and the time allow"),
+        "image.shape": Choice(_side, "in pixels; as large as the pictures, {labels:,} labels and the time are worth"),
         "model.head_layer": Choice(4, "ResNet18's third stage; its last one is about ImageNet's classes"),
         "train.batch_size": Choice(128, "enough pictures for the kernel to find alike ones"),
     }),
@@ -272,7 +291,12 @@ RULES: list[tuple[list[Callable[[Situation], bool]], dict[str, Choice]]] = [
     # Scoring
     ([with_images, labelled], {
         "eval.save": Choice("stack", "the training scans decide what each model counts for"),
+    }),
+    ([small_study, labelled], {
         "eval.standardise": Choice(False, "a feature that hardly varies is noise, and should stay small"),
+    }),
+    ([modulated, labelled], {
+        "eval.regions": Choice(True, "the volumes of regions join the stack"),
     }),
     ([of_kind("heads", "brains", "maps"), labelled], {
         "eval.standardise_raw": Choice(True, "the linear model then looks beyond the ventricles' edges"),
@@ -283,8 +307,8 @@ RULES: list[tuple[list[Callable[[Situation], bool]], dict[str, Choice]]] = [
     ([small_study, labelled, lambda case: case.counts.folds > _MANY_FOLDS], {
         "eval.folds": Choice(5, "sites are held out in groups, or {folds} folds would each need a training"),
     }),
-    ([of_kind("table")], {
-        "eval.with_covariates": Choice(True, "it shows what the measurements add to age and sex"),
+    ([of_kind("heads", "brains", "maps", "table"), labelled, lambda case: not case.only_age_and_sex], {
+        "eval.with_covariates": Choice(True, "it shows what the model adds to age and sex"),
     }),
 ]  # fmt: skip
 

@@ -14,6 +14,8 @@ from medkdu.study.timings import Timings
 
 # What no stage's forecast holds: the imports, the search for copies, and the run's own trials.
 _SECONDS_TO_START = 30
+# A study tends to take longer than its forecast, and a queue punishes that more than ending early.
+_SHARE_PLANNED = 0.8
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ def untimed_plan(case: Situation) -> Plan:
 def plan_for(seconds: float, case: Situation, recipe_of: Callable[[Plan], Config]) -> Plan:
     """Return the best plan that fits into so many seconds, or else the cheapest that there is."""
     timings = Timings()
+    seconds *= _SHARE_PLANNED
 
     @cache
     def forecast_of(sized: Situation) -> Forecast:
