@@ -57,7 +57,7 @@ def init(folder: Path, table: Path | None, out: Path, minutes: float | None = No
     guess = guess_folder(root, table.resolve() if table else None)
     with tempfile.TemporaryDirectory() as scratch:
         files, checked = _describe_data(guess, Path(scratch))
-        sources = list(checked.cohort.sample(SCANS_SAMPLED).sources()) if checked.cohort else list(guess.scans)
+        sources: list[Source] = list(checked.cohort.sample(SCANS_SAMPLED).sources() if checked.cohort else guess.scans)
         config = files.read_back(Path(scratch), {})
         if guess.traits.has_images:
             say("Measuring a few scans, and timing this machine")
