@@ -100,7 +100,7 @@ class LabelledCohort:
 
     def _holding_out(self, fold: int, rows: np.ndarray) -> Split:
         cohort = self.cohort
-        return Split(fold, ~rows, rows, cohort.sites, cohort.subjects, hospitals=self._hospitals)
+        return Split(fold, ~rows, rows, cohort.sites, cohort.subjects, hospitals=self._hospitals, targets=self.targets)
 
 
 def load_cohort(section: str, config: Config) -> Cohort:

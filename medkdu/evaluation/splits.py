@@ -1,5 +1,6 @@
 """The rows that a model is fitted on and scored on, and which of the former keep their labels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,13 +11,15 @@ from medkdu.evaluation.probes import INNER_FOLDS, inner_folds
 
 _FOLDS_FOR_WEIGHING = 3
 _FEWEST_AT_EACH_OF_TWO_SITES = 40
+_FEWEST_OF_A_CLASS = 10
 
 
 @dataclass(frozen=True)
 class Split:
     """The rows that a model is fitted on and those that it is scored on, as masks over the cohort.
 
-    The saved model's `fold` is -1. `part` numbers the inner splits of a fold. `hospitals` are the cohort's.
+    The saved model's `fold` is -1. `part` numbers the inner splits of a fold. `hospitals` and `targets` are the
+    cohort's.
     """
 
     fold: int
@@ -26,6 +29,7 @@ class Split:
     subjects: np.ndarray
     part: int | None = None
     hospitals: np.ndarray | None = None
+    targets: Sequence[Target] = ()
 
     @property
     def whole_sites(self) -> np.ndarray:
@@ -64,18 +68,33 @@ class Split:
 
     def for_weighing(self) -> list["Split"]:
         """Return the inner splits by which whole models are weighed or chosen. Each may need a training of its own."""
-        return [split for split in self._each_of_two_sites() or self.inner(_FOLDS_FOR_WEIGHING) if split.train.any()]
+        if not self.has_two_fair_sites:
+            return [split for split in self.inner(_FOLDS_FOR_WEIGHING) if split.train.any()]
+        sites = enumerate(self._training_sites())
+        return [replace(self, train=self.train & ~rows, held_out=rows, part=part) for part, rows in sites]
 
-    def _each_of_two_sites(self) -> list["Split"]:
-        """Return the splits that fit on one site and hold out the other, if there are just two of a fair size.
+    @property
+    def has_two_fair_sites(self) -> bool:
+        """Whether there are just two training sites, and a model can be fitted on each and judged on the other.
 
-        Folds of subjects would hide how far off a model is at a site that it has not seen.
+        Folds of subjects would hide how far off it is at a site that it has not seen.
         """
-        sites, sizes = np.unique(self.whole_sites[self.train], return_counts=True)
-        if len(sites) != 2 or sizes.min() < _FEWEST_AT_EACH_OF_TWO_SITES:
-            return []
-        held_out = [self.train & (self.whole_sites == site) for site in sites]
-        return [replace(self, train=self.train & ~rows, held_out=rows, part=at) for at, rows in enumerate(held_out)]
+        sites = self._training_sites()
+        if len(sites) != 2 or not self.targets:
+            return False
+        return all(_can_stand_alone(target, rows) for target in self.targets for rows in sites)
+
+    def _training_sites(self) -> list[np.ndarray]:
+        return [self.train & (self.whole_sites == site) for site in np.unique(self.whole_sites[self.train])]
+
+
+def _can_stand_alone(target: Target, rows: np.ndarray) -> bool:
+    values = target.values[rows & target.known]
+    if len(values) < _FEWEST_AT_EACH_OF_TWO_SITES or np.ptp(values) == 0:
+        return False
+    return (
+        not target.classes or np.bincount(values.astype(int), minlength=len(target.classes)).min() >= _FEWEST_OF_A_CLASS
+    )
 
 
 class Draw(NamedTuple):

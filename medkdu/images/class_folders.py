@@ -14,6 +14,9 @@ from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError, listing, with_private
 from medkdu.recipe.data_keys import Data
 
+# Where Kaggle's download of ImageNet has its splits.
+IMAGENET_HOME = "ILSVRC/Data/CLS-LOC"
+
 _IsImage = Callable[[Path], bool]
 
 
@@ -44,7 +47,7 @@ def list_class_folders(root: Path, is_image: _IsImage, classes: Sequence[str], n
 
     Unless labels are needed, pictures that lie in no class's folder are listed too.
     """
-    imagenet = root / "ILSVRC/Data/CLS-LOC"
+    imagenet = root / IMAGENET_HOME
     home = imagenet if imagenet.is_dir() else root
     inner = _subfolders(home)
     splits = [path for path in inner if path.name.lower() in SPLIT_FOLDERS]

@@ -53,8 +53,10 @@ def make_inner_fits(data: LabelledCohort, fits: Sequence[Fit], with_labels: bool
     """Return for each fit one without each inner fold. Only those can be judged by the training scans' labels."""
     inner_fits = {}
     for fit in fits:
-        splits = (data.split(fit.folds[0]) if fit.folds else data.final_split()).for_weighing()
-        inner_fits[fit.name] = [_fit(data, with_labels, f"{fit.name}-inner-{x.part}", x.train, ()) for x in splits]
+        outer = data.split(fit.folds[0]) if fit.folds else data.final_split()
+        # A stored fit counts as done by its name, so the two kinds of inner fold must not share one.
+        name = f"{fit.name}-inner-site" if outer.has_two_fair_sites else f"{fit.name}-inner"
+        inner_fits[fit.name] = [_fit(data, with_labels, f"{name}-{x.part}", x.train, ()) for x in outer.for_weighing()]
     return inner_fits
 
 

@@ -204,10 +204,16 @@ def test_a_finding_that_a_report_does_not_mention_is_absent(tmp_path, cells, pre
     assert [np.nanmean(target.values) for target in targets] == pytest.approx([prevalence] * 2)
 
 
-def test_init_asks_what_a_few_empty_labels_mean(tmp_path):
+@pytest.mark.parametrize("cells", [["1", "0", "0", "1", "0", ""], ["1", "", "", "0", "", ""]])
+def test_rows_that_nobody_labelled_are_no_negatives(tmp_path, cells):
     table = pd.read_csv(write_radiographs(root := tmp_path / "data") / "labels.csv")[["path", "patient_id"]]
-    table.assign(Edema=np.resize(["1", "0", "0", "1", "0", ""], 48)).to_csv(root / "labels.csv", index=False)
-    assert "set eval.unmentioned" in init(root, None, tmp_path / "study")
+    labels = np.resize(cells, 48)
+    table.assign(Edema=labels, Mass=np.where(labels == "", "", np.arange(48) // 24)).to_csv(
+        root / "labels.csv", index=False
+    )
+    said, study = initialised(root, tmp_path)
+    assert [target.known.sum() for target in study.data.targets] == [(labels != "").sum()] * 2
+    assert "set eval.unmentioned" in said
 
 
 def test_init_does_not_vouch_for_classes_that_may_be_one(root, tmp_path):

@@ -146,6 +146,7 @@ def test_the_kind_of_volume_is_told_by_its_voxels(tmp_path, kind, scale, said):
 
 def test_scans_without_a_table_are_pretrained_on(clean_root, tmp_path, capsys):
     root = shutil.copytree(clean_root / "scans", tmp_path / "data")
+    layouts.put(root / "report/overview.png", layouts.pictures([0], 32)[0])
     recipe = medkdu.init(root, out=tmp_path / "study")
     assert command("run", recipe, "--out", tmp_path / "run") == 0
     assert "The encoder is in" in capsys.readouterr().out
@@ -158,6 +159,7 @@ def test_scans_without_a_table_are_pretrained_on(clean_root, tmp_path, capsys):
     [
         ("{split}/{label}/person{at}_1.png", 1, 64, "xray", 3),
         ("{label}/{at}.png", 1, 64, "xray", 3),
+        ("unpacked/{split}/{label}/person{at}_1.png", 1, 64, "xray", 3),
         ("{split}/{label}/{at}.png", 1, 28, "natural", 3),
         ("{split}/{label}/{at}.png", 3, 64, "natural", 3),
         ("images/{at}.png", 1, 64, "xray", 0),
@@ -174,6 +176,21 @@ def test_pictures_without_a_table(tmp_path, path, colours, side, modality, class
     assert (study.config.modality, len(study.data.cohort)) == (modality, 48)
     assert sum(len(target.classes) for target in study.data.targets) == classes
     assert any("name no patient" in warning for warning in study.warnings) == (path == "{label}/{at}.png")
+
+
+def test_a_table_that_names_no_picture_does_not_hide_class_folders(tmp_path):
+    for at, pixels in enumerate(layouts.pictures(labels := layouts.labels_of(24), 32)):
+        layouts.put(tmp_path / f"data/{'abc'[labels[at]]}/{at}.png", pixels)
+    (tmp_path / "data/counts.csv").write_text("class,count\na,8\nb,8\nc,8\n")
+    assert build_study(initialised(tmp_path / "data", tmp_path)[1]).data.targets[0].classes == ("a", "b", "c")
+
+
+def test_a_bad_row_changes_neither_the_counts_nor_the_recipe(root, tmp_path):
+    with editing(root) as table:
+        table.loc[0, "site"] = ""
+    said, config = initialised(root, tmp_path)
+    assert all(words in said for words in ("35 volumes", "at least 23 labelled", "the site is missing"))
+    assert (config.eval.save, config.prior.remove) == ("stack", ("site",))
 
 
 def test_without_a_network_it_says_so_and_weights_can_be_added(tmp_path):
@@ -198,7 +215,9 @@ def measurements(ids, whole=False):
 
 def test_measurements_beside_the_scans_join_the_stack_without_their_ratings(root, tmp_path):
     table = measurements("sub-" + table_of(root)["participant_id"][2:])
-    table.assign(ymrs=np.arange(34) % 7).to_csv(root / "freesurfer.csv", index=False)
+    table.assign(ymrs=np.arange(34) % 7, record_no=range(1000, 1034), age_at_scan=np.linspace(20, 30, 34)).to_csv(
+        root / "freesurfer.csv", index=False
+    )
     said, config = initialised(root, tmp_path)
     data = build_study(config).data
     assert members(config) == ["kdu", "random", "raw", "features"]
@@ -225,7 +244,9 @@ def test_a_folder_with_only_tables(root, tmp_path, in_one_table):
     with pytest.raises(InputError, match="no scans found"):
         init(root, None, tmp_path / "study")
 
-    measured = measurements(table["participant_id"])
+    measured = measurements(table["participant_id"]).assign(ados=table["autism"] * 5 + np.arange(36) % 7)
+    table["male"] = (table["sex"] == "M").astype(int)
+    layouts.put(root / "plot.png", layouts.pictures([0], 32)[0])
     (root / "participants.tsv").unlink()
     (table.merge(measured) if in_one_table else table).to_csv(root / "people.csv", index=False)
     if not in_one_table:

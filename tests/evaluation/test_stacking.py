@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.splits import Split
 from medkdu.evaluation.stacking import fit_stack
 
@@ -61,10 +62,25 @@ def test_few_labels_still_show_that_the_first_member_is_useless():
     assert mean_weights(60, [5, 0.1, 0.1])[0] < 0.35
 
 
-@pytest.mark.parametrize(("sizes", "are_sites"), [((200, 60), True), ((200, 20), False)])
-def test_two_training_sites_of_a_fair_size_are_weighed_against_each_other(sizes, are_sites):
-    sites = np.repeat(["a", "b", "new"], [*sizes, 30])
-    split = Split(0, sites != "new", sites == "new", sites, np.arange(len(sites)).astype(str))
+def test_twenty_labels_are_enough_to_drop_a_far_worse_first_member():
+    errors = []
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        truth = random.normal(50, 15, 1020)
+        members = [truth + random.normal(0, noise, 1020) for noise in (14, 4)]
+        stack = fit_stack([each[:20] for each in members], truth[:20], np.arange(20) % 3, np.full(20, "a"), "r")
+        errors.append([np.abs(each - truth)[20:].mean() for each in (stack.decide(members), members[1])])
+    of_the_stack, of_the_best = np.mean(errors, axis=0)
+    assert of_the_stack < 1.25 * of_the_best
+
+
+@pytest.mark.parametrize(
+    ("labels_of_b", "are_sites"), [([0, 1] * 30, True), ([0, 1] * 10, False), ([0] * 60, False), ([np.nan] * 60, False)]
+)
+def test_two_training_sites_are_weighed_against_each_other_if_each_can_be_fitted_on(labels_of_b, are_sites):
+    sites = np.repeat(["a", "b", "new"], [200, len(labels_of_b), 30])
+    target = Target("ill", np.array([0, 1] * 100 + labels_of_b + [0, 1] * 15, float), ("no", "yes"))
+    split = Split(0, sites != "new", sites == "new", sites, np.arange(len(sites)).astype(str), targets=[target])
     inner = split.for_weighing()
     assert all(set(sites[each.train]).isdisjoint(sites[each.held_out]) for each in inner) == are_sites
     assert np.array_equal(sum(each.held_out.astype(int) for each in inner), split.train)

@@ -28,11 +28,15 @@ SITES = "sites.yaml"
 
 @dataclass(frozen=True)
 class RecipeFiles:
-    """What the files say of the data. `unmeasured` are the rows that the table of measurements lacks."""
+    """What the files say of the data. `features` are the columns to predict from, where they must be named."""
 
     guess: Guess
     measurements: MeasurementTable | None = None
-    unmeasured: Exclusion | None = None
+    features: list[str] | None = None
+
+    @property
+    def unmeasured(self) -> Exclusion | None:
+        return self.measurements.unmeasured if self.measurements else None
 
     @cached_property
     def sites(self) -> list[str]:
@@ -53,6 +57,7 @@ class RecipeFiles:
             "alike": [site for site in self.sites if sizes[hospitals[site]] > 1],
             "measurements": self.measurements,
             "unmeasured": self.unmeasured,
+            "features": self.features,
             "choices": by_section,
         }
         names = [SITES, RECIPE] if self.sites or self.unmeasured else [RECIPE]

@@ -141,7 +141,10 @@ def guess_targets(cells: pd.DataFrame, has_findings: bool) -> list[TargetGuess]:
     if not names:
         flags = [name for name in varying if set(present_values(cells[name]).map(as_number)) == {0, 1}]
         common = [name for name in flags if present_values(cells[name]).value_counts().min() >= _FEWEST_IN_A_CLASS]
-        names = list(dict.fromkeys([*common[:_MOST_FINDINGS], *_age_and_sex(varying)]))
+        age_and_sex = _age_and_sex(varying)
+        for sex in filter(is_sex, age_and_sex):  # a column such as `male` says nothing new
+            common = [name for name in common if cells.groupby(sex)[name].nunique().max() > 1]
+        names = list(dict.fromkeys([*common[:_MOST_FINDINGS], *age_and_sex]))
     return [_described(cells[name]) for name in names]
 
 
@@ -199,15 +202,22 @@ def _described(column: pd.Series) -> TargetGuess:
 
 
 def unmentioned_policy(cells: pd.DataFrame) -> str | None:
-    """Return `negative` for labels that were read from reports, and None where an empty cell may be a missing label.
+    """Return `negative` for labels that were read from reports, `ignore` for missing labels, or None if unsure.
 
     A report seldom says that a finding is absent, so its labeller leaves more cells empty than it gives zeros.
     """
     findings = _findings(cells).values()
     empty = sum(len(cells) - len(numbers) for numbers in findings)
     zeros, uncertain = (sum((numbers == value).sum() for numbers in findings) for value in (0, -1))
-    is_from_reports = (uncertain and zeros) or (len(findings) > 1 and empty > zeros)
-    return "negative" if empty and is_from_reports else None
+    if not empty:
+        return None
+    lack_the_same_rows = len({frozenset(numbers.index) for numbers in findings}) == 1
+    is_from_reports = (uncertain and zeros) or (
+        len(findings) > 1 and empty > zeros and not (zeros and lack_the_same_rows)
+    )
+    if is_from_reports:
+        return "negative"
+    return "ignore" if zeros else None
 
 
 def _findings(cells: pd.DataFrame) -> dict[str, pd.Series]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +33,15 @@ from medkdu.data.people import person_in_path
 from medkdu.data.tables.file_formats import SUFFIXES
 from medkdu.data.tables.headers import ROLES, Archive, archive_of, find_column
 from medkdu.data.tables.reader import read_cells
+from medkdu.data.tables.spelling import without_missing
 from medkdu.data.tables.values import plain_matrix
 from medkdu.errors import InputError, listing
 from medkdu.files import open_array
+from medkdu.images.class_folders import IMAGENET_HOME
 from medkdu.images.modalities import modality_of_file, read_image
+from medkdu.images.mri import volume_files
 from medkdu.images.mri.dicom_series import sites_in_tags
-from medkdu.images.mri.layouts import find_scans
+from medkdu.images.mri.layouts import find_scans, scans_under
 from medkdu.images.mri.volume_files import IncompleteHeaderError
 from medkdu.images.mri.volumes import load
 from medkdu.images.natural.datasets import DATASETS
@@ -50,7 +53,8 @@ from medkdu.recipe.schema import TRAITS, Traits
 
 SCANS_SAMPLED = 13
 _SMALLEST_RADIOGRAPH = 64
-_FEWEST_IN_A_CLASS = 4
+_MOST_PICTURES_A_VOLUME = 20
+_FEWEST_IN_A_CLASS = 2
 _FEWEST_COLUMNS_OF_NUMBERS = 5
 _MOST_TABLES_TRIED = 10
 
@@ -66,6 +70,7 @@ class Guess:
         columns: For each role whose header medkdu would not find by itself, the columns that may hold it, best first.
         covariates: None where medkdu finds them by itself.
         scans: A sample of the scans, unless a data set's own reader lists them.
+        scan_count: Their number, where there is no table.
         layout: `data.layout`, where it has to be named.
         undescribed: The keys that must say what the scans' headers do not.
         unmentioned: The policy for empty findings, where the table shows which is meant.
@@ -84,6 +89,7 @@ class Guess:
     targets: list[TargetGuess] = field(default_factory=list)
     covariates: list[str] | None = None
     scans: list[tuple[Path, int]] = field(default_factory=list)
+    scan_count: int = 0
     layout: str | None = None
     is_chexpert: bool = False
     undescribed: set[str] = field(default_factory=set)
@@ -112,6 +118,8 @@ def guess_folder(root: Path, table: Path | None) -> Guess:
         findings = load_recipe("chexpert").eval.targets
         targets = [TargetGuess(target.column) for target in findings]
         return Guess(root, "xray", table, targets=targets, unmentioned="negative", is_chexpert=True)
+    if (root / IMAGENET_HOME).is_dir() and not table:
+        return Guess(root, "natural", targets=[TargetGuess("label")], layout="folders")
     table_paths = _find_tables(data)
     if not table_paths:
         return _without_table(root)
@@ -121,13 +129,11 @@ def guess_folder(root: Path, table: Path | None) -> Guess:
     if site_column:
         guess.sites = sorted(present_values(guess.cells[site_column]).unique())
     paths = _all_scans(guess)
-    if paths:
-        guess.scans = _sample(paths)
-        # Grey pictures with a label and no patient, such as digits, are no radiographs.
-        guess.modality = _modality(guess.scans, guess.column("subject") is not None or "label" not in guess.cells)
-    else:
-        _require_a_study_of_a_table(guess)
-        guess.modality = "table"
+    if not paths:
+        return _without_listed_scans(guess)
+    guess.scans = _sample(paths)
+    # Grey pictures with a label and no patient, such as digits, are no radiographs.
+    guess.modality = _modality(guess.scans, guess.column("subject") is not None or "label" not in guess.cells)
     if guess.traits.is_volume:
         _guess_about_volumes(guess, paths)
     _guess_outcomes(guess)
@@ -188,15 +194,23 @@ def _without_table(root: Path) -> Guess:
     """Guess about a published data set, class folders, or scans that have no labels."""
     if list_folder(root, (".npz",)) or any(published.find(root) for published in DATASETS.values()):
         return Guess(root, "natural", targets=[TargetGuess("label")])
-    paths = radiographs_under(root)
-    sample = _sample(paths)
-    if not paths or _modality(sample, of_patients=True) == "mri":
-        return _unlabelled_volumes(root)
+    entries = list_folder(root)
+    if len(entries) == 1 and entries[0].is_dir() and entries[0].name.lower() not in SPLIT_FOLDERS:
+        inner = _without_table(entries[0]) if not tables_in(entries[0]) else None  # as an unpacked archive has
+        if inner and inner.targets:
+            return inner
 
-    guess = Guess(root, "xray" if _are_radiographs(sample) else "natural", scans=sample)
-    if _lie_in_class_folders([path.relative_to(root) for path in paths]):
-        guess.targets = [TargetGuess("label")]
-        guess.layout = "folders" if guess.modality == "xray" else None
+    paths = radiographs_under(root)
+    volumes = [path for path in scans_under(root) if path.name.lower().endswith(volume_files.SUFFIXES)]
+    sample = _sample(paths)
+    # Tools leave pictures of their results beside the volumes.
+    if len(volumes) * _MOST_PICTURES_A_VOLUME >= len(paths) or _modality(sample, of_patients=True) == "mri":
+        guess = _unlabelled_volumes(root)
+    else:
+        guess = Guess(root, "xray" if _are_radiographs(sample) else "natural", scans=sample, scan_count=len(paths))
+        if _lie_in_class_folders([path.relative_to(root) for path in paths]):
+            return replace(guess, targets=[TargetGuess("label")], layout="folders")
+    guess.doubts.append("Nothing says what to predict, so the recipe only pretrains. For a study, give a --table.")
     return guess
 
 
@@ -205,7 +219,8 @@ def _unlabelled_volumes(root: Path) -> Guess:
     if not paths:
         require_all_fetched(root)
         raise InputError(f"{root}: no table, scans or data set found. Check the path, or add --table.")
-    guess = Guess(root, "mri", scans=_sample(paths))
+    count = sum(len(open_array(path)) if _is_stack(path) else 1 for path in paths)
+    guess = Guess(root, "mri", scans=_sample(paths), scan_count=count)
     _look_at_headers(guess)
     return guess
 
@@ -230,7 +245,11 @@ def _lie_in_class_folders(paths: Sequence[Path]) -> bool:
 def _sample(paths: Sequence[Path]) -> list[tuple[Path, int]]:
     """Return some files, each with the position of a scan in it."""
     chosen = paths[:: max(1, len(paths) // SCANS_SAMPLED)]
-    return [(path, 0 if _is_array(path) and open_array(path).ndim > 3 else -1) for path in chosen]
+    return [(path, 0 if _is_stack(path) else -1) for path in chosen]
+
+
+def _is_stack(path: Path) -> bool:
+    return _is_array(path) and open_array(path).ndim > 3
 
 
 def _is_array(path: Path) -> bool:
@@ -249,15 +268,21 @@ def _all_scans(guess: Guess) -> list[Path]:
     return [path for path in paths if path.exists()]
 
 
-def _require_a_study_of_a_table(guess: Guess) -> None:
-    """Refuse a folder without scans, unless it has numbers to predict from, and no pictures that were meant."""
-    require_all_fetched(guess.root)
-    has_numbers = plain_matrix(guess.cells.replace("", None))[1].sum() >= _FEWEST_COLUMNS_OF_NUMBERS
-    has_measurements = has_numbers or any(map(holds_measurements, tables_in(guess.root)))
-    if guess.column("path") or radiographs_under(guess.root) or not has_measurements:
-        raise InputError(
-            f"{guess.root}: no scans found. Give the table a path column, with paths that count from there."
-        )
+def _without_listed_scans(guess: Guess) -> Guess:
+    """Return the guess for a table that names no scan: class folders beside it, or else a study of its numbers."""
+    root = guess.root
+    require_all_fetched(root)
+    pictures = radiographs_under(root)
+    if not guess.column("path"):
+        if len(pictures) > len(guess.cells) and (in_folders := _without_table(root)).targets:
+            return in_folders
+        has_numbers = plain_matrix(without_missing(guess.cells))[1].sum() >= _FEWEST_COLUMNS_OF_NUMBERS
+        has_measurements = has_numbers or any(map(holds_measurements, tables_in(root)))
+        if has_measurements and len(pictures) < len(guess.cells) / 2:  # a few are plots
+            guess.modality = "table"
+            _guess_outcomes(guess)
+            return guess
+    raise InputError(f"{root}: no scans found. Give the table a path column, with paths that count from there.")
 
 
 def _modality(sample: Sequence[tuple[Path, int]], of_patients: bool) -> str:
@@ -302,6 +327,8 @@ def _guess_outcomes(guess: Guess) -> None:
     else:
         guess.targets = guess_targets(cells, guess.traits.findings)
     guess.unmentioned = unmentioned_policy(cells) if guess.traits.findings else None
+    if guess.unmentioned == "ignore":
+        guess.doubts.append("Empty findings count as unlabelled. If they mean absent, set eval.unmentioned=negative.")
     if not guess.targets:
         only = ", so the recipe only pretrains" if guess.traits.has_images else ""
         guess.doubts.append(

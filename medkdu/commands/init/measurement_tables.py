@@ -9,13 +9,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from medkdu.cohort.study_columns import with_features_table
+from medkdu.cohort.table_features import read_features
 from medkdu.data.cohort import Cohort
 from medkdu.data.feature_matrix import join_rows, keys_and_cells
 from medkdu.data.file_search import list_folder, tables_in
+from medkdu.data.sites import Exclusion
+from medkdu.data.tables.headers import is_age, is_sex
 from medkdu.data.tables.reader import read_cells
 from medkdu.data.tables.spelling import without_missing
 from medkdu.data.tables.values import plain_matrix
 from medkdu.errors import InputError
+from medkdu.recipe.schema import Config
 
 _FEWEST_MEASUREMENTS = 10
 _LEAST_SHARE_OF_COLUMNS = 0.8
@@ -27,34 +32,50 @@ _MOST_TABLES_TRIED = 20
 
 @dataclass(frozen=True)
 class MeasurementTable:
-    """A table with measurements of nearly every scan.
-
-    Attributes:
-        columns: Those that hold measurements, or none if all its numbers are such.
-        lacking: A mask of the cohort's scans that it has no row for.
-    """
+    """A table with measurements of nearly every scan. `unmeasured` leaves out the others, if there are any."""
 
     path: Path
-    columns: list[str]
-    lacking: np.ndarray
+    unmeasured: Exclusion | None
 
 
 def holds_measurements(path: Path) -> bool:
     with suppress(InputError):
-        return bool(_measured_columns(without_missing(read_cells(path)))[0])
+        return _is_mostly_measured(without_missing(read_cells(path)))
     return False
 
 
 def find_measurements(cohort: Cohort) -> MeasurementTable | None:
     """Return the first table in the root, or one folder down, that measures the cohort's scans."""
+    column = cohort.roles["id"] or cohort.roles["path"] or cohort.roles["subject"]
     for path in list(_other_tables(cohort))[:_MOST_TABLES_TRIED]:
         with suppress(InputError):
             keys, cells = keys_and_cells(path, cohort)
-            measured, others = _measured_columns(cells.drop(columns=cohort.cells.columns, errors="ignore"))
-            lacking = join_rows(path, keys, cohort.samples)[0] < 0
-            if measured and 1 - lacking.mean() >= _LEAST_SHARE_OF_SCANS:
-                return MeasurementTable(path, measured if others else [], lacking)
+            if not column or not _is_mostly_measured(cells.drop(columns=cohort.cells.columns, errors="ignore")):
+                continue
+            lacking = tuple(cohort.cells[column][join_rows(path, keys, cohort.samples)[0] < 0].unique())
+            if 1 - cohort.cells[column].isin(lacking).mean() >= _LEAST_SHARE_OF_SCANS:
+                reason = "The table of measurements lacks a scan of theirs."
+                return MeasurementTable(
+                    path, Exclusion(column=column, values=lacking, reason=reason) if lacking else None
+                )
     return None
+
+
+def features_without_ratings(cohort: Cohort, config: Config) -> list[str] | None:
+    """Return the features to name, or None where all that a run would take by itself are fit to predict from.
+
+    A symptom scale would predict a diagnosis that the scans do not, and a second column of ages the age.
+    """
+    named = [*(target.column for target in config.eval.targets), *(config.eval.covariates or ("age", "sex", "gender"))]
+    try:
+        features = read_features(["*"], with_features_table(cohort, config), named, np.zeros(len(cohort), bool)).values
+    except InputError:  # which the check of the table reports
+        return None
+    is_kept = _are_measured(features.to_numpy(float)) | (features.nunique() < 2).to_numpy()
+    if is_kept.mean() < 0.5:  # a table of ratings is a study of those
+        is_kept[:] = True
+    kept = [name for name in compress(features, is_kept) if not is_age(name) and not is_sex(name)]
+    return kept if len(kept) < len(features.columns) else None
 
 
 def _other_tables(cohort: Cohort) -> Iterator[Path]:
@@ -66,15 +87,14 @@ def _other_tables(cohort: Cohort) -> Iterator[Path]:
         yield from (path for path in tables_in(folder) if path not in own)
 
 
-def _measured_columns(cells: pd.DataFrame) -> tuple[list[str], list[str]]:
-    """Return the columns of measurements, if the table is mostly made of such, and its other columns of numbers.
-
-    Ratings are kept out, since a symptom scale would predict a diagnosis that the scans do not.
-    """
+def _is_mostly_measured(cells: pd.DataFrame) -> bool:
     numbers, is_plain = plain_matrix(cells)
     is_numeric = is_plain & ~np.isnan(numbers).all(0)
+    measured = (is_numeric & _are_measured(numbers)).sum()
+    return bool(measured >= max(_FEWEST_MEASUREMENTS, _LEAST_SHARE_OF_COLUMNS * is_numeric.sum()))
+
+
+def _are_measured(numbers: np.ndarray) -> np.ndarray:
+    """Return a mask of the columns that hold more than small whole numbers."""
     known = np.nan_to_num(numbers)
-    is_measured = is_numeric & ((known != known.round()) | (known > _LARGEST_RATING)).any(0)
-    if is_measured.sum() < max(_FEWEST_MEASUREMENTS, _LEAST_SHARE_OF_COLUMNS * is_numeric.sum()):
-        return [], []
-    return list(compress(cells, is_measured)), list(compress(cells, is_numeric & ~is_measured))
+    return ((known != known.round()) | (known > _LARGEST_RATING)).any(0)

@@ -41,6 +41,7 @@ class Situation:
 
     Attributes:
         only_age_and_sex: There is no other target.
+        has_covariates: The table has age or sex, and neither is a target.
         weights, prior_model: The hub's models that this machine can get.
         size: One of `sizes`, which the time decides. None stands for the paper's recipe.
     """
@@ -49,6 +50,7 @@ class Situation:
     counts: Counts
     has_gpu: bool
     only_age_and_sex: bool = False
+    has_covariates: bool = False
     weights: str | None = None
     prior_model: str | None = None
     size: int | None = None
@@ -236,7 +238,7 @@ RULES: list[tuple[list[Callable[[Situation], bool]], dict[str, Choice]]] = [
     # The encoder of pictures
     ([small_study, pictures], {
         "image.shape": Choice(_side, "in pixels; as large as the pictures, {labels:,} labels and the time are worth"),
-        "model.head_layer": Choice(4, "ResNet18's third stage; its last one is about ImageNet's classes"),
+        "model.head_layer": Choice(4, "ResNet18's third stage, whose features serve better than its last one's"),
         "train.batch_size": Choice(128, "enough pictures for the kernel to find alike ones"),
     }),
     ([small_study, radiographs], {
@@ -278,7 +280,7 @@ RULES: list[tuple[list[Callable[[Situation], bool]], dict[str, Choice]]] = [
     ([with_images, lambda case: case.prior_model is not None], {
         "prior.kind": Choice("frozen", "a published model says which pictures are alike, and joins the stack too"),
         "prior.model": Choice(lambda case: case.prior_model, "the best small one that could be downloaded"),
-        "prior.size": Choice(lambda case: case.size or 224, "in pixels; as large as the time allows"),
+        "prior.size": Choice(lambda case: case.size or 224, "in pixels; enlarged as far as the time allows"),
         "loss.share": Choice(0.25, "a strong prior should count for much; higher weakens it"),
     }),
     ([with_images, lambda case: case.prior_model is None and case.counts.sites > 2], {
@@ -307,8 +309,8 @@ RULES: list[tuple[list[Callable[[Situation], bool]], dict[str, Choice]]] = [
     ([small_study, labelled, lambda case: case.counts.folds > _MANY_FOLDS], {
         "eval.folds": Choice(5, "sites are held out in groups, or {folds} folds would each need a training"),
     }),
-    ([of_kind("heads", "brains", "maps", "table"), labelled, lambda case: not case.only_age_and_sex], {
-        "eval.with_covariates": Choice(True, "it shows what the model adds to age and sex"),
+    ([of_kind("heads", "brains", "maps", "table"), labelled, lambda case: case.has_covariates], {
+        "eval.with_covariates": Choice(True, "it shows what the model adds to the covariates"),
     }),
 ]  # fmt: skip
 

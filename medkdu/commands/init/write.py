@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from medkdu.cohort.labelled import CohortReader, load_cohort
-from medkdu.cohort.problems import Problems
+from medkdu.cohort.leaks import targets_given_away
+from medkdu.cohort.problems import Problems, without_bad_rows
 from medkdu.cohort.targets import with_listed_findings
 from medkdu.commands.init import rules
 from medkdu.commands.init.files import RECIPE, SITES, RecipeFiles
 from medkdu.commands.init.guess_folder import SCANS_SAMPLED, Guess, guess_folder
 from medkdu.commands.init.measure import Counts, Source, count, first_available, measure_images, seconds_to_prepare
-from medkdu.commands.init.measurement_tables import find_measurements
+from medkdu.commands.init.measurement_tables import features_without_ratings, find_measurements
 from medkdu.commands.init.rules import Choice, Situation
 from medkdu.commands.init.sizing import Plan, plan_for, untimed_plan
 from medkdu.console import duration, quiet, say
 from medkdu.data.cohort import Cohort
-from medkdu.data.sites import Exclusion
 from medkdu.data.tables.headers import is_age, is_sex
 from medkdu.errors import InputError, listing
 from medkdu.files import require_new
@@ -39,11 +39,17 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class _CheckedTable:
-    """What `check` would find without reading the scans. `cohort` is None if it cannot be read at all."""
+    """What `check` would find without reading the scans.
+
+    Attributes:
+        cohort: None if it cannot be read at all.
+        counts: They have no folds, and are only rough, if a problem stands in the way of the study.
+    """
 
     cohort: Cohort | None
     counts: Counts
     doubts: list[str]
+    has_covariates: bool = False
 
 
 def init(folder: Path, table: Path | None, out: Path, minutes: float | None = None) -> str:
@@ -61,7 +67,7 @@ def init(folder: Path, table: Path | None, out: Path, minutes: float | None = No
         config = files.read_back(Path(scratch), {})
         if guess.traits.has_images:
             say("Measuring a few scans, and timing this machine")
-        case = _situation(config, sources, checked.counts, is_oriented=not guess.undescribed)
+        case = _situation(config, sources, checked, is_oriented=not guess.undescribed)
         plan, timing = _plan(case, minutes, files, sources, Path(scratch))
     written = files.write(out, _choices(plan))
 
@@ -74,50 +80,62 @@ def init(folder: Path, table: Path | None, out: Path, minutes: float | None = No
 
 
 def _describe_data(guess: Guess, scratch: Path) -> tuple[RecipeFiles, _CheckedTable]:
-    """Try the guesses on the table, and add any table of measurements that lies beside it."""
+    """Try the guesses on the table, and add the measurements that lie in it or beside it."""
     files = RecipeFiles(guess)
-    checked = _check_table(files.read_back(scratch, {}), guess)
-    cohort = checked.cohort
-    measurements = find_measurements(cohort) if cohort and guess.targets else None
-    if cohort is None or measurements is None:
+    checked = _check_table(files, scratch)
+    if checked.cohort is None or not guess.targets:
         return files, checked
-    unmeasured = None
-    if measurements.lacking.any():
-        column = cohort.roles["id"] or cohort.roles["subject"] or ""
-        names = tuple(cohort.cells[column][measurements.lacking].unique())
-        unmeasured = Exclusion(column=column, values=names, reason="The table of measurements has no row for them.")
-    files = RecipeFiles(guess, measurements, unmeasured)
-    return files, _check_table(files.read_back(scratch, {}), guess)
+    files = replace(files, measurements=find_measurements(checked.cohort))
+    config = files.read_back(scratch, {})
+    if not config.eval.has_features:
+        return files, checked
+    files = replace(files, features=features_without_ratings(load_cohort("data", config), config))
+    return files, _check_table(files, scratch)
 
 
-def _check_table(config: Config, guess: Guess) -> _CheckedTable:
+def _check_table(files: RecipeFiles, scratch: Path) -> _CheckedTable:
+    guess, config = files.guess, files.read_back(scratch, {})
+
+    def attempt(cohorts: list[Cohort], problems: Problems) -> CohortReader | None:
+        reader = CohortReader(with_listed_findings(config, cohorts[0]), cohorts, problems, bool(guess.targets))
+        reader.add_columns()
+        if not problems:
+            reader.read_labels()
+        return None if problems else reader
+
     problems = Problems()
-    rows = len(guess.cells) or len(guess.scans)
-    counts = Counts(scans=rows, people=rows, sites=len(guess.sites), labels=rows if guess.targets else 0, folds=1)
-    cohort, warnings = None, []
+    cohort, reader = None, None
     with problems.noting("Table"):
         cohort = load_cohort("data", config)
+        reader = without_bad_rows([cohort], attempt)
+        cohort = reader.cohorts[0]
         problems += cohort.faults
-        reader = CohortReader(with_listed_findings(config, cohort), [cohort], problems, bool(guess.targets))
-        reader.add_columns()
-        if not any(problem.kind == "Features" for problem in problems):
-            reader.read_labels()
-        warnings = [*reader.cohorts[0].warnings, *reader.warnings]
-        if reader.design and len(reader.targets) >= len(guess.targets):
-            counts = count(reader.cohorts[0], reader.design, reader.targets)
-    doubts = [*warnings, *(problem.text for problem in problems[:_MOST_PROBLEMS])]
+    doubts = [*(cohort.warnings if cohort else ()), *(reader.warnings if reader else ())]
+    doubts += [problem.text for problem in problems[:_MOST_PROBLEMS]]
     if len(problems) > _MOST_PROBLEMS:
         doubts.append(f"medkdu check lists {len(problems) - _MOST_PROBLEMS} more problem(s).")
+    doubts = [doubt.replace(str(scratch / SITES), SITES) for doubt in doubts]
+
+    if reader and reader.design:
+        counts = count(reader.cohorts[0], reader.design, reader.targets)
+        return _CheckedTable(cohort, counts, doubts, _has_usable_covariates(reader))
     if cohort is None and guess.traits.has_images and not guess.scans:
         raise InputError(doubts[0])
+    rows = len(cohort) if cohort else len(guess.cells) or guess.scan_count
+    counts = Counts(scans=rows, people=rows, sites=len(guess.sites), labels=rows if guess.targets else 0, folds=0)
     return _CheckedTable(cohort, counts, doubts)
 
 
-def _situation(config: Config, sources: list[Source], counts: Counts, is_oriented: bool) -> Situation:
+def _has_usable_covariates(reader: CohortReader) -> bool:
+    """Return whether there are covariates, none of which is a target or gives one away."""
+    return len(reader.covariates.columns) > 0 and not targets_given_away(reader.covariates, reader.targets)
+
+
+def _situation(config: Config, sources: list[Source], checked: _CheckedTable, is_oriented: bool) -> Situation:
     images = measure_images(config, sources, is_oriented)
     has_gpu = choose_hardware(config.train).device.type == "cuda"
     only_age_and_sex = all(is_age(target.column) or is_sex(target.column) for target in config.eval.targets)
-    case = Situation(images, counts, has_gpu, only_age_and_sex)
+    case = Situation(images, checked.counts, has_gpu, only_age_and_sex, checked.has_covariates)
     weights = first_available([rules.WEIGHTS]) if rules.pictures(case) else None
     return replace(case, weights=weights, prior_model=first_available(rules.PRIOR_MODELS) if weights else None)
 
@@ -137,7 +155,7 @@ def _plan(
         with quiet(True):
             plan = plan_for(wanted, case, recipe_of)
     except InputError as error:
-        cause = str(error).splitlines()[0]
+        cause = " ".join(str(error).split()[:60]).replace(str(scratch / SITES), SITES)
         return untimed_plan(case), [f"The study could not be timed, so it has the usual size. {cause}"]
     assert plan.seconds is not None
     preparing = seconds_to_prepare(recipe_of(plan), sources, case.counts.scans)
@@ -178,7 +196,8 @@ def _found(files: RecipeFiles, case: Situation) -> list[str]:
     lines = [f"{summary}."]
     if guess.targets:
         names = listing(target.column for target in guess.targets)
-        lines.append(f"It will predict {names}, from at least {counts.labels:,} labelled rows in each fold.")
+        labels = f", from at least {counts.labels:,} labelled rows in each fold" if counts.folds else ""
+        lines.append(f"It will predict {names}{labels}.")
     if guessed := [f'"{names[0]}" as the {role}' for role, names in guess.columns.items()]:
         lines.append(f"Took {listing(guessed)}.")
     if files.measurements:
