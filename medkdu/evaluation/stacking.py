@@ -15,8 +15,6 @@ from medkdu.evaluation.probes import Probe, Trial, calibrate
 _SCANS_FOR_EQUAL_WEIGHTS = 5
 # With so many scans, weights that gain one standard error over the first member alone count by half.
 _SCANS_TO_TRUST_WEIGHTS = 100
-# From so many standard errors on, a gain is believed however few the scans are.
-_CLEAR_GAIN = 2.5
 _LARGEST_LOG_ODDS = 20
 
 
@@ -112,5 +110,6 @@ def _toward_the_first(weights: np.ndarray, members: Sequence[np.ndarray], truth:
     gains = (errors[0] - errors[1]).sum(1)
     standard_errors = max(0, gains.mean()) * np.sqrt(len(gains)) / (gains.std() or np.inf)
     pull = 1 / (1 + (standard_errors * len(gains) / _SCANS_TO_TRUST_WEIGHTS) ** 2)
-    pull *= np.exp(-((standard_errors / _CLEAR_GAIN) ** 4))
+    # A large gain is believed however few the scans are.
+    pull *= min(1, errors[1].sum() / (errors[0].sum() or 1)) ** 3
     return pull * alone + (1 - pull) * weights
