@@ -70,7 +70,7 @@ class Situation:
 
     @property
     def epochs(self) -> range:
-        """From the fewest epochs that this size is worth, to the most that gain anything."""
+        """From the fewest epochs that this size is worth, to the most that are likely to gain anything."""
         if as_in_the_paper(self):
             most = int(_paper(self)["train.epochs"])
             return range(most // 10, most + 1)

@@ -14,7 +14,7 @@ from medkdu.study.timings import Timings
 
 # What no stage's forecast holds: the imports, the search for copies, and the run's own trials.
 _SECONDS_TO_START = 30
-# A study tends to take longer than its forecast, and a queue punishes that more than ending early.
+# A forecast can be off either way, and a queue punishes ending late more than ending early.
 _SHARE_PLANNED = 0.8
 
 

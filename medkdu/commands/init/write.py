@@ -158,16 +158,12 @@ def _plan(
         cause = " ".join(str(error).split()[:60]).replace(str(scratch / SITES), SITES)
         return untimed_plan(case), [f"The study could not be timed, so it has the usual size. {cause}"]
     assert plan.seconds is not None
-    preparing = seconds_to_prepare(recipe_of(plan), sources, case.counts.scans)
-    lines = [
-        f"The study will take about {duration(plan.seconds)}, after {duration(preparing)} to prepare the scans once."
-    ]
+    preparing = duration(seconds_to_prepare(recipe_of(plan), sources, case.counts.scans))
+    lines = [f"The study will take about {duration(plan.seconds)}, after {preparing} to prepare the scans once."]
     if plan.seconds > wanted * _LEEWAY:
-        lines.append(
-            f"That is more than {duration(wanted)}, and this machine has no quicker way. Use a GPU, or fewer scans."
-        )
+        lines.append(f"That is more than {duration(wanted)}, and there is no quicker way. Use a GPU, or fewer scans.")
     elif plan.seconds < wanted / _LEEWAY:
-        lines.append(f"That is less than {duration(wanted)}, since a longer training would gain nothing.")
+        lines.append(f"That is less than {duration(wanted)}, since a longer training is unlikely to gain anything.")
     return plan, lines
 
 
@@ -177,7 +173,8 @@ def _choices(plan: Plan) -> dict[str, Choice]:
         return choices
     reason = "the usual number, since the study could not be timed"
     if plan.seconds:
-        why = "more would gain nothing" if plan.epochs == plan.case.epochs[-1] else "as many as the time allows"
+        is_the_most = plan.epochs == plan.case.epochs[-1]
+        why = "more are unlikely to gain anything" if is_the_most else "as many as the time allows"
         reason = f"{why}; the study then takes about {duration(plan.seconds)} on this machine"
     return choices | {"train.epochs": Choice(plan.epochs, reason)}
 
