@@ -103,7 +103,7 @@ def test_few_labels():
     assert "kdu@12" in set(pd.read_csv("comparison/comparison.csv")["model"])
     assert "kdu-finetuned" in set(pd.read_csv("runs/own/predictions.csv")["model"])
     assert "The saved model is another one" in Path("runs/own/report.html").read_text()
-    assert len(list(Path("overlays").glob("*.png"))) == 2
+    assert [path.name for path in Path("overlays").glob("*.png")] == ["001_new_Edema_occlusion.png"]
 
 
 def test_new_hospital(capsys):

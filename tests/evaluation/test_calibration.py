@@ -137,7 +137,9 @@ def test_the_saved_models_probabilities_come_true_for_new_people(large_root, tmp
     save_as = "encoder-finetuned" if epochs else "encoder"
     run_tiny(root, tmp_path / "run", eval__finetune_epochs=epochs, eval__finetune_lr=3e-3, eval__save=save_as, **keys)
     assert command("predict", tmp_path / "run", root / "new.tsv", "--out", tmp_path / "new.csv") == 0
-    predicted = pd.read_csv(tmp_path / "new.csv")["diagnosis"]
+    written = pd.read_csv(tmp_path / "new.csv")
+    # Whether a held-out site was off, so that they are written as log odds, depends on the CPU's rounding.
+    predicted = written["diagnosis"] if "diagnosis" in written else expit(written["diagnosis_score"])
     ill = pd.read_csv(root / "new.tsv", sep="\t")["diagnosis"] == "patient"
     assert roc_auc_score(ill, predicted) > 0.65
     confidence = np.maximum(predicted, 1 - predicted).mean()

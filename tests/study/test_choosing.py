@@ -48,7 +48,7 @@ def test_only_the_choice_is_scored_and_candidates_share_their_trainings(chosen, 
     assert models == ["kdu", "random", "prior", "raw", "selected", "stack", "demographics"]
     assert set(results["choices"]) == {"0", "1", "saved"}
     assert set(results["choices"].values()) <= set(candidates_of(tiny(clean_root, **CHOOSING)))
-    assert list(results["stack_weights"]["diagnosis"]["0"]) == ["selected", "raw"]
+    assert list(results["stack_weights"]["diagnosis"]["0"]) == ["selected", "random", "raw"]
     assert (results["method"], results["headline"]) == ("kdu", "stack")
     assert "the stack predicts diagnosis" in (out / "report.html").read_text()
     first, second, third = (out / f"candidates/{number}/fits/fold-0/kdu/metrics.csv" for number in (1, 2, 3))
@@ -61,7 +61,7 @@ def test_a_held_out_site_changes_neither_the_choice_nor_the_stack(chosen, clean_
     with editing(root := shutil.copytree(clean_root, tmp_path / "data")) as table:
         table.loc[:11, "diagnosis"] = table.loc[11::-1, "diagnosis"].to_numpy()
     save(root / "scans/p000.nii.gz", 100 * np.random.default_rng(0).random((8, 8, 8)))
-    after = run_tiny(root, tmp_path / "run", **CHOOSING, eval__skip="random,prior,demographics")
+    after = run_tiny(root, tmp_path / "run", **CHOOSING, eval__skip="prior,demographics")
     assert after["choices"]["0"] == before["choices"]["0"]
     assert after["stack_weights"]["diagnosis"]["0"] == before["stack_weights"]["diagnosis"]["0"]
     of_the_others = "id != 'p000' and model in ['stack', 'selected']"

@@ -59,14 +59,14 @@ def study_from(encoder, root, **keys):
 def test_a_folder_with_no_table_is_pretrained_on_and_says_what_it_cannot_do(healthy, clean_root, tmp_path, capsys):
     words = [TINY, f"data.root={healthy / 'scans'}", "eval.targets=null"]
     assert command("check", *words) == 0
-    assert "Ready for medkdu pretrain" in capsys.readouterr().out
+    assert "Ready to run" in capsys.readouterr().out
     assert command("pretrain", *words, "--out", tmp_path / "run") == 0
     assert str(tmp_path / "run/model") in capsys.readouterr().out
     gaps = study_from(tmp_path / "run", clean_root).warnings
     assert "and not other scans of the same people" in " ".join(gaps)
     assert command("predict", tmp_path / "run", healthy / "participants.tsv", "--out", tmp_path / "p.csv") == 2
     assert "pretrained without targets" in capsys.readouterr().err
-    assert command("run", TINY, f"data.root={healthy}", "eval.targets=null", "--out", tmp_path / "other") == 2
+    assert command("run", "t1-raw", f"data.root={healthy}", "image.shape=8", "--out", tmp_path / "other") == 2
     assert "use medkdu pretrain" in capsys.readouterr().err
 
 

@@ -96,7 +96,7 @@ def measure_images(config: Config, sources: Sequence[Source], is_oriented: bool)
     kinds = [each.kind for each in samples]
     kind = max(sorted(set(kinds)), key=kinds.count)
     has_skulls = kinds.count("heads") >= _LEAST_SHARE_OF_HEADS * len(kinds)
-    if config.modality == "xray":
+    if config.traits.findings:
         kind = "radiographs"
     elif config.traits.is_volume:
         if _are_t1_weighted(config, list(readable)) if is_oriented else has_skulls:
