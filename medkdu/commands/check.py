@@ -33,7 +33,7 @@ def check_all(loaded: Config | Sweep, page: Path | None) -> list[str]:
         print(*_forecast_lines(first, table), sep="\n", flush=True)
         if len(configs) > 1:
             print(f"  That is the first of {len(configs)} runs. They share the stages that they have in common.")
-    if first.data.targets or first.config.eval.is_declined:
+    if first.data.targets or first.config.eval.says_no_targets:
         print(f"Ready to run, with {len(warnings)} warning(s).")
     else:
         print(f"Ready for medkdu pretrain, with {len(warnings)} warning(s). A run needs eval.targets.")

@@ -94,11 +94,11 @@ def keys_and_cells(path: Path, cohort: Cohort) -> tuple[pd.DataFrame, pd.DataFra
 def join_rows(path: Path, keys: pd.DataFrame, samples: pd.DataFrame) -> tuple[np.ndarray, str]:
     """Return each sample's row in the file or -1, and a hint at why. A participant's row serves all their scans."""
     roles = [role for role in keys if samples[role].any()]
-    if roles == ["id"] and not samples["id"].map(_label).isin(keys["id"].map(_label)).any():
+    if roles == ["id"] and not samples["id"].map(_bare_id).isin(keys["id"].map(_bare_id)).any():
         keys, roles = keys.rename(columns={"id": "participant"}), ["participant"]
 
     def joined(table: pd.DataFrame) -> pd.Index:
-        parts = [table[role].map(value_key if role == "study" else _label) for role in roles]
+        parts = [table[role].map(value_key if role == "study" else _bare_id) for role in roles]
         return pd.Index(["/".join(row) for row in zip(*parts, strict=True)])
 
     have, wanted = joined(keys), joined(samples)
@@ -111,6 +111,6 @@ def join_rows(path: Path, keys: pd.DataFrame, samples: pd.DataFrame) -> tuple[np
     return rows, ' Ids are text: "{}" is not "{}".'.format(*near[0]) if near else ""
 
 
-def _label(name: str) -> str:
+def _bare_id(name: str) -> str:
     """Return an id without BIDS's prefix, which one tool writes and another does not."""
     return tidy(name).removeprefix("sub-")

@@ -92,9 +92,10 @@ def _can_stand_alone(target: Target, rows: np.ndarray) -> bool:
     values = target.values[rows & target.known]
     if len(values) < _FEWEST_AT_EACH_OF_TWO_SITES or np.ptp(values) == 0:
         return False
-    return (
-        not target.classes or np.bincount(values.astype(int), minlength=len(target.classes)).min() >= _FEWEST_OF_A_CLASS
-    )
+    if not target.classes:
+        return True
+    counts = np.bincount(values.astype(int), minlength=len(target.classes))
+    return counts.min() >= _FEWEST_OF_A_CLASS
 
 
 class Draw(NamedTuple):

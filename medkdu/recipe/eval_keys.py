@@ -119,7 +119,7 @@ class Eval(Section):
     """Scans in the report's [mean map](models.md#explain). 0 turns it off."""
 
     @property
-    def is_declined(self) -> bool:
+    def says_no_targets(self) -> bool:
         """Whether the recipe says that there are no targets, and has not just left them out."""
         return "targets" in self.model_fields_set and not self.targets
 

@@ -79,7 +79,7 @@ class _StandInReader(CohortReader):
     """Prepares a few scans, and gives them to all rows in turn."""
 
     def read_scans(self) -> None:
-        for cohort in self.cohorts if self.config.traits.has_images else ():
+        for cohort in self.cohorts:
             with self.problems.noting("Unusable scans"):
                 few = prepare(cohort.sample(STAND_INS), modality_named(self.config.modality), self.config)
                 repeated = few.take(np.arange(len(cohort)) % len(few))

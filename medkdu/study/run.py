@@ -102,7 +102,7 @@ def run_recipe(loaded: Config | Sweep, out: Path, stop_after: Step, fold: str | 
 
 def _last_step(config: Config, stop_after: Step) -> Step:
     """A recipe with `eval.targets=null` is a pretraining, and so ends there."""
-    only_pretrains = config.traits.has_images and config.eval.is_declined
+    only_pretrains = config.traits.has_images and config.eval.says_no_targets
     return "pretrain" if stop_after == "evaluate" and only_pretrains else stop_after
 
 

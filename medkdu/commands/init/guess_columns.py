@@ -211,10 +211,9 @@ def unmentioned_policy(cells: pd.DataFrame) -> str | None:
     zeros, uncertain = (sum((numbers == value).sum() for numbers in findings) for value in (0, -1))
     if not empty:
         return None
-    lack_the_same_rows = len({frozenset(numbers.index) for numbers in findings}) == 1
-    is_from_reports = (uncertain and zeros) or (
-        len(findings) > 1 and empty > zeros and not (zeros and lack_the_same_rows)
-    )
+    has_unlabelled_rows = zeros and len({frozenset(numbers.index) for numbers in findings}) == 1
+    is_mostly_unmentioned = len(findings) > 1 and empty > zeros and not has_unlabelled_rows
+    is_from_reports = (uncertain and zeros) or is_mostly_unmentioned
     if is_from_reports:
         return "negative"
     return "ignore" if zeros else None

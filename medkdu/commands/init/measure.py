@@ -30,7 +30,7 @@ Source = tuple[Files, int]
 Kind = Literal["heads", "brains", "maps", "volumes", "radiographs", "photographs", "table"]
 
 # What a first look at a file takes for granted where its header is silent. The recipe asks for the truth.
-ORIENTED_ANYHOW = Data(orientation="LAS", voxel_mm=(1.5, 1.5, 1.5))
+_ASSUMED_HEADER = Data(orientation="LAS", voxel_mm=(1.5, 1.5, 1.5))
 # One site with skulls is enough to need a brain mask.
 _LEAST_SHARE_OF_HEADS = 0.15
 # A modulated map's values are shares, times the local change of volume.
@@ -86,23 +86,18 @@ def measure_images(config: Config, sources: Sequence[Source], is_oriented: bool)
     if not config.traits.has_images:
         return Images("table")
     modality = modality_named(config.modality)
-    data = config.data if is_oriented else ORIENTED_ANYHOW
+    data = config.data if is_oriented else _ASSUMED_HEADER
     results = list(read_each(lambda source: _measured(modality.load(*source, data, _ANY_SIZE)), sources))
     readable = {source: each for source, each in zip(sources, results, strict=True) if isinstance(each, Images)}
     if not readable:
         raise InputError(f"None of the {len(sources)} scans that were tried can be read. {results[0]}")
 
     samples = list(readable.values())
-    kinds = [each.kind for each in samples]
-    kind = max(sorted(set(kinds)), key=kinds.count)
-    has_skulls = kinds.count("heads") >= _LEAST_SHARE_OF_HEADS * len(kinds)
+    kind: Kind = "photographs"
     if config.traits.findings:
         kind = "radiographs"
     elif config.traits.is_volume:
-        if _are_t1_weighted(config, list(readable)) if is_oriented else has_skulls:
-            kind = "heads" if has_skulls else "brains"
-        elif kind == "heads":
-            kind = "volumes"
+        kind = _kind_of_volumes(config, readable, is_oriented)
     extent = np.median([each.extent for each in samples], axis=0).tolist()
     return Images(
         kind,
@@ -110,6 +105,17 @@ def measure_images(config: Config, sources: Sequence[Source], is_oriented: bool)
         voxel_mm=float(np.median([each.voxel_mm for each in samples])),
         in_template=sum(each.in_template for each in samples) > len(samples) / 2,
     )
+
+
+def _kind_of_volumes(config: Config, measured: dict[Source, Images], is_oriented: bool) -> Kind:
+    kinds = [each.kind for each in measured.values()]
+    has_skulls = kinds.count("heads") >= _LEAST_SHARE_OF_HEADS * len(kinds)
+    # A scan without an orientation cannot be aligned, so a skull is taken for a sign of a T1-weighted one.
+    are_t1_weighted = _are_t1_weighted(config, list(measured)) if is_oriented else has_skulls
+    if are_t1_weighted:
+        return "heads" if has_skulls else "brains"
+    commonest = max(sorted(set(kinds)), key=kinds.count)
+    return "volumes" if commonest == "heads" else commonest
 
 
 def _measured(scan: Scan) -> Images:
