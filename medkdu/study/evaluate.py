@@ -36,8 +36,8 @@ def evaluate_study(study: Study, run: RunFolder) -> None:
     """Score every model from the embeddings and priors in the run's folder, and write all that is left."""
     data = study.data
     sources = sources_of(study, run)
-    validation, gaps = cross_validate(study, run, sources)
-    final = fit_final_models(study, run, sources, validation)
+    validation, gaps, last_fold = cross_validate(study, run, sources)
+    final = fit_final_models(study, run, sources, validation, last_fold)
 
     results = gather_results(study, run, sources, validation)
     write_predictions(data, validation.predictions, run.path)
@@ -63,8 +63,8 @@ def write_maps_and_report(study: Study, run: RunFolder, results: Results, predic
 
 def cross_validate(
     study: Study, run: RunFolder, sources: Sequence[StudySource]
-) -> tuple[CrossValidation, pd.DataFrame | None]:
-    """Fit and score every model in every fold. Return the predictions, and with `eval.brain_age` the gaps."""
+) -> tuple[CrossValidation, pd.DataFrame | None, FittedModels]:
+    """Fit and score every model in every fold. Return the predictions, any brain-age gaps, and the last fold's fit."""
     data, choices, own = study.data, model_choices(study), sources[0]
     validation = CrossValidation(choices, data.units.folds, {target.name: {} for target in data.targets})
     gaps = []
@@ -85,7 +85,7 @@ def cross_validate(
         first_draws = [each for each in fitted.outcomes if each.draw == 0]
         linear = {f"{x.target}/{x.model}": x.probe for x in first_draws if x.probe and not x.probe.feature_map}
         save_probes(run.probes(split.fold), linear)
-    return validation, pd.concat(gaps, ignore_index=True) if gaps else None
+    return validation, pd.concat(gaps, ignore_index=True) if gaps else None, fitted
 
 
 def _cache_of(run: RunFolder, split: Split) -> Path:
@@ -109,7 +109,7 @@ def _fine_tuned(source: EncoderSource, split: Split, draw: Draw, outcomes: Seque
 
 
 def fit_final_models(
-    study: Study, run: RunFolder, sources: Sequence[StudySource], validation: CrossValidation
+    study: Study, run: RunFolder, sources: Sequence[StudySource], validation: CrossValidation, last_fold: FittedModels
 ) -> FittedModels:
     """Fit what the saved model is made of, exactly as in a fold, and settle which model that is."""
     data = study.data
@@ -120,11 +120,14 @@ def fit_final_models(
     leaves = choices.leaves(choices.saved_before_fine_tuning)
     if not is_open:
         choices = replace(choices, contenders=[], judged=set(leaves) if len(leaves) > 1 else set())
-    say("Choosing the model to save" if is_open else "Fitting the model to save")
-    split = data.final_split()
-    needed = [source for source in sources if source.model in leaves]
-    candidates = candidate_sources(study, run, split) if SELECTED in leaves else {}
-    final = fit_models(needed, candidates, choices, data.targets, {ALL_LABELS: split})
+    if study.saves_the_fold:
+        final = replace(last_fold, winner=None)
+    else:
+        say("Choosing the model to save" if is_open else "Fitting the model to save")
+        split = data.final_split()
+        needed = [source for source in sources if source.model in leaves]
+        candidates = candidate_sources(study, run, split) if SELECTED in leaves else {}
+        final = fit_models(needed, candidates, choices, data.targets, {ALL_LABELS: split})
     if final.winner:
         validation.set_saved(final.winner)
     if validation.winners:

@@ -91,6 +91,12 @@ class Study:
         return [model for model in possible if str(model) not in config.eval.skip]
 
     @property
+    def saves_the_fold(self) -> bool:
+        """Whether the saved model takes the one fold's probes. Only linear ones are kept when an evaluation resumes."""
+        are_linear = all(each.config.eval.probe == "linear" for each in self.with_candidates)
+        return self.data.design.protocol == "split" and are_linear
+
+    @property
     def fits(self) -> list[Fit]:
         return self.pretraining.fits if self.pretraining else []
 

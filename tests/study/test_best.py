@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import pytest
-from support import build_tiny, run_tiny, score, with_figures
+from support import build_tiny, editing, run_tiny, score, with_figures
 
 import medkdu
 from medkdu.data.feature_matrix import Features
@@ -84,3 +84,15 @@ def test_an_encoder_that_learns_the_labels_is_judged_without_them(clean_root):
 def test_a_recipe_that_asks_for_the_encoder_gets_it(clean_root, keys):
     choices = model_choices(build_tiny(clean_root, **DEFAULT | keys))
     assert (choices.saved.base, choices.contenders) == ("kdu", [])
+
+
+def test_under_a_fixed_split_the_saved_model_is_the_scored_one_and_is_not_fitted_twice(root, tmp_path, capsys):
+    with editing(root) as table:
+        table["split"] = np.where(table["site"] == "gamma", "test", "train")
+    run_tiny(root, tmp_path / "run", **DEFAULT | {"eval__save": "stack"}, eval__protocol="split")
+    assert "the model to save" not in capsys.readouterr().err
+
+    scored = pd.read_csv(tmp_path / "run/predictions.csv").query("model == 'stack'")
+    scans = [root / f"scans/{name}.nii.gz" for name in scored["id"]]
+    predicted = medkdu.predict(tmp_path / "run", scans)
+    np.testing.assert_allclose(predicted["diagnosis"], scored["prediction"], atol=1e-3)
