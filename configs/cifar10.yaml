@@ -11,14 +11,14 @@ pretrain_data: { root: null, table: null }
 
 image:
   shape: 32
-  mean: [0.4914, 0.4822, 0.4465] # †
-  std: [0.2023, 0.1994, 0.2010] # †
+  mean: [0.4914, 0.4822, 0.4465] # ‡ the data set's own
+  std: [0.2023, 0.1994, 0.2010] # ‡
 augment: all-strong # † the jitter's strength. Table 3 also has no-colour and no-colour-no-crop.
 
 model:
   encoder: resnet18
   stem: small
-  head_hidden: 2048 # †
+  head_hidden: 2048 # † the width. The code has two such layers, and the paper one.
 loss:
   sigma: auto # ‡ The paper picks from 0.1, 1, 10, 30, 50 and 100, and does not say which.
   ridge: null # the paper's 0.01·√batch
