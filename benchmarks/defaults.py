@@ -27,7 +27,7 @@ from medkdu.evaluation import log_odds
 from medkdu.evaluation.model_ids import ModelId, budget_suffix
 from medkdu.evaluation.scores import Scored
 from medkdu.files import write_text
-from medkdu.recipe.loading import one_run, parse_overrides
+from medkdu.recipe.loading import load_recipe, one_run, parse_overrides
 from medkdu.study.build import build_study
 from medkdu.study.recipes import load_study
 
@@ -121,6 +121,10 @@ def by_shipped(case: Case, recipe: Path) -> Scores:
         "mean": False,
         "maps": 0,
     }
+    prior = load_recipe(case.shipped).prior
+    if prior.columns and not prior.supervised:  # a column that init predicts must leave the prior
+        targets = {target.column for target in config.eval.targets}
+        keys["prior"] = {"columns": [name for name in prior.columns if name not in targets]}
     write_text(shipped := recipe.with_name("shipped.yaml"), json.dumps(keys))
     minutes = medkdu("run", shipped, *case.further, "--out", shipped.with_suffix(""))
     return headline_scores(shipped.with_suffix("")) | {"minutes": minutes}

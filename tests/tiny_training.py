@@ -1,5 +1,6 @@
 """Trains on tiny cohorts by calling a method or the loop, with no study around it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -110,7 +111,8 @@ def stepper(setup, name, **settings):
         elif name == "vae":
             objective = VAEObjective(VAE(scans[0], torch.tensor(1.0), 4), beta=1.0)
         else:
-            objective = method.build(method.parts(config, untrained(config), 2.0, (0, 0)))
+            parts = method.parts(config, untrained(config), 2.0, (0, 0))
+            objective = method.build(replace(parts, prior=random_guidance(method, len(scans))))
     return Stepper(objective, batches, Train(**SGD | settings), random_guidance(method, len(scans)))
 
 

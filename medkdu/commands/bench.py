@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,8 @@ def bench(config: Config, steps: int, warmup: int, after_step: Callable[[], None
         guidance = None
         if method.needs_prior or method.needs_labels:
             guidance = torch.randn(len(scans), 1 if method.needs_labels else 64, generator=torch.Generator())
-        objective = method.build(method.parts(config, initial_network(config, None), sigma=8.0, classes=(0,)))
+        parts = method.parts(config, initial_network(config, None), sigma=8.0, classes=(0,))
+        objective = method.build(replace(parts, prior=guidance))
         step = Stepper(objective, batches, config.train, guidance)
         state = TrainState()
         hardware = step.hardware

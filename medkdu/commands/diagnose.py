@@ -36,7 +36,7 @@ from medkdu.runs.store import Store
 from medkdu.study.build import build_study
 from medkdu.study.fits import Fit
 from medkdu.study.keys import fingerprint
-from medkdu.study.pretraining import Pretraining, first_batches, solve_kernel
+from medkdu.study.pretraining import Pretraining, first_batches
 from medkdu.study.recipe_checks import require_images
 from medkdu.study.stages import Step, fit_stages, run_stages
 from medkdu.study.study import Study
@@ -210,7 +210,7 @@ def _judge_kernel(
     by_rows = training.method.kernel_by_rows
     values = torch.from_numpy(folder.training_prior().rows(fit.train.cohort.ids))
     batches = first_batches(training.batches(fit, folder), values)
-    solved = solve_kernel(loss, batches, by_rows)
+    solved = training.kernel(fit, folder)
     sigma = solved["sigma"]
     shares = []
     for other_sigma in (sigma * _SIGMAS).tolist() if sigma else ():

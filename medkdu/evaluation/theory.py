@@ -75,7 +75,8 @@ def _gaps(kernel: np.ndarray) -> np.ndarray:
 def effective_rank(features: np.ndarray) -> float:
     """Return the exponential of the entropy of the centred features' singular values."""
     centred = features - features.mean(0, dtype=float)
-    singular = np.sqrt(np.linalg.eigvalsh(centred @ centred.T).clip(0))
+    smaller_gram = centred @ centred.T if len(centred) < centred.shape[1] else centred.T @ centred
+    singular = np.sqrt(np.linalg.eigvalsh(smaller_gram).clip(0))
     singular = singular[singular > 1e-6 * singular.max()]
     return float(np.exp(entr(singular / singular.sum()).sum())) if len(singular) else 0.0
 

@@ -5,7 +5,7 @@ import re
 from medkdu import plugins
 from medkdu.errors import InputError, did_you_mean, listing
 from medkdu.evaluation.model_ids import BASELINES, SELECTED, STACK
-from medkdu.methods import cmc, contrastive, debiased, genesis, momentum, supervised, vae
+from medkdu.methods import cmc, contrastive, debiased, distillation, genesis, momentum, supervised, vae
 from medkdu.methods.base import Method
 from medkdu.methods.frozen import FROZEN
 from medkdu.recipe.schema import Config
@@ -17,7 +17,9 @@ METHODS = {
         contrastive.DU,
         contrastive.SIMCLR,
         contrastive.Y_AWARE,
+        contrastive.EXP_WEIGHTED,
         contrastive.CCLK,
+        distillation.DISTILL,
         momentum.BYOL,
         momentum.MOCO_V2,
         momentum.MOCO_V3,

@@ -1,10 +1,10 @@
 """`Method`, which describes a way to train an encoder, and the `Parts` that its objective is built from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -20,10 +20,14 @@ from medkdu.recipe.schema import FREE_TRAIN, Config
 from medkdu.seeds import seeded
 from medkdu.training import loop
 from medkdu.training.batches import Batches
+from medkdu.training.hardware import Hardware
 from medkdu.training.objectives import Objective
 
 # The keys of `model` that change no training. They say how features are read afterwards, or where a file lies.
 _NOT_TRAINED = {"layers", "grid", "mirror", "weights"}
+
+# Takes the network, a finished epoch's number and where it is trained, and returns figures for that epoch's log.
+Monitor = Callable[[nn.Module, int, Hardware], dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Parts:
         sigma: The kernel's bandwidth, already solved.
         classes: The number of classes of each target, 0 if it is continuous.
         options: The method's options, with the recipe's `loss.options` over their defaults.
+        prior: The prior's row for every training scan, if the method needs one.
     """
 
     config: Config
@@ -43,6 +48,7 @@ class Parts:
     sigma: float = 1.0
     classes: tuple[int, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
+    prior: Tensor | None = None
 
     @cached_property
     def _read_out(self) -> tuple[nn.Module, int]:
@@ -127,6 +133,10 @@ class Method:
     check: Callable[[Config], None] | None = None
     revision: int = 1
 
+    # It turns its prior into a kernel, and it can also be trained without one.
+    uses_kernel: ClassVar[bool] = True
+    kernel_is_optional: ClassVar[bool] = False
+
     @classmethod
     def from_loss(cls, name: str, loss: Callable[..., Tensor], label: str = "", **fields: Any) -> "Method":
         """Make the method that trains one encoder and one projection head by a loss over the batch.
@@ -155,6 +165,8 @@ class Method:
         """Refuse a recipe that the method cannot be trained by."""
         if self.needs_prior and config.prior.is_none:
             raise InputError(f"method={self.name} needs a prior. Choose a prior.kind, or set method=du.")
+        if self.needs_prior and self.uses_kernel and config.loss.share == "auto" and not self.kernel_is_optional:
+            raise InputError(f"loss.share=auto may choose no kernel, which method={self.name} needs. Give a number.")
         if config.train.views < self.least_views:
             raise InputError(f"method={self.name} compares views with each other. Set train.views to 2 or more.")
         defaults = self.options or {}
@@ -216,9 +228,18 @@ class Method:
         """Return what `build` and `train` take."""
         return Parts(config, network, sigma, classes, (self.options or {}) | config.loss.options)
 
-    def train(self, parts: Parts, batches: Batches, guidance: Tensor | None, folder: Path) -> nn.Module:
+    def network_in_training(self, parts: Parts) -> nn.Module:
+        """Return what gives a scan's features while the network is being trained."""
+        return parts.network
+
+    def train(
+        self, parts: Parts, batches: Batches, guidance: Tensor | None, folder: Path, monitor: Monitor | None = None
+    ) -> nn.Module:
         """Return the trained network. `guidance` has each scan's prior or labels, if the method needs them."""
+        if self.needs_prior:
+            parts = replace(parts, prior=guidance)
         with seeded(parts.config.seed, "head"):
             objective = self.build(parts)
-        loop.train(objective, batches, parts.config.train, folder, guidance)
+        after_epoch = partial(monitor, self.network_in_training(parts)) if monitor else None
+        loop.train(objective, batches, parts.config.train, folder, guidance, after_epoch)
         return parts.network

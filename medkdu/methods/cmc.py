@@ -21,7 +21,7 @@ from torch.nn.utils import parametrize
 from medkdu.data.augmentation import Augmentation
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError, listing
-from medkdu.methods.base import Method, Parts
+from medkdu.methods.base import Method, Monitor, Parts
 from medkdu.methods.contrastive import unit_length
 from medkdu.recipe.schema import Config
 from medkdu.training.batches import Batches
@@ -176,8 +176,17 @@ class _CMCMethod(Method):
             _require_colour(scans)
         return super().batches(scans, config, augmentation)
 
-    def train(self, parts: Parts, batches: Batches, guidance: Tensor | None, folder: Path) -> nn.Module:
-        network = super().train(parts, batches, guidance, folder)
+    def network_in_training(self, parts: Parts) -> nn.Module:
+        if not _is_rgb(parts.config):
+            return parts.network
+        to_ycbcr = nn.utils.skip_init(nn.Conv2d, 3, 3, kernel_size=1, bias=False)
+        to_ycbcr.weight.data = _ycbcr_matrix(parts.config)[:, :, None, None]
+        return nn.Sequential(to_ycbcr, parts.network)
+
+    def train(
+        self, parts: Parts, batches: Batches, guidance: Tensor | None, folder: Path, monitor: Monitor | None = None
+    ) -> nn.Module:
+        network = super().train(parts, batches, guidance, folder, monitor)
         _join(network, parts.config)
         return network
 

@@ -23,6 +23,7 @@ from medkdu.training.objectives import Objective, each_view
 # Most authors add the loss from view 1 to view 2 and the loss back. That is twice the mean over ordered pairs.
 BOTH_DIRECTIONS = 2
 
+_SUPCON_BASE_TEMPERATURE = 0.07
 _CCLK_LEAST_WEIGHT = 1e-6
 _CCLK_LEAST_POSITIVE = 1e-7
 
@@ -78,7 +79,11 @@ def _build_kdu(parts: Parts) -> Contrastive:
     return Contrastive(parts.encoder, parts.head(), loss)
 
 
-KDU = Method("kdu", "the kernel-pretrained encoder", _build_kdu, needs_prior=True, least_views=1)
+class _KDUMethod(Method):
+    kernel_is_optional = True
+
+
+KDU = _KDUMethod("kdu", "the kernel-pretrained encoder", _build_kdu, needs_prior=True, least_views=1)
 DU = Method("du", "the encoder pretrained without a kernel", _build_kdu, least_views=1)
 
 
@@ -127,6 +132,38 @@ def _build_y_aware(parts: Parts) -> Contrastive:
 
 
 Y_AWARE = Method("yaware", "the y-aware encoder", _build_y_aware, needs_prior=True, kernel_by_rows=True, revision=2)
+
+
+def exp_weighted_loss(z: Tensor, kernel: Tensor, temperature: float) -> Tensor:
+    """Return the exponential y-aware loss, as its authors' code computes it with the method `expw`.
+
+    Every other view k is a positive of the anchor, weighted by `kernel` (n, n). It is also a negative, which is pushed
+    away the less, the more alike the kernel finds it. With s = (cos - 1) / τ, and sums over the other views:
+
+        loss = τ / 0.07 · (log Σ_k exp(s_k · (1 - w_k)) - Σ_k w_k s_k / Σ_k w_k)
+
+    The code takes 1 off the cosine, which the paper's formula does not. Here that changes the loss.
+
+    Barbano et al., "Contrastive learning for regression in multi-site brain age prediction", 2023.
+    """
+    views = z.shape[1]
+    flat = unit_length(z).flatten(0, 1)
+    itself = torch.eye(len(flat), dtype=torch.bool, device=z.device)
+    logits = (flat @ flat.T - 1) / temperature
+    weights = kernel.clamp_min(0).repeat_interleave(views, 0).repeat_interleave(views, 1).masked_fill(itself, 0)
+
+    alignment = (normalize(weights, p=1, dim=1) * logits).sum(1)
+    uniformity = (logits * (1 - weights)).masked_fill(itself, -math.inf).logsumexp(1)
+    return temperature / _SUPCON_BASE_TEMPERATURE * (uniformity - alignment).mean()
+
+
+def _build_exp_weighted(parts: Parts) -> Contrastive:
+    return from_loss(partial(exp_weighted_loss, temperature=parts.config.loss.temperature), parts)
+
+
+EXP_WEIGHTED = Method(
+    "expw", "the exponential y-aware encoder", _build_exp_weighted, needs_prior=True, kernel_by_rows=True
+)
 
 
 def cclk_loss(z: Tensor, alpha: Tensor, temperature: float) -> Tensor:

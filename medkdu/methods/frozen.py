@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from medkdu.errors import InputError
 from medkdu.evaluation.model_ids import INITIAL
-from medkdu.methods.base import Method, Parts
+from medkdu.methods.base import Method, Monitor, Parts
 from medkdu.plugins import code_digest, is_built_network
 from medkdu.recipe.schema import Config
 from medkdu.training.batches import Batches
@@ -24,7 +24,9 @@ class _Frozen(Method):
     def training_inputs(self, config: Config) -> dict[str, Any]:
         return {"model": [code_digest(config.model.encoder), config.model.options, config.model.stem]}
 
-    def train(self, parts: Parts, batches: Batches, guidance: Tensor | None, folder: Path) -> nn.Module:
+    def train(
+        self, parts: Parts, batches: Batches, guidance: Tensor | None, folder: Path, monitor: Monitor | None = None
+    ) -> nn.Module:
         return parts.network
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from medkdu.errors import InputError
-from medkdu.methods.base import Method, Parts
+from medkdu.methods.base import Method, Monitor, Parts
 from medkdu.priors import PRIORS
 from medkdu.priors.base import training_inputs
 from medkdu.priors.vae import VAEPrior, describe_collapse, train_vae
@@ -35,7 +35,9 @@ class _VAEMethod(Method):
     def failure(self, folder: Path) -> str | None:
         return describe_collapse(folder)
 
-    def train(self, parts: Parts, batches: Batches, guidance: Tensor | None, folder: Path) -> nn.Module:
+    def train(
+        self, parts: Parts, batches: Batches, guidance: Tensor | None, folder: Path, monitor: Monitor | None = None
+    ) -> nn.Module:
         return train_vae(parts.config, batches.scans, folder)
 
 

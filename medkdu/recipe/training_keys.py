@@ -25,6 +25,8 @@ from medkdu.recipe.fields import (
     expecting,
 )
 
+USUAL_SHARE = 0.25
+_Share = Annotated[float, Field(gt=0, lt=1)]
 Cells = Annotated[tuple[PositiveInt, ...], BeforeValidator(as_list), Field(min_length=1, max_length=3)]
 # The keys that say where a prior comes from, and the kinds that read each.
 PRIOR_SOURCES = {
@@ -77,8 +79,9 @@ class Loss(Section):
     """The kernel on the prior."""
     sigma: Annotated[PositiveFloat | Literal["auto"], expecting('a positive number or "auto"')] = "auto"
     """The bandwidth, in the prior's units."""
-    share: Annotated[float, Field(gt=0, lt=1)] = 0.25
-    """The share of degrees of freedom that `auto` solves for."""
+    share: Annotated[_Share | Literal["auto"], expecting('a number between 0 and 1, or "auto"')] = USUAL_SHARE
+    """The share of degrees of freedom that σ is solved for. Lower is a stronger kernel. With `auto`, [short
+    trials](choosing.md#the-kernels-strength) choose it, or no kernel."""
     t: PositiveFloat = 2.0
     """The scale of squared distances between centroids."""
     ridge: PositiveFloat | None = None
@@ -91,6 +94,12 @@ class Loss(Section):
     """MoCo v2's negatives."""
     options: Options = Field(default_factory=dict)
     """The [method's own](training.md#methods) options."""
+
+    @model_validator(mode="after")
+    def _auto_share_can_set_sigma(self) -> Self:
+        if self.share == "auto" and (self.sigma != "auto" or self.kernel == "cosine"):
+            raise ValueError("share=auto chooses σ. Set loss.sigma=auto, and loss.kernel to rbf or laplacian.")
+        return self
 
 
 class Prior(Section):

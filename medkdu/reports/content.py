@@ -23,9 +23,10 @@ from medkdu.recipe.schema import Config
 from medkdu.reports.cohorts import CohortFacts, read_cohorts, table_rows
 from medkdu.runs.folder import EMBEDDING, RunFolder
 from medkdu.runs.predictions import FinishedRun, read_predictions
-from medkdu.training.checkpoints import read_log
+from medkdu.training.checkpoints import EFFECTIVE_RANK, NEIGHBOURS, read_log
 
 MAPS = "maps.safetensors"
+_NEIGHBOUR_METRICS = {"accuracy": "accuracy", "auc": "AUC", "r": "correlation", "overlap": "share in common"}
 _MOST_SCANS_EMBEDDED = 2000
 
 
@@ -74,7 +75,7 @@ class Content:
         start: What `model.weights` were trained on, where all of that is on record.
         config, recipe: The run's recipe, and its text.
         saved: What its model.json holds.
-        curves: Objective -> fit -> the loss of each epoch.
+        curves: A panel's title and unit -> fit -> epoch -> a loss, or a measure of the features.
         diagnosis: What its diagnosis.json holds.
     """
 
@@ -87,7 +88,7 @@ class Content:
     config: Config | None = None
     recipe: str = ""
     saved: ModelInfo | None = None
-    curves: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    curves: dict[tuple[str, str], dict[str, dict[float, float]]] = field(default_factory=dict)
     maps: dict[str, MeanMap] = field(default_factory=dict)
     embedding: Embedding | None = None
     diagnosis: Record | None = None
@@ -217,21 +218,32 @@ def _spread(values: np.ndarray, rows: np.ndarray, count: int, fill: float) -> np
     return whole
 
 
-def _curves(run: RunFolder, results: Results) -> dict[str, dict[str, list[float]]]:
-    """Return objective -> fit -> the loss of each epoch. Fine-tuning is left out."""
-    curves: dict[str, dict[str, list[float]]] = {}
+def _curves(run: RunFolder, results: Results) -> dict[tuple[str, str], dict[str, dict[float, float]]]:
+    """Return what `Content.curves` holds. Fine-tuning is left out."""
+    curves: dict[tuple[str, str], dict[str, dict[float, float]]] = {}
     for fit in results["provenance"]["fits"]:
         for folder in sorted(run.fit(fit["name"]).path.glob("*/")):
             if folder.name.startswith("finetune"):
                 continue
-            history = read_log(folder)
-            if not history:
-                continue
-            columns = PRIORS[folder.name].curves if folder.name in PRIORS else ("loss",)
-            for column in columns:
-                title = folder.name if column == "loss" else f"{folder.name} {column}"
-                curves.setdefault(title, {})[fit["name"]] = [row[column] for row in history]
+            for row in read_log(folder):
+                for panel, value in _plotted(folder.name, row).items():
+                    curves.setdefault(panel, {}).setdefault(fit["name"], {})[row["epoch"]] = value
     return curves
+
+
+def _plotted(objective: str, row: dict[str, float]) -> dict[tuple[str, str], float]:
+    """Return an epoch's value for each panel. The neighbours' scores are averaged over the targets of one metric."""
+    values = {}
+    for column in PRIORS[objective].curves if objective in PRIORS else ("loss",):
+        values[objective if column == "loss" else f"{objective} {column}", "training loss"] = row[column]
+    if EFFECTIVE_RANK in row:
+        values["Dimensions that the features use", "effective rank"] = row[EFFECTIVE_RANK]
+    for metric, label in _NEIGHBOUR_METRICS.items():
+        prefix = f"{NEIGHBOURS}_{metric}_"
+        scores = {column.removeprefix(prefix): row[column] for column in row if column.startswith(prefix)}
+        if scores:
+            values[f"Nearest neighbours: {', '.join(scores)}", label] = float(np.mean(list(scores.values())))
+    return values
 
 
 def _maps(run: RunFolder, colours: int) -> dict[str, MeanMap]:

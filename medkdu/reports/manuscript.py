@@ -92,6 +92,7 @@ def _facts_of_training(content: Content, config: Config) -> dict[str, Any]:
     sources = [name.partition("_")[0] for names in (inputs or {}).values() for name in names] or ["image"]
     return {
         "is_vae": method and method.vae(config),
+        "is_distilled": method and not method.uses_kernel,
         "is_built_in": method and not config.select and config.eval.probe in ("linear", "svm"),
         "batch_size": min([config.train.batch_size, *(fit["scans"] for fit in fits)]),
         "views": views,

@@ -34,7 +34,7 @@ class Output:
 
     run: RunFolder
     fit: str
-    kind: Literal["prior", "checkpoint", "encoder", "embedding", "views", "fine-tuning"]
+    kind: Literal["prior", "kernel", "checkpoint", "encoder", "embedding", "views", "fine-tuning"]
     key: str
     files: tuple[str, ...]
     epochs: int = 0

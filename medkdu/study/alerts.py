@@ -73,7 +73,7 @@ def training_alerts(study: Study, fits: Iterable[Fit], run: RunFolder) -> Iterat
         if prior:
             failures.append(prior.source.failure(folder.path / prior.source.folder_name))
         kernel = folder.kernel()
-        if kernel:
+        if kernel and kernel["kernel"]:
             failures.append(_idle_kernel(kernel, config.loss, method.kernel_by_rows))
         for failure in dict.fromkeys(filter(None, failures)):
             text = f"{fit.name}: {failure}"
@@ -95,6 +95,6 @@ def _idle_kernel(kernel: dict[str, Any], loss: Loss, by_rows: bool) -> str | Non
         return f"{kept}, so the prior has almost no effect. Raise loss.sigma, or set it to auto."
     if is_collapsed(share, kernel["batch_size"]):
         return f"{kept}, so its centroids nearly merge. Lower loss.sigma, or raise loss.share or the batch."
-    if kernel["sigma"] and loss.sigma == "auto" and share < 0.9 * loss.share:
+    if kernel["sigma"] and loss.sigma == "auto" and loss.share != "auto" and share < 0.9 * loss.share:
         return f"{kept}, not {loss.share:.0%}: the prior has too few distinct values for more."
     return None

@@ -33,6 +33,7 @@ from medkdu.recipe.schema import Config
 from medkdu.runs.folder import check_cache
 from medkdu.study.fits import Fit, check_sizes, make_fits, make_inner_fits
 from medkdu.study.initial_weights import InitialWeights, load_initial_weights
+from medkdu.study.kernel_trials import check_trials
 from medkdu.study.pretraining import Pretraining
 from medkdu.study.prior import StudyPrior, audit_prior, check_removed
 from medkdu.study.recipe_checks import check_encoder, check_evaluation, check_training
@@ -277,9 +278,11 @@ class _Builder:
                 shared_sites += sites
         modality = modality_named(config.modality)
         augmentation = modality.augmentation(config)
-        return Pretraining(
+        pretraining = Pretraining(
             config, self.method, modality, augmentation, self.start, prior, scans, data.targets, separate, fits
         )
+        reader.warnings += check_trials(pretraining)
+        return pretraining
 
 
 def _audit_separate_cohort(reader: CohortReader) -> list[str]:

@@ -19,12 +19,15 @@ from medkdu.training import distributed
 class Fit:
     """One prior and encoder: the scans that they learn from, and the folds that they are scored on.
 
-    `labels` has a column for each target, if the method trains on them.
+    Attributes:
+        judged_by: A mask of the scored cohort's scans whose labels may judge its training, since it is scored on none.
+        labels: A column for each target, if the method trains on them.
     """
 
     name: str
     train: Scans
     folds: tuple[int, ...]
+    judged_by: np.ndarray
     labels: np.ndarray | None = None
 
 
@@ -38,9 +41,10 @@ def make_fits(data: LabelledCohort, separate: Scans | None, epochs: int, with_la
     scans, design, folds = data.scans, data.design, tuple(data.tested_folds)
     assert scans is not None, "a table has no encoder"
     if not epochs:
-        return [Fit(INITIAL.base, scans.take(np.zeros(len(scans), bool)), folds)]
+        nothing = np.zeros(len(scans), bool)
+        return [Fit(INITIAL.base, scans.take(nothing), folds, nothing)]
     if separate or not folds:
-        return [Fit("pretrain", separate or scans, folds)]
+        return [Fit("pretrain", separate or scans, folds, ~design.tested)]
     fit = partial(_fit, data, with_labels)
     if design.protocol == "split":
         return [fit("train", ~design.tested, folds)]
@@ -63,9 +67,9 @@ def make_inner_fits(data: LabelledCohort, fits: Sequence[Fit], with_labels: bool
 def _fit(data: LabelledCohort, with_labels: bool, name: str, rows: np.ndarray, folds: tuple[int, ...]) -> Fit:
     assert data.scans is not None
     if not with_labels:
-        return Fit(name, data.scans.take(rows), folds)
+        return Fit(name, data.scans.take(rows), folds, rows)
     rows = rows & data.has_a_label
-    return Fit(name, data.scans.take(rows), folds, _labels(data.targets, rows))
+    return Fit(name, data.scans.take(rows), folds, rows, _labels(data.targets, rows))
 
 
 def _labels(targets: Sequence[Target], rows: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from medkdu.priors.pretrained import PretrainedPrior
 from medkdu.runs.folder import FitFolder, RunFolder
 from medkdu.study.finetune import fine_tuning_name
 from medkdu.study.fits import Fit
+from medkdu.study.kernel_trials import TRIAL_LENGTH, TRIAL_SHARES, TRIALS
 from medkdu.study.mean_maps import scans_to_map
 from medkdu.study.pretraining import Pretraining
 from medkdu.study.results import rows_for_site_probes
@@ -63,6 +64,13 @@ def prior_costs(pretraining: Pretraining, fit: Fit, folder: FitFolder, timings: 
         encoded = sum(len(cohort) for cohort in cohorts if not source.is_cached(cohort, pretraining.modality))
     usage = timed.prior_encoding.usage(encoded)
     yield Cost("Prior", usage.seconds, usage.memory, rows * timed.prior_encoding.width * BYTES_A_FEATURE)
+
+
+def trial_costs(pretraining: Pretraining, fit: Fit, folder: FitFolder, judges: int, timings: Timings) -> Iterator[Cost]:
+    timed = timings.of(pretraining)
+    training = TRIAL_LENGTH * timed.training.seconds(len(fit.train), pretraining.config.train.epochs)
+    seconds = len(TRIAL_SHARES) * (training + timed.embedding.usage(judges).seconds)
+    yield Cost("Trials", seconds, timed.training.memory, checkpoints=folder.path / TRIALS)
 
 
 def pretraining_costs(pretraining: Pretraining, fit: Fit, folder: FitFolder, timings: Timings) -> Iterator[Cost]:

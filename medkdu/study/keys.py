@@ -36,6 +36,7 @@ from medkdu.runs.folder import (
 from medkdu.runs.store import Output
 from medkdu.study.fits import Fit
 from medkdu.study.initial_weights import InitialWeights
+from medkdu.study.kernel_trials import judges_of_trials
 from medkdu.study.pretraining import Pretraining
 from medkdu.study.prior import StudyPrior
 from medkdu.study.study import Study
@@ -61,7 +62,7 @@ class FitOutputs:
         self._prior = _prior_keys(pretraining.prior, fit, pretraining.scans) if pretraining.prior else None
         self._used_prior = self._prior if pretraining.uses_prior else None
         config, method = pretraining.config, pretraining.method
-        training = {
+        training: dict[str, object] = {
             "recipe": method.training_inputs(config),
             "start": pretraining.start and pretraining.start.digest,
             "images": _images(fit.train),
@@ -69,6 +70,11 @@ class FitOutputs:
             "sites": digest(fit.train.cohort.sites) if config.train.pair_sites else None,
             "labels": [pretraining.classes, digest(fit.labels)] if method.needs_labels else None,
         }
+        if judges := judges_of_trials(pretraining, fit):
+            labels = digest(*(target.values for target in judges.targets), judges.scans.cohort.sites)
+            # The trials are a part of the training's length, and their features are read as the probes' are.
+            read_out = config.model.model_dump(include={"layers", "grid", "mirror"})
+            training["trials"] = [_images(judges.scans), labels, config.train.epochs, read_out]
         self._checkpoints = cache_key("checkpoints", training)
         # A read-out wraps the encoder, which changes the names of its tensors.
         self._encoder = cache_key("encoder", self._checkpoints, method.epochs(config), config.model.is_plain)
@@ -87,6 +93,10 @@ class FitOutputs:
         cache = _place_in_cache(source, keys.stored, str(self._pretraining.scans.cohort.data.folder))
         files = (PRIOR_OF_SCORED_SCANS, PRIOR_OF_TRAINING_SCANS)
         return [*outputs, self._output("prior", keys.stored, files, cache=cache)]
+
+    def kernel(self) -> Output:
+        """Return the kernel that trials choose."""
+        return self._output("kernel", cache_key("kernel", self._checkpoints), (KERNEL,))
 
     def encoder(self) -> list[Output]:
         """Return the training's checkpoint, and then the finished encoder."""

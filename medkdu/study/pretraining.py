@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,21 +18,26 @@ from medkdu.data.seen import UNNAMED, Seen, SeenCohort, SeenHashes
 from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import INITIAL, RANDOM, ModelId
 from medkdu.evaluation.splits import Split
+from medkdu.evaluation.trials import can_judge
 from medkdu.files import write_json
 from medkdu.losses.kernels import kept_share, solve_sigma
-from medkdu.methods.base import Method
+from medkdu.methods.base import Method, Monitor
 from medkdu.networks.encoders import empty_network, random_network
 from medkdu.networks.weights import describe_encoder
 from medkdu.recipe.schema import Config
-from medkdu.recipe.training_keys import Loss
+from medkdu.recipe.training_keys import USUAL_SHARE
 from medkdu.runs.folder import EMBEDDING, ENCODER, KERNEL, VIEWS, FitFolder
 from medkdu.study.fits import Fit
 from medkdu.study.initial_weights import InitialWeights, initial_network
+from medkdu.study.monitor import FeatureMonitor, Sample, scans_to_measure
 from medkdu.study.prior import StudyPrior
 from medkdu.training import distributed
 from medkdu.training.batches import Batches, partners_across_sites
 from medkdu.training.checkpoints import save_weights
 from medkdu.training.embedding import embed
+
+# What kernel.json holds.
+Kernel = dict[str, Any]
 
 _BATCHES_FOR_SIGMA = 8
 # Past any training's last epoch, so that the probes' views are new to the encoder.
@@ -80,6 +86,10 @@ class Pretraining:
         return self.method.uses_prior(self.config)
 
     @property
+    def has_kernel(self) -> bool:
+        return self.method.needs_prior and self.method.uses_kernel
+
+    @property
     def supervised(self) -> list[str]:
         """The targets that the prior contains."""
         return self.prior.supervised if self.prior else []
@@ -109,18 +119,28 @@ class Pretraining:
         """Train a fit's encoder, from its last checkpoint if there is one, and store it with whom it has seen."""
         config, method = self.config, self.method
         seen = self.history(fit)
-        batches = self.batches(fit, folder)
-        guidance = None
-        sigma = None
-        if method.needs_prior:
-            guidance = torch.from_numpy(folder.training_prior().rows(fit.train.cohort.ids))
-            sigma = self._stored_sigma(first_batches(batches, guidance), folder)
-        elif method.needs_labels:
-            guidance = torch.from_numpy(fit.labels)
-        parts = method.parts(config, initial_network(config, self.start), sigma or 1.0, self.classes)
-        network = method.train(parts, batches, guidance, folder.path / method.folder_name(config))
+        # σ is stored, so that a resumed training on another machine goes on with the same.
+        if self.has_kernel and distributed.is_main_process() and folder.kernel() is None:
+            write_json(folder.path / KERNEL, self.kernel(fit, folder))
+        distributed.barrier()
+        monitor = self._monitor(fit, folder)
+        network = self.train_with(fit, folder, folder.kernel(), folder.path / method.folder_name(config), monitor)
         if distributed.is_main_process():
             save_weights(folder.path / ENCODER, network, describe_encoder(config, method.vae(config), seen.as_text()))
+
+    def train_with(
+        self, fit: Fit, folder: FitFolder, kernel: Kernel | None, checkpoints: Path, monitor: Monitor | None = None
+    ) -> nn.Module:
+        """Return the network that is trained with this kernel. `folder` holds the prior."""
+        config, method = self.config, self.method
+        guidance = None
+        if method.needs_labels:
+            guidance = torch.from_numpy(fit.labels)
+        if method.needs_prior and (kernel is None or kernel["kernel"]):
+            guidance = _prior_of(fit.train, folder)
+        sigma = (kernel and kernel["sigma"]) or 1.0
+        parts = method.parts(config, initial_network(config, self.start), sigma, self.classes)
+        return method.train(parts, self.batches(fit, folder), guidance, checkpoints, monitor)
 
     def batches(self, fit: Fit, folder: FitFolder) -> Batches:
         batches = self.method.batches(fit.train, self.config, self.augmentation)
@@ -129,14 +149,31 @@ class Pretraining:
         cohort = fit.train.cohort
         return replace(batches, partners=partners_across_sites(folder.training_prior().rows(cohort.ids), cohort.sites))
 
-    def _stored_sigma(self, sample: list[Tensor], folder: FitFolder) -> float | None:
-        """Solve σ once, so that a resumed training on another machine goes on with the same."""
-        if distributed.is_main_process() and folder.kernel() is None:
-            write_json(folder.path / KERNEL, solve_kernel(self.config.loss, sample, self.method.kernel_by_rows))
-        distributed.barrier()
-        kernel = folder.kernel()
-        assert kernel is not None
-        return kernel["sigma"]
+    def _monitor(self, fit: Fit, folder: FitFolder) -> FeatureMonitor:
+        """Return what watches the training: by the fit's labelled scans, or without any by those that it trains on."""
+        views = len(fit.train) * (self.method.views or self.config.train.views)
+        sample = self.labelled_sample(fit, scans_to_measure(views))
+        prior = None
+        if not any(map(can_judge, sample.targets)):
+            sample = Sample.of(fit.train, [], np.ones(len(fit.train), bool), scans_to_measure(views))
+            prior = _prior_of(sample.scans, folder).numpy() if self.uses_prior else None
+        return FeatureMonitor(sample, prior, self.config.train.epochs, views)
+
+    def labelled_sample(self, fit: Fit, most: int) -> Sample:
+        """Return at most so many of the labelled scans that may judge a fit's training."""
+        has_a_label = np.any([target.known for target in self.targets], axis=0)
+        return Sample.of(self.scans, self.targets, fit.judged_by & has_a_label, most)
+
+    def kernel(self, fit: Fit, folder: FitFolder, share: float | None = None) -> Kernel:
+        """Return σ and the share that it keeps of the fit's first batches. By default that share is the recipe's."""
+        loss, by_rows = self.config.loss, self.method.kernel_by_rows
+        sample = first_batches(self.batches(fit, folder), _prior_of(fit.train, folder))
+        sigma = None if loss.kernel == "cosine" else loss.sigma
+        if isinstance(sigma, str):
+            wanted = share or (USUAL_SHARE if loss.share == "auto" else loss.share)
+            sigma = solve_sigma(sample, loss.kernel, wanted, loss.ridge, by_rows)
+        kept = kept_share(sample, loss.kernel, sigma or 1.0, loss.ridge, by_rows)
+        return {"kernel": loss.kernel, "sigma": sigma, "share": kept, "batch_size": len(sample[0])}
 
     def trained_network(self, folder: FitFolder) -> nn.Module:
         """Return the network that `train` stored."""
@@ -207,10 +244,5 @@ def first_batches(batches: Batches, values: Tensor) -> list[Tensor]:
     return [values[batch] for batch in islice(rows, _BATCHES_FOR_SIGMA)]
 
 
-def solve_kernel(loss: Loss, sample: list[Tensor], by_rows: bool) -> dict[str, Any]:
-    """Return σ and the share that it keeps, measured on some batches of the prior."""
-    sigma = None if loss.kernel == "cosine" else loss.sigma
-    if isinstance(sigma, str):
-        sigma = solve_sigma(sample, loss.kernel, loss.share, loss.ridge, by_rows)
-    share = kept_share(sample, loss.kernel, sigma or 1.0, loss.ridge, by_rows)
-    return {"kernel": loss.kernel, "sigma": sigma, "share": share, "batch_size": len(sample[0])}
+def _prior_of(scans: Scans, folder: FitFolder) -> Tensor:
+    return torch.from_numpy(folder.training_prior().rows(scans.cohort.ids))

@@ -9,12 +9,13 @@ from typing import Literal
 from medkdu.console import quiet, say
 from medkdu.evaluation.model_ids import INITIAL, PRIOR, RANDOM, ModelId
 from medkdu.evaluation.splits import Split
-from medkdu.runs.folder import ENCODER, PRIOR_OF_TRAINING_SCANS, RunFolder
+from medkdu.runs.folder import ENCODER, KERNEL, PRIOR_OF_TRAINING_SCANS, RunFolder
 from medkdu.runs.store import Output, Store
 from medkdu.study import forecast
 from medkdu.study.evaluate import choose_finalists, evaluate_study
 from medkdu.study.fits import Fit
 from medkdu.study.forecast import Cost
+from medkdu.study.kernel_trials import choose_kernel, judges_of_trials
 from medkdu.study.keys import FitOutputs, baseline_embedding, views_of
 from medkdu.study.pretraining import Pretraining
 from medkdu.study.prior import fit_prior
@@ -91,6 +92,15 @@ def fit_stages(study: Study, job: Fit, run: RunFolder) -> list[Stage]:
                 images=len(fit.train) * epochs,
             )
             stages.append(prior)
+        if judges := judges_of_trials(pretraining, fit):
+            trials = Stage(
+                steps=_FROM_PRETRAIN,
+                outputs=[outputs.kernel()],
+                is_done=(folder.path / KERNEL).exists,
+                work=partial(choose_kernel, pretraining, fit, folder, judges),
+                costs=partial(forecast.trial_costs, pretraining, fit, folder, len(judges.scans)),
+            )
+            stages.append(trials)
         training = Stage(
             steps=_FROM_PRETRAIN,
             outputs=outputs.encoder(),

@@ -382,11 +382,11 @@ def seconds_a_panel() -> float:
     """Time one panel of a figure in the report."""
     from medkdu.reports.figures import canvas, encoder_plots
 
-    losses = {"first": {"fit": [2.0, 1.0]}, "second": {"fit": [2.0, 1.0]}}
+    losses = {(title, "loss"): {"fit": {1.0: 2.0, 2.0: 1.0}} for title in ("first", "second")}
 
     def draw() -> None:
         with canvas.styled(canvas.FOR_A_COLUMN):
-            figure = encoder_plots.losses(losses)
+            figure = encoder_plots.training(losses)
             for kind in ("svg", "pdf"):
                 canvas.saved(figure, kind, dpi=100)
 

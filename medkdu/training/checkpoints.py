@@ -20,6 +20,9 @@ from medkdu.files import read_tensors, write_csv, write_tensors
 from medkdu.training import distributed
 
 History = list[dict[str, float]]
+# A column of the log, and the start of those that are called knn_METRIC_TARGET.
+EFFECTIVE_RANK = "effective_rank"
+NEIGHBOURS = "knn"
 
 # Newest first. The first exists only for an instant.
 _NAMES = ("checkpoint.next.safetensors", "checkpoint.safetensors", "checkpoint.previous.safetensors")
@@ -44,7 +47,7 @@ class TrainState:
     losses: History = field(default_factory=list)
     seconds: float = 0.0
 
-    def end_epoch(self, rate: float) -> dict[str, float]:
+    def end_epoch(self, rate: float, figures: Mapping[str, float]) -> dict[str, float]:
         """Add the epoch's row to the history, and return it. `rate` is its last learning rate."""
         means = {name: sum(row[name] for row in self.losses) / len(self.losses) for name in self.losses[0]}
         rest = {
@@ -53,7 +56,7 @@ class TrainState:
             "processes": distributed.world_size(),
             "seconds": round(self.seconds, 2),
         }
-        self.history.append({"epoch": len(self.history) + 1, **means, **rest})
+        self.history.append({"epoch": len(self.history) + 1, **means, **rest, **figures})
         self.losses = []
         self.seconds = 0.0
         return self.history[-1]
@@ -185,14 +188,15 @@ class Checkpoints:
 
     def _write_log(self, history: History) -> None:
         if history:
-            write_csv(self.folder / "metrics.csv", list(history[0]), [list(row.values()) for row in history])
+            columns = list(dict.fromkeys(name for row in history for name in row))
+            write_csv(self.folder / "metrics.csv", columns, [[row.get(name) for name in columns] for row in history])
 
 
 def read_log(folder: Path) -> History:
-    """Return a row for each epoch, or none where nothing was trained."""
+    """Return a row for each epoch, or none where nothing was trained. A row lacks what was not measured then."""
     path = folder / "metrics.csv"
-    rows = csv.DictReader(path.read_text().splitlines() if path.exists() else [])
-    return [{name: float(value) for name, value in row.items()} for row in rows]
+    rows = csv.DictReader(path.read_text("utf-8").splitlines(keepends=True) if path.exists() else [])
+    return [{name: float(value) for name, value in row.items() if value} for row in rows]
 
 
 def save_weights(path: Path, module: nn.Module, header: Mapping[str, Any] | None = None) -> None:

@@ -19,11 +19,15 @@ from medkdu.recipe.training_keys import Train
 from medkdu.training import distributed
 from medkdu.training.batches import STOP_SIGNALS, Batches
 from medkdu.training.checkpoints import Checkpoints, History, TrainState
+from medkdu.training.hardware import Hardware
 from medkdu.training.memory import reusing_memory
 from medkdu.training.objectives import Objective
 from medkdu.training.stepper import NotFiniteError, Stepper, learning_rate
 
 _SECONDS_BETWEEN_READINGS = 2
+
+# Takes a finished epoch's number and where it was trained, and returns figures to log. It may raise `CollapsedError`.
+AfterEpoch = Callable[[int, Hardware], dict[str, float]]
 
 
 class StoppedError(TrainingError):
@@ -39,8 +43,17 @@ class _Due(IntEnum):
     STOP = 3
 
 
+class CollapsedError(Exception):
+    """The encoder gives all scans nearly the same features."""
+
+
 def train(
-    objective: Objective, batches: Batches, settings: Train, folder: Path, guidance: Tensor | None = None
+    objective: Objective,
+    batches: Batches,
+    settings: Train,
+    folder: Path,
+    guidance: Tensor | None = None,
+    after_epoch: AfterEpoch | None = None,
 ) -> History:
     """Train in place, from the checkpoint in `folder` if there is one. `guidance` has each scan's prior or labels.
 
@@ -58,15 +71,15 @@ def train(
     if state.step < stepper.total:
         try:
             with checkpoints.writing():
-                _take_steps(stepper, checkpoints, state)
-        except (NotFiniteError, torch.OutOfMemoryError) as error:
+                _take_steps(stepper, checkpoints, state, after_epoch)
+        except (NotFiniteError, CollapsedError, torch.OutOfMemoryError) as error:
             raise TrainingError(_explain(error, folder, len(state.history), checkpoints.step)) from error
         distributed.barrier()
     distributed.broadcast_buffers(objective)
     return state.history
 
 
-def _take_steps(stepper: Stepper, checkpoints: Checkpoints, state: TrainState) -> None:
+def _take_steps(stepper: Stepper, checkpoints: Checkpoints, state: TrainState, after_epoch: AfterEpoch | None) -> None:
     """Train to the end. Losses are read only every few seconds, since a reading waits for the device."""
     batches = stepper.batches
     settings = stepper.settings
@@ -111,9 +124,13 @@ def _take_steps(stepper: Stepper, checkpoints: Checkpoints, state: TrainState) -
             if due >= _Due.CHECKPOINT:
                 stepper.monitor.require_finite_weights()
                 if ends_epoch:
-                    row = state.end_epoch(stepper.optimiser.param_groups[0]["lr"])
+                    figures = after_epoch(len(state.history) + 1, hardware) if after_epoch else {}
+                    stepper.objective.train()
+                    plot(state.step, figures)
+                    row = state.end_epoch(stepper.optimiser.param_groups[0]["lr"], figures)
+                    shown = "".join(f", {name} {value:.3g}" for name, value in figures.items())
                     epoch = f"epoch {row['epoch']}/{settings.epochs}"
-                    log(f"  {epoch}: loss {row['loss']:.5g}, {row['seconds']:.1f} s{outlook}")
+                    log(f"  {epoch}: loss {row['loss']:.5g}{shown}, {row['seconds']:.1f} s{outlook}")
                 checkpoints.save(state, can_wait=ends_epoch and settings.save_minutes > 0)
                 saved_at = time.monotonic()
             if due == _Due.STOP:
@@ -129,6 +146,9 @@ def _explain(error: Exception, folder: Path, epochs: int, saved: int) -> str:
     if isinstance(error, torch.OutOfMemoryError):
         cause = "the device ran out of memory"
         remedy = "Set train.micro_batch to auto, or lower it"
+    elif isinstance(error, CollapsedError):
+        cause = str(error)
+        remedy = "Lower the learning rate or the weight decay"
     else:
         cause = str(error)
         remedy = "Lower the learning rate, or try train.precision=fp32"

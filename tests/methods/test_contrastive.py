@@ -55,6 +55,23 @@ def test_y_aware_normalises_each_column_and_divides_by_the_samples(views, sigma)
     assert_same(loss_of("yaware", sigma), oracle, views)
 
 
+@pytest.mark.parametrize("views", [2, 3])
+@pytest.mark.parametrize("sigma", [0.01, 0.7, 1.5])
+def test_the_exponential_loss_repels_alike_samples_less(views, sigma):
+    def oracle(z):
+        everything, loss = list(product(SAMPLES, range(views))), 0
+        for anchor in everything:
+            others = [other for other in everything if other != anchor]
+            weights = [rbf(anchor[0], other[0], sigma) for other in others]
+            scores = [score(z[anchor], z[other]) / score(z[anchor], z[anchor]) for other in others]
+            negatives = sum(each ** (1 - weight) for each, weight in zip(scores, weights, strict=True))
+            for each, weight in zip(scores, weights, strict=True):
+                loss -= weight / sum(weights) * torch.log(each / negatives)
+        return 0.2 / 0.07 * loss / len(everything)
+
+    assert_same(loss_of("expw", sigma), oracle, views)
+
+
 def test_y_awares_sigma_gives_a_sample_its_share_of_its_own_column():
     sigma = solve_sigma([PRIOR], "rbf", 0.4, None, Y_AWARE.kernel_by_rows)
     shares = [1 / sum(rbf(i, j, sigma) for i in SAMPLES) for j in SAMPLES]

@@ -37,14 +37,14 @@ def sample_views(pictures: Mapping[str, Sequence[np.ndarray]]) -> str:
         return data_uri(canvas.saved(figure, "png", dpi=260), "image/png")
 
 
-def losses(curves: Mapping[str, Mapping[str, Sequence[float]]]) -> Figure:
-    """Draw a panel for each objective, with each fit's loss by epoch."""
+def training(curves: Mapping[tuple[str, str], Mapping[str, Mapping[float, float]]]) -> Figure:
+    """Draw a panel for each title and unit, with each fit's values by epoch."""
     figure = Figure((COLUMN, 0.5 + 1.5 * len(curves)))
     panels = figure.subplots(len(curves), squeeze=False)[:, 0]
-    for axes, (objective, fits) in zip(panels, curves.items(), strict=True):
+    for axes, ((title, unit), fits) in zip(panels, curves.items(), strict=True):
         for name, values in fits.items():
-            axes.plot(range(1, len(values) + 1), values, marker=".", markersize=3, linewidth=0.9, label=name)
-        axes.set(title=short(objective, 40), xlabel="epoch", ylabel="training loss")
+            axes.plot(list(values), list(values.values()), marker=".", markersize=3, linewidth=0.9, label=name)
+        axes.set(title=short(title, 40), xlabel="epoch", ylabel=unit)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if 1 < len(fits) <= _MOST_FITS_NAMED:
         add_legend(figure, panels[-1])

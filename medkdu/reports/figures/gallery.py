@@ -76,7 +76,8 @@ def _rendered(plot: _Plot, content: Content) -> Drawing:
 def _plots(content: Content) -> Iterator[_Plot]:
     yield _Plot("flow", "The flow of scans and subjects through the study.", diagram(flow_boxes(content)))
     if content.curves:
-        yield _Plot("training", "The training loss of each fit, by epoch.", encoder_plots.losses(content.curves))
+        caption = "Each fit's training, by epoch. Its features are measured on training scans, so this is no test."
+        yield _Plot("training", caption, encoder_plots.training(content.curves))
     yield from _across_targets(content)
     if content.has_a_mean:
         yield from _of_scores(content, MEAN, "the mean over the targets")
