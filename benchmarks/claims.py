@@ -1,14 +1,11 @@
-"""Holds two papers' claims against training runs on CIFAR-10: python benchmarks/claims.py CIFAR DIR
-
-Does a kernel's purity rank the final accuracy? Does the least sum of distances pick the best strength of crop?
-"""
+"""Does a kernel's purity rank the final accuracy on CIFAR-10? python benchmarks/claims.py CIFAR DIR"""
 
 import sys
 from pathlib import Path
 
 from scipy.stats import spearmanr
 
-from medkdu.commands.diagnose import Options, diagnose, strengths_of
+from medkdu.commands.diagnose import Options, diagnose
 from medkdu.evaluation.feature_source import fit_on
 from medkdu.files import read_json
 from medkdu.recipe.loading import load_recipe
@@ -42,24 +39,11 @@ def priors(home: Path) -> None:
     rows = []
     for at, (name, keys) in enumerate(PRIORS.items()):
         accuracy, found = measure("randbits-cpu", keys, home / f"prior-{at}")
-        rows.append([accuracy, found["kernels"][0]["label_purity"]["value"], found["kernels"][0]["graph"]["epsilon"]])
-        print("{}: accuracy {:.3f}, purity {:.3f}, ε {:.3g}".format(name, *rows[-1]), flush=True)
+        rows.append([accuracy, found["kernels"][0]["label_purity"]["value"]])
+        print("{}: accuracy {:.3f}, purity {:.3f}".format(name, *rows[-1]), flush=True)
     for name, some in (("all", rows), ("without the label", rows[:-1])):
-        print("Spearman's ρ with accuracy, {}: purity {:.2f}, ε {:.2f}".format(name, *spearmanr(some).statistic[0, 1:]))
-
-
-def strengths(home: Path) -> None:
-    recipe = load_recipe("cifar10-cpu")
-    for at, (strength, entry) in enumerate(strengths_of("crop", recipe).items()):
-        keys = {"method": "simclr", "prior.kind": "none", "augment": [entry, *recipe.augment[1:]]}
-        accuracy, found = measure("cifar10-cpu", keys, home / f"crop-{at}")
-        row, bound = found["strengths"]["rows"][at], found["encoder"]["augmentation_bound"]
-        figures = {"accuracy": accuracy, "sum in pixels": row["pixels"]["sum"], **row["features"]}
-        figures |= {key: bound[key] for key in ("mean_classifier", "bound_1")}
-        chosen = found["strengths"]["least_sum"]
-        print(f"crop {strength}", *(f"{key} {x:.3f}" for key, x in figures.items()), chosen, sep=", ", flush=True)
+        print(f"Spearman's ρ of purity with accuracy, {name}: {spearmanr(some).statistic:.2f}")
 
 
 if __name__ == "__main__":
     priors(Path(sys.argv[2]))
-    strengths(Path(sys.argv[2]))

@@ -202,23 +202,19 @@ def diagnose(
     overrides: Overrides = None,
     *,
     priors: Sequence[str] = (),
-    strength: str | None = None,
     target: str | None = None,
     fold: int | None = None,
-    edges: int = 100,
     scans: int = 200,
     views: int = 8,
 ) -> dict[str, Any]:
-    """Judge priors, augmentation and any trained encoder, and return what diagnosis.json holds.
+    """Judge priors and any trained encoder, and return what diagnosis.json holds.
 
     Args:
         recipe, out, overrides: As for `run`.
         priors: Others to rank, each a kind and then keys, as in "pca prior.dim=16".
-        strength: The augmentation to sweep: "crop", "colour" or "cutout".
         target: The one whose classes are used. By default, the first.
         fold: One fold. By default, each.
-        edges: The within-class edges that ε must add.
-        scans: How many are augmented.
+        scans: How many the encoder is judged on.
         views: How many each of them gets.
 
     Example:
@@ -230,7 +226,7 @@ def diagnose(
         from medkdu.commands.diagnose import Options, diagnose
         from medkdu.runs.folder import RunFolder
 
-        conclude(diagnose(config, Path(out), Options(others, strength, target, fold, edges, scans, views)))
+        conclude(diagnose(config, Path(out), Options(others, target, fold, scans, views)))
     return read_json(RunFolder(Path(out).expanduser()).diagnosis)
 
 

@@ -141,23 +141,19 @@ def diagnose(
         list[str] | None,
         typer.Option(metavar="'KIND [KEY=VALUE]...'", help="Another prior to rank. It can be repeated."),
     ] = None,
-    strength: Annotated[str | None, typer.Option(metavar="KIND", help="What to sweep: crop, colour or cutout.")] = None,
     target: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the first.")] = None,
     fold: Annotated[int | None, typer.Option(metavar="N", help="One fold. By default, each.")] = None,
-    edges: Annotated[int, typer.Option(min=1, help="Within-class edges that ε must add.")] = 100,
-    scans: Annotated[int, typer.Option(min=8, max=2000, help="Scans that are augmented.")] = 200,
+    scans: Annotated[int, typer.Option(min=8, max=2000, help="Scans that the encoder is judged on.")] = 200,
     views: Annotated[int, typer.Option(min=2, max=64, help="Views of each.")] = 8,
 ) -> None:
-    """Judge priors and augmentation before training, and the encoder once the run folder has one."""
+    """Judge priors before training, and the encoder once the run folder has one."""
     medkdu.diagnose(
         recipe,
         out,
         _parsed(overrides),
         priors=prior or (),
-        strength=strength,
         target=target,
         fold=fold,
-        edges=edges,
         scans=scans,
         views=views,
     )

@@ -1,6 +1,5 @@
 """Shows what diagnosis.json holds: as a page, as a section of the report, and for a terminal."""
 
-import json
 import textwrap
 from collections.abc import Iterator
 
@@ -11,30 +10,24 @@ from medkdu.reports import templates
 from medkdu.reports.findings import aligned
 from medkdu.reports.privacy import without_folders
 
-NOT_BY_THE_LEAST_SUM = "Do not choose a strength by the least sum: in medkdu's own check, that one trained worst."
 # What is known of how well each figure predicts accuracy. The numbers are those of docs/results.md.
 KNOWN = {
     "check": (
-        "The one check against accuracy is small: a small CNN on CIFAR-10, three epochs, one seed, accuracies good to "
-        "about ±2 points. There is none on MRI or X-rays. To choose, train each candidate."
+        "The checks against accuracy are small: a small CNN on CIFAR-10, one seed, accuracies good to about ±2 points. "
+        "To choose, train each candidate."
     ),
     "purity": (
         "On images with random bits added, label purity ranked five priors roughly as accuracy did (Spearman's ρ "
         "0.90). With the label itself as a sixth, ρ was 0.77: that purest prior gave 36.1%, and the best 41.2%. "
         "Purity across sites was not checked."
     ),
-    "epsilon": "ε did not rank the priors: ρ with accuracy was 0.20, where the theory expects a negative one.",
     "warnings": (
         "The warnings' thresholds were not checked against accuracy. On IXI, prior.remove=site lowered site purity "
         "from 0.88 to 0.47. No run has shown that it raises a score."
     ),
     "encoder": (
-        "Alignment, uniformity, effective rank and the theorems' bounds were not checked against accuracy. The bound "
-        "on the mean classifier's risk held for five crops, but rose where the risk fell, so it ranks nothing."
-    ),
-    "strength": (
-        "Of five crops, the least sum of distances, in pixels and in features, picked the one that trained worst: "
-        "43.6% against 49.0% for the best. Cutout and colour were not checked."
+        "An alignment near 0 under strong augmentation is a sign of a shortcut. It was 0.14 or less for encoders that "
+        "told images apart by random bits, and 0.64 or more for the others. Among those, it ranked nothing."
     ),
 }
 # It stands on both sides of the section in report.html. Users' text is escaped, so it cannot hold the mark.
@@ -46,26 +39,20 @@ def known_for(folds: list[Record]) -> dict[str, str]:
     kernels = [kernel for fold in folds for kernel in fold["kernels"]]
     topics = ["check"]
     if kernels:
-        topics += ["purity", "epsilon"]
+        topics.append("purity")
     if any(kernel["warnings"] for kernel in kernels):
         topics.append("warnings")
     if any(fold["encoder"] for fold in folds):
         topics.append("encoder")
-    topics.append("strength")
     return {topic: KNOWN[topic] for topic in topics}
 
 
 def section(content: Record) -> Markup:
     """Return the diagnosis as a section of a page."""
-    from medkdu.reports.figures import encoder_plots
-
     html = templates.fill(
         "diagnosis.html.j2",
         found=without_folders(content),
-        plots=encoder_plots,
-        as_json=json.dumps,
         known=known_for(content["folds"]),
-        caution=NOT_BY_THE_LEAST_SUM,
         ordered_by=_ordered_by,
     )
     return Markup(html)
@@ -91,12 +78,7 @@ def summary(content: Record) -> Iterator[str]:
             yield from _kernel_lines(fold["kernels"])
         encoder = fold["encoder"]
         if encoder:
-            yield (
-                f"Encoder: alignment {encoder['alignment']:.3g}, uniformity {encoder['uniformity']:.3g}, "
-                f"effective rank {encoder['effective_rank']:.3g}."
-            )
-        yield _strength_table(fold["strengths"])
-        yield NOT_BY_THE_LEAST_SUM
+            yield f"The encoder's alignment is {encoder['alignment']:.3g}."
     yield "\nWhat is known of these figures:"
     for sentence in known_for(content["folds"]).values():
         yield textwrap.fill(sentence, 110, initial_indent="- ", subsequent_indent="  ")
@@ -111,23 +93,14 @@ def _purity(purity: Record | None) -> str:
 
 
 def _kernel_lines(kernels: list[Record]) -> Iterator[str]:
-    rows = [[f"prior, by {_ordered_by(kernels)}", "label purity (chance)", "across sites", "site purity", "ε"]]
+    rows = [[f"prior, by {_ordered_by(kernels)}", "label purity (chance)", "across sites", "site purity"]]
     for kernel in kernels:
         name = kernel["prior"]
         if kernel["holds_target"]:
             name += " (holds the label)"
         purities = [_purity(kernel[key]) for key in ("label_purity", "label_purity_across_sites", "site_purity")]
-        rows.append([name, *purities, f"{kernel['graph']['epsilon']:.3g}"])
+        rows.append([name, *purities])
     yield aligned(rows)
     for kernel in kernels:
         for warning in kernel["warnings"]:
             yield f"Warning: {kernel['prior']}: {warning}"
-
-
-def _strength_table(sweep: Record) -> str:
-    space = sweep["by"]
-    rows = [[f"distances in {space}, weakest {sweep['kind']} first", "within a class", "within an image", "sum"]]
-    for row in sweep["rows"]:
-        distances = [f"{row[space][key]:.3g}" for key in ("same_class", "same_image", "sum")]
-        rows.append([json.dumps(row["entry"]), *distances])
-    return aligned(rows)

@@ -9,8 +9,8 @@ from sklearn.neighbors import NearestNeighbors
 from torch import nn
 
 from medkdu.data.scans import Scans
+from medkdu.evaluation.feature_measures import effective_rank
 from medkdu.evaluation.metrics import Target, measure
-from medkdu.evaluation.theory import effective_rank
 from medkdu.training import distributed
 from medkdu.training.checkpoints import EFFECTIVE_RANK, NEIGHBOURS
 from medkdu.training.embedding import features_of
@@ -20,6 +20,7 @@ from medkdu.training.loop import CollapsedError
 # One scan is measured for so many views that are trained on. Measuring one costs a third of a view, or with a mirrored
 # read-out and frozen layers a whole one.
 _VIEWS_FOR_A_MEASURED_SCAN = 60
+_USUAL_INTERVAL = 5
 _FEWEST_SCANS = 100
 _MOST_SCANS = 1000
 _NEIGHBOURS = 10
@@ -45,9 +46,10 @@ class Sample:
         return cls(scans.take(rows), [replace(each, values=each.values[rows], guessed=None) for each in targets])
 
 
-def scans_to_measure(views_an_epoch: int) -> int:
-    """Return how many scans can be measured every other epoch, within bounds that keep the figures useful."""
-    return int(np.clip(2 * views_an_epoch // _VIEWS_FOR_A_MEASURED_SCAN, _FEWEST_SCANS, _MOST_SCANS))
+def scans_to_measure(views_an_epoch: int, epochs: int) -> int:
+    """Return how many scans can be measured every few epochs, within bounds that keep the figures useful."""
+    views_between = min(epochs, _USUAL_INTERVAL) * views_an_epoch
+    return int(np.clip(views_between // _VIEWS_FOR_A_MEASURED_SCAN, _FEWEST_SCANS, _MOST_SCANS))
 
 
 @dataclass(frozen=True)

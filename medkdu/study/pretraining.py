@@ -152,10 +152,11 @@ class Pretraining:
     def _monitor(self, fit: Fit, folder: FitFolder) -> FeatureMonitor:
         """Return what watches the training: by the fit's labelled scans, or without any by those that it trains on."""
         views = len(fit.train) * (self.method.views or self.config.train.views)
-        sample = self.labelled_sample(fit, scans_to_measure(views))
+        count = scans_to_measure(views, self.config.train.epochs)
+        sample = self.labelled_sample(fit, count)
         prior = None
         if not any(map(can_judge, sample.targets)):
-            sample = Sample.of(fit.train, [], np.ones(len(fit.train), bool), scans_to_measure(views))
+            sample = Sample.of(fit.train, [], np.ones(len(fit.train), bool), count)
             prior = _prior_of(sample.scans, folder).numpy() if self.uses_prior else None
         return FeatureMonitor(sample, prior, self.config.train.epochs, views)
 
@@ -167,7 +168,7 @@ class Pretraining:
     def kernel(self, fit: Fit, folder: FitFolder, share: float | None = None) -> Kernel:
         """Return σ and the share that it keeps of the fit's first batches. By default that share is the recipe's."""
         loss, by_rows = self.config.loss, self.method.kernel_by_rows
-        sample = first_batches(self.batches(fit, folder), _prior_of(fit.train, folder))
+        sample = _first_batches(self.batches(fit, folder), _prior_of(fit.train, folder))
         sigma = None if loss.kernel == "cosine" else loss.sigma
         if isinstance(sigma, str):
             wanted = share or (USUAL_SHARE if loss.share == "auto" else loss.share)
@@ -238,7 +239,7 @@ class Pretraining:
         return [target.name for target in self.targets] if self.method.needs_labels else []
 
 
-def first_batches(batches: Batches, values: Tensor) -> list[Tensor]:
+def _first_batches(batches: Batches, values: Tensor) -> list[Tensor]:
     """Return the prior's values in the batches that σ is solved on."""
     rows = (batch for epoch in range(_BATCHES_FOR_SIGMA) for batch in batches.rows(epoch))
     return [values[batch] for batch in islice(rows, _BATCHES_FOR_SIGMA)]

@@ -3,17 +3,11 @@ import re
 import shutil
 from pathlib import Path
 
-import layouts
-import numpy as np
-import pytest
-from matplotlib.figure import Figure
-from support import TINY, command, editing, small, write_cohort
+from support import TINY, command, editing, write_cohort
 
 from medkdu.files import read_json, write_json
-from medkdu.reports.diagnosis import KNOWN, NOT_BY_THE_LEAST_SUM
+from medkdu.reports.diagnosis import KNOWN
 
-# The suite leaves figures unrendered, and one test here renders them.
-SAVEFIG = Figure.savefig
 QUICK = ["prior.kind=pca", "prior.dim=8", "train.epochs=1", "eval.targets=diagnosis", "eval.skip=random,prior,raw"]
 
 
@@ -45,68 +39,57 @@ def test_priors_are_ranked_and_bad_kernels_named(tmp_path):
         "The kernel has collaps",
     ]
     assert kernels[priors[1]]["site_purity"]["value"] == 1
-    assert (np.diff([share for _, share in kernels[priors[0]]["shares"]]) < 0).all()
     assert fold["encoder"] is None
-    assert (np.diff([row["pixels"]["same_image"] for row in fold["strengths"]["rows"]][:4]) > 0).all()
 
 
 def test_a_trained_run_is_diagnosed_into_its_report_without_held_out_labels(clean_root, tmp_path):
     diagnosed(clean_root, tmp_path / "a", "--views", 2)
     finish_run(clean_root, tmp_path / "a")
     assert "None is trained yet" in (tmp_path / "a/report.html").read_text()
-    folds = diagnosed(clean_root, tmp_path / "a", "--strength", "crop", "--views", 2)
+    folds = diagnosed(clean_root, tmp_path / "a", "--views", 2)
     report = (tmp_path / "a/report.html").read_text()
-    assert (report.count("Theorem 7"), report.count("None is trained yet")) == (3, 0)
+    assert (report.count("Its alignment is"), report.count("None is trained yet")) == (3, 0)
     assert folds[0]["kernels"][0]["sigma"] == read_json(tmp_path / "a/fits/fold-0/kernel.json")["sigma"]
-    assert (folds[0]["encoder"]["space"], folds[0]["strengths"]["by"]) == ("projection", "features")
+    assert folds[0]["encoder"]["space"] == "projection"
 
     with editing(root := shutil.copytree(clean_root, tmp_path / "data")) as table:
         table.loc[:11, "diagnosis"] = ["patient", "control"] * 6
     assert command("pretrain", TINY, f"data.root={root}", *QUICK, "--out", tmp_path / "b") == 0
-    changed = diagnosed(root, tmp_path / "b", "--strength", "crop", "--views", 2)
+    changed = diagnosed(root, tmp_path / "b", "--views", 2)
     assert [a == b for a, b in zip(folds, changed, strict=True)] == [True, False, False]
 
 
-@pytest.mark.parametrize("kind", ["crop", "colour", "cutout"])
-def test_each_strength_is_swept_in_2d(tmp_path, kind):
-    layouts.write_npz(tmp_path / "data")
-    keys = [f"{key.replace('__', '.')}={x}" for key, x in small("natural", None).items() if x]
-    (fold,) = diagnosed(tmp_path / "data", tmp_path / "out", *keys, "augment=no-colour-no-crop", "--strength", kind)
-    rows = fold["strengths"]["rows"]
-    assert rows[-1]["pixels"]["same_image"] > rows[0]["pixels"]["same_image"]
-    least = rows[np.argmin([x["pixels"]["sum"] for x in rows])]["entry"]
-    assert fold["strengths"]["least_sum"] == least
-    assert list(read_json(tmp_path / "out/diagnosis.json")["known"])[:3] == ["check", "purity", "epsilon"]
+def test_without_augmentation_the_views_are_aligned_and_with_it_they_are_not(clean_root, tmp_path):
+    alignments = []
+    for name, words in (("plain", ["augment=null"]), ("cut", [])):
+        keys = [*words, "--fold", 0]
+        assert command("pretrain", TINY, f"data.root={clean_root}", *QUICK, *keys, "--out", tmp_path / name) == 0
+        alignments.append(diagnosed(clean_root, tmp_path / name, *keys)[0]["encoder"]["alignment"])
+    assert alignments[0] < alignments[1] / 100
 
 
-def test_every_output_says_what_is_known_and_recommends_nothing(clean_root, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(Figure, "savefig", SAVEFIG)
+def test_every_output_says_what_is_known_and_recommends_nothing(clean_root, tmp_path, capsys):
     assert command("pretrain", TINY, f"data.root={clean_root}", *QUICK, "--fold", 0, "--out", tmp_path) == 0
     capsys.readouterr()
-    (fold,) = diagnosed(clean_root, tmp_path, "--fold", 0, "--prior", "pca loss.sigma=1e5")
+    diagnosed(clean_root, tmp_path, "--fold", 0, "--prior", "pca loss.sigma=1e5")
     assert read_json(tmp_path / "diagnosis.json")["known"] == KNOWN
-    assert NOT_BY_THE_LEAST_SUM in fold["strengths"]["caution"]
 
     printed = " ".join(capsys.readouterr().out.split())
     page = html.unescape((tmp_path / "diagnosis.html").read_text())
     for text in (printed, page):
-        assert all(sentence in text for sentence in [*KNOWN.values(), NOT_BY_THE_LEAST_SUM])
+        assert all(sentence in text for sentence in KNOWN.values())
         assert not re.search(r"best first|recommend(s|ed)\b", text)
-        assert text.count('{"Cutout"') == 5  # each strength once, and none singled out
-        assert all(f"{row['features']['sum']:.3g}" in text for row in fold["strengths"]["rows"])
 
 
 def test_an_older_diagnosis_is_shown_in_a_report_with_what_is_known(clean_root, tmp_path):
     diagnosed(clean_root, tmp_path, "--fold", 0, "--views", 2)
     content = read_json(tmp_path / "diagnosis.json")
     del content["known"]
-    for key in ("least_sum", "caution"):
-        del content["folds"][0]["strengths"][key]
     write_json(tmp_path / "diagnosis.json", content)
 
     finish_run(clean_root, tmp_path)
     report = html.unescape((tmp_path / "report.html").read_text())
-    assert all(sentence in report for sentence in (KNOWN["purity"], KNOWN["strength"], NOT_BY_THE_LEAST_SUM))
+    assert KNOWN["purity"] in report
     assert KNOWN["encoder"] not in report
 
 

@@ -65,7 +65,7 @@ def test_every_command_gives_what_it_gives_on_the_cpu(clean_root, finished, tmp_
     study = [TINY, f"data.root={clean_root}", "train.device=auto", "train.workers=0", "train.epochs=1"]
     study += ["prior.kind=pca", "eval.folds=2", "eval.targets=diagnosis", "eval.maps=1", "eval.finetune_epochs=1"]
     study += ["eval.save=null", "model.encoder=sfcn", "model.options.channels=8,8,16"]
-    few_views = ["--strength", "cutout", "--scans", 8, "--views", 2]
+    few_views = ["--scans", 8, "--views", 2]
     commands = {
         "run": [*study, "--out", tmp_path / "run"],
         "diagnose": [*study, *few_views, "--fold", 0, "--out", tmp_path / "run"],

@@ -180,6 +180,7 @@ RECIPES = {
     "utzappos": layouts.write_utzappos,
     "cifar10-cpu": layouts.write_npz,
     "randbits-cpu": layouts.write_npz,
+    "randbits-small": layouts.write_npz,
 }
 
 

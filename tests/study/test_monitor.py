@@ -58,7 +58,7 @@ def test_without_labels_the_neighbours_are_held_against_the_priors(scans):
 @pytest.mark.parametrize("scans_trained_on", [300, 3000, 50_000, 200_000])
 def test_it_measures_one_scan_for_sixty_views_at_most(scans, scans_trained_on, monkeypatch):
     views = 2 * scans_trained_on
-    sample = Sample(scans.take(np.arange(scans_to_measure(views)) % 36), [])
+    sample = Sample(scans.take(np.arange(scans_to_measure(views, 100)) % 36), [])
     noise = np.random.default_rng(0).normal(size=(len(sample.scans), 4))
     monkeypatch.setattr("medkdu.study.monitor.features_of", lambda *_: noise)
     monitor = FeatureMonitor(sample, None, 100, views)

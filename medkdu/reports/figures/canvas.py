@@ -1,7 +1,6 @@
 """What all figures share: their style and sizes, each model's colour, and the step from a figure to bytes."""
 
 import io
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -89,14 +88,6 @@ def short(name: str, most: int = 22) -> str:
     if len(name) > most:
         name = f"{name[: (most - 1) // 2]}…{name[-(most // 2) :]}"
     return f" {name}" if name.startswith("_") else name
-
-
-def panels(count: int, height: float = 2.6) -> tuple[Figure, list[Axes]]:
-    """Return a figure as wide as a page."""
-    columns = min(count, 4 if count != 5 else 3)
-    rows = math.ceil(count / columns)
-    figure = Figure((9, height * rows + 0.3))
-    return figure, [figure.add_subplot(rows, columns, at + 1) for at in range(count)]
 
 
 def in_a_column(height: float) -> tuple[Figure, Axes]:

@@ -1,4 +1,4 @@
-"""Plots of the encoder: its inputs, its loss, where it looks, its features, and the diagnosis of its kernel."""
+"""Plots of the encoder: its inputs, its training, where it looks, and its features."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator
 from sklearn.utils.extmath import randomized_svd
 
-from medkdu.evaluation.scores import Record
 from medkdu.reports.figures import canvas
 from medkdu.reports.figures.canvas import COLOURS, COLUMN, add_legend, short
 from medkdu.reports.thumbnails import cuts, data_uri
@@ -118,40 +117,3 @@ def _plane_axes(plane: Plane, is_pale: np.ndarray, height: float) -> tuple[Figur
 
 def _draw_scans(axes: Axes, points: np.ndarray, **style: Any) -> None:
     axes.scatter(points[:, 0], points[:, 1], s=9, alpha=0.75, linewidths=0, rasterized=True, **style)
-
-
-@canvas.embedded
-def kernels(diagnosed: list[Record]) -> Figure:
-    """Draw each kernel's purity by site and by label, its spectrum, and the share that it keeps at each σ."""
-    figure, (purity, spectrum, shares) = canvas.panels(3, 3)
-    for each in diagnosed:
-        site = each["site_purity"] or {"value": 0, "chance": 0}
-        (dot,) = purity.plot(site["value"], each["label_purity"]["value"], "o", label=each["prior"][:60])
-        spectrum.loglog(np.arange(len(each["spectrum"])) + 1, np.clip(each["spectrum"], 1e-8, 1), color=dot.get_color())
-        shares.semilogx(*np.reshape(each["shares"], (-1, 2)).T, color=dot.get_color())
-        shares.plot(each["sigma"] or np.nan, each["share"], "o", color=dot.get_color())
-    purity.axhline(each["label_purity"]["chance"], color="black", linestyle=":", linewidth=1)
-    purity.axvline(site["chance"], color="black", linestyle=":", linewidth=1)
-    purity.set(
-        xlabel="purity by site" if each["site_purity"] else "one site", ylabel="purity by label", xlim=(-0.05, 1.05)
-    )
-    spectrum.set(xlabel="eigenvalue of the kernel", ylabel="share of the trace")
-    shares.set(xlabel="σ", ylabel="tr(α)/n", ylim=(0, 1))
-    for axis in (spectrum.xaxis, spectrum.yaxis, shares.xaxis):  # the usual labels are mathtext, which is off
-        axis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
-    figure.legend(loc="outside upper center", ncols=3)
-    return figure
-
-
-@canvas.embedded
-def strengths(sweep: Record) -> Figure:
-    """Draw the distances between views against the strength of an augmentation."""
-    spaces, rows = [space for space in ("pixels", "features") if sweep["rows"][0][space]], sweep["rows"]
-    figure, panels = canvas.panels(len(spaces))
-    names = {"same_class": "least, within a class", "same_image": "most, within an image", "sum": "their sum"}
-    for axes, space in zip(panels, spaces, strict=True):
-        for key, name in names.items():
-            axes.plot([each["strength"] for each in rows], [each[space][key] for each in rows], "o-", label=name)
-        axes.set(xlabel=f"strength of {sweep['kind']}", ylabel=f"distance in {space}", ylim=0)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    return figure
