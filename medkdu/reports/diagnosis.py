@@ -26,8 +26,8 @@ KNOWN = {
         "from 0.88 to 0.47. No run has shown that it raises a score."
     ),
     "encoder": (
-        "An alignment near 0 under strong augmentation is a sign of a shortcut. It was 0.14 or less for encoders that "
-        "told images apart by random bits, and 0.64 or more for the others. Among those, it ranked nothing."
+        "An alignment near 0 under strong augmentation is a sign of a shortcut. On CIFAR-10 it was 0.14 or less for "
+        "encoders that told images apart by random bits, and 0.64 or more for the others, which it did not rank."
     ),
 }
 # It stands on both sides of the section in report.html. Users' text is escaped, so it cannot hold the mark.
