@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pretend_sync_batch_norm
@@ -32,7 +33,8 @@ def gradient(setup, name, micro_batch):
     with seeded(0):
         encoder = nn.Sequential(nn.Conv3d(1, 4, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(108, 256))
         declare(encoder, Layout(width=256))
-        objective = method.build(method.parts(setup.config, encoder, 1.0, (0, 0)))
+        parts = method.parts(setup.config, encoder, 1.0, (0, 0))
+        objective = method.build(replace(parts, prior=random_guidance(method, 11)))
     hardware = choose_hardware(setup.config.train)
     ((views, rows),) = setup.batches(11).load(range(1), hardware)
     guidance = random_guidance(method, len(rows))
@@ -60,7 +62,7 @@ def main(picture_root, volume_root, out):
     with pretending("cuda", int(os.environ["LOCAL_RANK"])):
         found |= {name: trained(pictures, name) for name in OBJECTIVES}
         found["doctor"] = doctor.gradient(doctor.SHAPES["2D"], Train(precision="fp32"))
-        keys = {"train__epochs": 1, "eval__folds": 2, "eval__targets": "age", **SMALL_ENCODER}
+        keys = {"train__epochs": 1, "eval__folds": 2, "eval__targets": "age", "loss__share": "auto", **SMALL_ENCODER}
         run_tiny(volume_root, out / "run", train__device="auto", train__workers=0, **keys)
     torch.save(found, out / f"{distributed.rank()}.pt")
 

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.linear_model import RidgeCV
-from sklearn.model_selection import GroupKFold, cross_val_predict
 
 from medkdu.evaluation.groups import centre_within
 from medkdu.evaluation.metrics import Target
@@ -27,6 +25,9 @@ def errors_of_scans(features: np.ndarray, targets: Sequence[Target], sites: np.n
     Each row is another person's. A target has a variance of 1, and classes are compared within sites, as by an AUC.
     Whole sites are held out where there are three or more.
     """
+    from sklearn.linear_model import RidgeCV
+    from sklearn.model_selection import GroupKFold, cross_val_predict
+
     centred = features - features.mean(0, dtype=float)
     scaled = centred / (np.linalg.norm(centred) or 1)
     errors = np.zeros(len(features))

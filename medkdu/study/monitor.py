@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from sklearn.neighbors import NearestNeighbors
 from torch import nn
 
 from medkdu.data.scans import Scans
@@ -101,5 +100,7 @@ class FeatureMonitor:
 
 def _neighbours(rows: np.ndarray, metric: str) -> np.ndarray:
     """Return for each row the numbers of the nearest others."""
+    from sklearn.neighbors import NearestNeighbors
+
     search = NearestNeighbors(n_neighbors=_NEIGHBOURS, metric=metric).fit(rows - rows.mean(0))
     return search.kneighbors(return_distance=False)

@@ -107,7 +107,7 @@ def test_the_recipe_runs_unedited_and_gives_each_choice_its_reason(clean_root, t
     assert [line for line in choices if not re.fullmatch(r"(\w+:)?|.+: .+ # .+", line)] == []
     results = medkdu.run(recipe, tmp_path / "run")
     assert results["headline"] == "stack"
-    assert members(load_study(recipe)) == ["kdu", "random", "raw"]
+    assert members(load_study(recipe)) == ["raw", "kdu", "random"]
     assert load_study(recipe, {"model.encoder": "monai/DenseNet121"}).model.is_plain
 
 
@@ -220,7 +220,7 @@ def test_measurements_beside_the_scans_join_the_stack_without_their_ratings(root
     )
     said, config = initialised(root, tmp_path)
     data = build_study(config).data
-    assert members(config) == ["kdu", "random", "raw", "features"]
+    assert members(config) == ["raw", "kdu", "random", "features"]
     assert data.cohort.ids.tolist() == table_of(root)["participant_id"][2:].tolist()
     np.testing.assert_allclose(data.columns.features, table.iloc[:, :12])
     assert "excludes 2 scan(s)" in said

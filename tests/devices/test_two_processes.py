@@ -51,6 +51,7 @@ def test_an_objective_trains_as_in_one_process(folder, ranks, name):
 def test_a_whole_study_runs(folder):
     assert (folder / "run/report.html").exists()
     assert [read_log(folder / "run/fits/fold-0" / part)[0]["processes"] for part in ("vae", "kdu")] == [2, 2]
+    assert '"trials"' in (folder / "run/fits/all-sites/kernel.json").read_text()
 
 
 def test_whoever_works_alone_has_every_core(ranks):

@@ -49,7 +49,7 @@ def test_a_stack_of_everything_predicts_validates_explains_and_exports(root, tmp
     keys |= {"eval__save": "stack-covariates", "eval__with_covariates": True}
     with with_figures():
         results, scored = study(root, run := tmp_path / "run", **keys, eval__skip="random,prior")
-    assert list(results["stack_weights"]["age"]["0"]) == ["kdu", "raw", "regions", "features"]
+    assert list(results["stack_weights"]["age"]["0"]) == ["raw", "kdu", "regions", "features"]
     np.testing.assert_allclose(medkdu.predict(run, root / "new.csv")[list(scored)], scored, atol=2e-3)
     with pytest.raises(medkdu.InputError, match="the model takes the column"):
         medkdu.predict(run, root / "scans/p024.nii.gz")

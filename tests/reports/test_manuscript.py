@@ -130,7 +130,7 @@ def test_every_built_in_method_and_prior_has_its_own_words(content):
 
 
 def test_every_built_in_objective_has_a_reference():
-    assert [name for name in METHODS if not cite(name)] == ["supervised"]
+    assert [name for name in METHODS if not cite(name)] == ["distill", "supervised"]
 
 
 def test_users_text_stays_text_in_markdown(content):

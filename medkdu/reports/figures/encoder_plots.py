@@ -43,7 +43,7 @@ def training(curves: Mapping[tuple[str, str], Mapping[str, Mapping[float, float]
     for axes, ((title, unit), fits) in zip(panels, curves.items(), strict=True):
         for name, values in fits.items():
             axes.plot(list(values), list(values.values()), marker=".", markersize=3, linewidth=0.9, label=name)
-        axes.set(title=short(title, 40), xlabel="epoch", ylabel=unit)
+        axes.set(title=short(title, 40), xlabel="epoch", ylabel=unit, xlim=0)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if 1 < len(fits) <= _MOST_FITS_NAMED:
         add_legend(figure, panels[-1])
