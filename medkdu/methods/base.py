@@ -133,8 +133,9 @@ class Method:
     check: Callable[[Config], None] | None = None
     revision: int = 1
 
-    # It turns its prior into a kernel, and it can also be trained without one.
+    # False for a method that takes its prior as it is.
     uses_kernel: ClassVar[bool] = True
+    # True for one that can also be trained without its kernel, as `loss.share=auto` may choose.
     kernel_is_optional: ClassVar[bool] = False
 
     @classmethod
@@ -157,6 +158,11 @@ class Method:
 
         return cls(name, label or f"the {name} encoder", partial(from_loss, loss), **fields)
 
+    @property
+    def has_kernel(self) -> bool:
+        """Whether it is given a prior and makes a kernel of it."""
+        return self.needs_prior and self.uses_kernel
+
     def uses_prior(self, config: Config) -> bool:
         """Say whether the prior shapes the encoder, through the loss or through the batches."""
         return self.needs_prior or config.train.pair_sites
@@ -165,7 +171,7 @@ class Method:
         """Refuse a recipe that the method cannot be trained by."""
         if self.needs_prior and config.prior.is_none:
             raise InputError(f"method={self.name} needs a prior. Choose a prior.kind, or set method=du.")
-        if self.needs_prior and self.uses_kernel and config.loss.share == "auto" and not self.kernel_is_optional:
+        if self.has_kernel and config.loss.share == "auto" and not self.kernel_is_optional:
             raise InputError(f"loss.share=auto may choose no kernel, which method={self.name} needs. Give a number.")
         if config.train.views < self.least_views:
             raise InputError(f"method={self.name} compares views with each other. Set train.views to 2 or more.")

@@ -20,7 +20,7 @@ class Fit:
     """One prior and encoder: the scans that they learn from, and the folds that they are scored on.
 
     Attributes:
-        judged_by: A mask of the scored cohort's scans whose labels may judge its training, since it is scored on none.
+        judged_by: A mask of the scored cohort's labelled scans that may judge its training, since it is scored on none.
         labels: A column for each target, if the method trains on them.
     """
 
@@ -44,7 +44,7 @@ def make_fits(data: LabelledCohort, separate: Scans | None, epochs: int, with_la
         nothing = np.zeros(len(scans), bool)
         return [Fit(INITIAL.base, scans.take(nothing), folds, nothing)]
     if separate or not folds:
-        return [Fit("pretrain", separate or scans, folds, ~design.tested)]
+        return [Fit("pretrain", separate or scans, folds, ~design.tested & data.has_a_label)]
     fit = partial(_fit, data, with_labels)
     if design.protocol == "split":
         return [fit("train", ~design.tested, folds)]
@@ -66,10 +66,10 @@ def make_inner_fits(data: LabelledCohort, fits: Sequence[Fit], with_labels: bool
 
 def _fit(data: LabelledCohort, with_labels: bool, name: str, rows: np.ndarray, folds: tuple[int, ...]) -> Fit:
     assert data.scans is not None
+    labelled = rows & data.has_a_label
     if not with_labels:
-        return Fit(name, data.scans.take(rows), folds, rows)
-    rows = rows & data.has_a_label
-    return Fit(name, data.scans.take(rows), folds, rows, _labels(data.targets, rows))
+        return Fit(name, data.scans.take(rows), folds, labelled)
+    return Fit(name, data.scans.take(labelled), folds, labelled, _labels(data.targets, labelled))
 
 
 def _labels(targets: Sequence[Target], rows: np.ndarray) -> np.ndarray:

@@ -113,12 +113,13 @@ def evaluation_costs(study: Study, run: RunFolder, timings: Timings) -> Iterator
 
     for split in [*splits, data.final_split()]:
         is_final = split.fold < 0
+        fits_probes = not (is_final and study.saves_the_fold)
         draws = [ALL_LABELS] if is_final else label_draws(settings)
         for draw in draws:
             for source in sources:
-                if not is_final or (source.model in leaves and not study.saves_the_fold):
+                if fits_probes and (not is_final or source.model in leaves):
                     yield from probing(source, split, draw)
-            if study.candidates and not (is_final and study.saves_the_fold):
+            if fits_probes and study.candidates:
                 times = len(study.candidates) + (settings.finalists if settings.trial_epochs else 0)
                 yield from probing(replace(sources[0], model=SELECTED), split, draw, times)
             if study.pretraining and settings.finetune_epochs and (choices.saves_fine_tuned or not is_final):

@@ -32,10 +32,14 @@ _FEWEST_JUDGES = 200
 _MOST_JUDGES = 2000
 
 
+def _asks_for_trials(pretraining: Pretraining) -> bool:
+    return pretraining.config.loss.share == "auto" and pretraining.method.has_kernel
+
+
 def judges_of_trials(pretraining: Pretraining, fit: Fit) -> Sample | None:
     """Return the labelled scans that choose a fit's kernel, or None if it has no trials."""
     config = pretraining.config
-    if config.loss.share != "auto" or not pretraining.has_kernel or config.eval.label_budgets:
+    if not _asks_for_trials(pretraining) or config.eval.label_budgets:
         return None
     affordable = len(fit.train) * config.train.epochs // _SCANS_TRAINED_ON_FOR_A_JUDGE
     sample = pretraining.labelled_sample(fit, int(np.clip(affordable, _FEWEST_JUDGES, _MOST_JUDGES)))
@@ -45,7 +49,7 @@ def judges_of_trials(pretraining: Pretraining, fit: Fit) -> Sample | None:
 def check_trials(pretraining: Pretraining) -> Iterator[str]:
     """Yield a warning if `loss.share=auto` has no labels that it may choose by."""
     config = pretraining.config
-    if config.loss.share != "auto" or not pretraining.has_kernel:
+    if not _asks_for_trials(pretraining):
         return
     unjudged = [fit.name for fit in pretraining.fits if not judges_of_trials(pretraining, fit)]
     if not unjudged:

@@ -86,10 +86,6 @@ class Pretraining:
         return self.method.uses_prior(self.config)
 
     @property
-    def has_kernel(self) -> bool:
-        return self.method.needs_prior and self.method.uses_kernel
-
-    @property
     def supervised(self) -> list[str]:
         """The targets that the prior contains."""
         return self.prior.supervised if self.prior else []
@@ -120,7 +116,7 @@ class Pretraining:
         config, method = self.config, self.method
         seen = self.history(fit)
         # σ is stored, so that a resumed training on another machine goes on with the same.
-        if self.has_kernel and distributed.is_main_process() and folder.kernel() is None:
+        if method.has_kernel and distributed.is_main_process() and folder.kernel() is None:
             write_json(folder.path / KERNEL, self.kernel(fit, folder))
         distributed.barrier()
         monitor = self._monitor(fit, folder)
@@ -136,7 +132,8 @@ class Pretraining:
         guidance = None
         if method.needs_labels:
             guidance = torch.from_numpy(fit.labels)
-        if method.needs_prior and (kernel is None or kernel["kernel"]):
+        chose_no_kernel = kernel is not None and kernel["kernel"] is None
+        if method.needs_prior and not chose_no_kernel:
             guidance = _prior_of(fit.train, folder)
         sigma = (kernel and kernel["sigma"]) or 1.0
         parts = method.parts(config, initial_network(config, self.start), sigma, self.classes)
@@ -162,8 +159,7 @@ class Pretraining:
 
     def labelled_sample(self, fit: Fit, most: int) -> Sample:
         """Return at most so many of the labelled scans that may judge a fit's training."""
-        has_a_label = np.any([target.known for target in self.targets], axis=0)
-        return Sample.of(self.scans, self.targets, fit.judged_by & has_a_label, most)
+        return Sample.of(self.scans, self.targets, fit.judged_by, most)
 
     def kernel(self, fit: Fit, folder: FitFolder, share: float | None = None) -> Kernel:
         """Return σ and the share that it keeps of the fit's first batches. By default that share is the recipe's."""

@@ -260,8 +260,9 @@ def _stacked(study: Study, single: list[ModelId]) -> list[ModelId]:
         others = (before_pretraining, *([PRIOR] if study.frozen_prior else []), RAW, REGIONS, FEATURES)
         members += [model for model in others if model in study.baselines]
         # Few labels favour the first member, and on volumes no encoder is as safe a bet as the linear model.
-        if study.config.traits.is_volume:
-            members.sort(key=lambda model: model != RAW)
+        if study.config.traits.is_volume and RAW in members:
+            members.remove(RAW)
+            members.insert(0, RAW)
     members = list(dict.fromkeys(members))
     if len(members) < 2:
         other_way = " Or skip fewer baselines, or add eval.save=encoder." if settings.skip else ""
