@@ -6,10 +6,10 @@ import numpy as np
 
 from medkdu.evaluation.groups import centre_within
 from medkdu.evaluation.metrics import Target
+from medkdu.evaluation.probes import inner_folds
 
 # With fewer labels, a target says nothing of which features are better.
 FEWEST_LABELS = 20
-_FOLDS = 5
 _PENALTIES = np.logspace(-5, 1, 13)
 _STANDARD_ERRORS_TO_WIN = 2
 
@@ -19,14 +19,16 @@ def can_judge(target: Target) -> bool:
     return len(values) >= FEWEST_LABELS and np.ptp(values) > 0
 
 
-def errors_of_scans(features: np.ndarray, targets: Sequence[Target], sites: np.ndarray) -> np.ndarray:
+def errors_of_scans(
+    features: np.ndarray, targets: Sequence[Target], sites: np.ndarray, hospitals: np.ndarray
+) -> np.ndarray:
     """Return each scan's squared error, added over the targets, from ridge regressions that were fitted without it.
 
     Each row is another person's. A target has a variance of 1, and classes are compared within sites, as by an AUC.
-    Whole sites are held out where there are three or more.
+    The folds are a probe's inner folds, which hold out whole `hospitals` where there are enough.
     """
     from sklearn.linear_model import RidgeCV
-    from sklearn.model_selection import GroupKFold, cross_val_predict
+    from sklearn.model_selection import cross_val_predict
 
     centred = features - features.mean(0, dtype=float)
     scaled = centred / (np.linalg.norm(centred) or 1)
@@ -36,9 +38,9 @@ def errors_of_scans(features: np.ndarray, targets: Sequence[Target], sites: np.n
         values = target.values[rows]
         truth = np.eye(len(target.classes))[values.astype(int)] if target.classes else values[:, None]
         truth = (truth - truth.mean(0)) / np.sqrt(truth.var(0).sum())
-        groups = sites[rows] if len(set(sites[rows])) >= 3 else rows
-        folds = GroupKFold(min(_FOLDS, len(set(groups))))
-        predicted = cross_val_predict(RidgeCV(_PENALTIES), scaled[rows], truth, groups=groups, cv=folds)
+        masks = inner_folds(hospitals[rows], rows.astype(str))
+        folds = [(np.flatnonzero(~held_out), np.flatnonzero(held_out)) for held_out in masks]
+        predicted = cross_val_predict(RidgeCV(_PENALTIES), scaled[rows], truth, cv=folds)
         misses = predicted.reshape(truth.shape) - truth
         if target.classes:
             misses = centre_within(misses, sites[rows])

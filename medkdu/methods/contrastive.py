@@ -87,16 +87,19 @@ KDU = _KDUMethod("kdu", "the kernel-pretrained encoder", _build_kdu, needs_prior
 DU = Method("du", "the encoder pretrained without a kernel", _build_kdu, least_views=1)
 
 
+def _between_views(kernel: Tensor, views: int) -> Tensor:
+    """Return the kernel (n, n) between all n · views views, with 0 between a view and itself."""
+    return kernel.repeat_interleave(views, 0).repeat_interleave(views, 1).fill_diagonal_(0)
+
+
 def _weighted_info_nce(z: Tensor, kernel: Tensor, temperature: float) -> Tensor:
     """Return the mean InfoNCE of all views as anchors. Every other view is a positive, weighted by `kernel` (n, n)."""
-    views = z.shape[1]
     flat = unit_length(z).flatten(0, 1)
     itself = torch.eye(len(flat), dtype=torch.bool, device=z.device)
     logits = (flat @ flat.T / temperature).masked_fill(itself, -math.inf)
     log_probabilities = logits.log_softmax(1).masked_fill(itself, 0)
 
-    weights = to_device(kernel.to(flat.dtype), z.device)
-    weights = weights.repeat_interleave(views, 0).repeat_interleave(views, 1).masked_fill(itself, 0)
+    weights = _between_views(to_device(kernel.to(flat.dtype), z.device), z.shape[1])
     weights = normalize(weights, p=1, dim=0)
     return -(weights * log_probabilities).sum(1).mean()
 
@@ -146,11 +149,10 @@ def exp_weighted_loss(z: Tensor, kernel: Tensor, temperature: float) -> Tensor:
 
     Barbano et al., "Contrastive learning for regression in multi-site brain age prediction", 2023.
     """
-    views = z.shape[1]
     flat = unit_length(z).flatten(0, 1)
     itself = torch.eye(len(flat), dtype=torch.bool, device=z.device)
     logits = (flat @ flat.T - 1) / temperature
-    weights = kernel.clamp_min(0).repeat_interleave(views, 0).repeat_interleave(views, 1).masked_fill(itself, 0)
+    weights = _between_views(kernel.clamp_min(0), z.shape[1])
 
     alignment = (normalize(weights, p=1, dim=1) * logits).sum(1)
     uniformity = (logits * (1 - weights)).masked_fill(itself, -math.inf).logsumexp(1)

@@ -1,7 +1,7 @@
-"""Which encoders a study trains, and on which scans."""
+"""Which encoders a study trains, on which scans, and by which scans their training is judged."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -29,6 +29,23 @@ class Fit:
     folds: tuple[int, ...]
     judged_by: np.ndarray
     labels: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One scan of each of some people, with their labels."""
+
+    scans: Scans
+    targets: list[Target]
+
+    @classmethod
+    def of(cls, scans: Scans, targets: Sequence[Target], among: np.ndarray, most: int) -> "Sample":
+        """Take at most so many of the scans in the mask `among`. Their ids alone decide which."""
+        order = scans.keys.argsort()
+        order = order[among[order]]
+        _, first_of_each_person = np.unique(scans.cohort.subjects[order], return_index=True)
+        rows = order[np.sort(first_of_each_person)][:most]
+        return cls(scans.take(rows), [replace(each, values=each.values[rows], guessed=None) for each in targets])
 
 
 def make_fits(data: LabelledCohort, separate: Scans | None, epochs: int, with_labels: bool) -> list[Fit]:

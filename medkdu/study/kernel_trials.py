@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from medkdu.cohort.hospitals import hospitals_of
 from medkdu.console import say
 from medkdu.errors import listing
 from medkdu.evaluation.trials import FEWEST_LABELS, can_judge, clear_winner, errors_of_scans
 from medkdu.files import write_json
 from medkdu.recipe.training_keys import USUAL_SHARE
 from medkdu.runs.folder import KERNEL, FitFolder
-from medkdu.study.fits import Fit
-from medkdu.study.monitor import Sample
+from medkdu.study.fits import Fit, Sample
 from medkdu.study.pretraining import Kernel, Pretraining
 from medkdu.training import distributed
 from medkdu.training.embedding import embed
@@ -66,6 +66,9 @@ def check_trials(pretraining: Pretraining) -> Iterator[str]:
 def choose_kernel(pretraining: Pretraining, fit: Fit, folder: FitFolder, judges: Sample) -> None:
     """Hold a fit's trials, and store the kernel whose features predict the labels of `judges` best."""
     trial, trial_fit = _shortened(pretraining, fit)
+    sites = judges.scans.cohort.sites
+    hospitals = hospitals_of(pretraining.scans.cohort.sites, pretraining.scans.cohort.site_file)
+    whole_sites = np.array([hospitals[site] for site in sites])
     kernels = []
     errors = []
     for share in TRIAL_SHARES:
@@ -74,7 +77,7 @@ def choose_kernel(pretraining: Pretraining, fit: Fit, folder: FitFolder, judges:
         network = trial.train_with(trial_fit, folder, kernel, folder.path / TRIALS / name)
         features = embed(network, judges.scans, pretraining.config.train, f"Judging the trial {name}")
         kernels.append(kernel)
-        errors.append(errors_of_scans(features, judges.targets, judges.scans.cohort.sites))
+        errors.append(errors_of_scans(features, judges.targets, sites, whole_sites))
     if not distributed.is_main_process():
         return
 

@@ -1,24 +1,23 @@
 """Measures an encoder on a fixed part of its training scans while it trains, and stops one that collapses."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from torch import nn
 
-from medkdu.data.scans import Scans
 from medkdu.evaluation.feature_measures import effective_rank
-from medkdu.evaluation.metrics import Target, measure
+from medkdu.evaluation.metrics import measure
+from medkdu.recipe.training_keys import Model
+from medkdu.study.fits import Sample
 from medkdu.training import distributed
 from medkdu.training.checkpoints import EFFECTIVE_RANK, NEIGHBOURS
 from medkdu.training.embedding import features_of
 from medkdu.training.hardware import Hardware
 from medkdu.training.loop import CollapsedError
 
-# One scan is measured for so many views that are trained on. Measuring one costs a third of a view, or with a mirrored
-# read-out and frozen layers a whole one.
-_VIEWS_FOR_A_MEASURED_SCAN = 60
+# The share of a training's work that its measurements may take.
+_SHARE_OF_THE_WORK = 1 / 60
 _USUAL_INTERVAL = 5
 _FEWEST_SCANS = 100
 _MOST_SCANS = 1000
@@ -28,27 +27,17 @@ _LEAST_RANK = 1.1
 _LEAST_SPREAD = 1e-5
 
 
-@dataclass(frozen=True)
-class Sample:
-    """One scan of each of some people, with their labels."""
-
-    scans: Scans
-    targets: list[Target]
-
-    @classmethod
-    def of(cls, scans: Scans, targets: Sequence[Target], among: np.ndarray, most: int) -> "Sample":
-        """Take at most so many of the scans in the mask `among`. Their ids alone decide which."""
-        order = scans.keys.argsort()
-        order = order[among[order]]
-        _, first_of_each_person = np.unique(scans.cohort.subjects[order], return_index=True)
-        rows = order[np.sort(first_of_each_person)][:most]
-        return cls(scans.take(rows), [replace(each, values=each.values[rows], guessed=None) for each in targets])
+def affordable_scans(views_an_epoch: int, model: Model) -> float:
+    """Return how many scans may be measured for each epoch of training."""
+    # In forward passes. A backward pass costs two, or about one where the first layers are frozen.
+    cost_of_a_view = 2 if model.freeze else 3
+    cost_of_a_scan = 2 if model.mirror else 1
+    return _SHARE_OF_THE_WORK * views_an_epoch * cost_of_a_view / cost_of_a_scan
 
 
-def scans_to_measure(views_an_epoch: int, epochs: int) -> int:
+def scans_to_measure(scans_an_epoch: float, epochs: int) -> int:
     """Return how many scans can be measured every few epochs, within bounds that keep the figures useful."""
-    views_between = min(epochs, _USUAL_INTERVAL) * views_an_epoch
-    return int(np.clip(views_between // _VIEWS_FOR_A_MEASURED_SCAN, _FEWEST_SCANS, _MOST_SCANS))
+    return int(np.clip(min(epochs, _USUAL_INTERVAL) * scans_an_epoch, _FEWEST_SCANS, _MOST_SCANS))
 
 
 @dataclass(frozen=True)
@@ -57,16 +46,17 @@ class FeatureMonitor:
 
     Attributes:
         prior: The sample's rows of the prior. Without targets, the neighbours are held against those.
+        scans_an_epoch: What `affordable_scans` gives.
     """
 
     sample: Sample
     prior: np.ndarray | None
     epochs: int
-    views_an_epoch: int
+    scans_an_epoch: float
 
     def __call__(self, network: nn.Module, epoch: int, hardware: Hardware) -> dict[str, float]:
         scans = self.sample.scans
-        interval = math.ceil(len(scans) * _VIEWS_FOR_A_MEASURED_SCAN / self.views_an_epoch)
+        interval = math.ceil(len(scans) / self.scans_an_epoch)
         if len(scans) <= _NEIGHBOURS or (self.epochs - epoch) % interval:
             return {}
         features = features_of(network.to(hardware.device).eval(), scans, hardware).astype(float)

@@ -27,9 +27,9 @@ from medkdu.networks.weights import describe_encoder
 from medkdu.recipe.schema import Config
 from medkdu.recipe.training_keys import USUAL_SHARE
 from medkdu.runs.folder import EMBEDDING, ENCODER, KERNEL, VIEWS, FitFolder
-from medkdu.study.fits import Fit
+from medkdu.study.fits import Fit, Sample
 from medkdu.study.initial_weights import InitialWeights, initial_network
-from medkdu.study.monitor import FeatureMonitor, Sample, scans_to_measure
+from medkdu.study.monitor import FeatureMonitor, affordable_scans, scans_to_measure
 from medkdu.study.prior import StudyPrior
 from medkdu.training import distributed
 from medkdu.training.batches import Batches, partners_across_sites
@@ -149,13 +149,14 @@ class Pretraining:
     def _monitor(self, fit: Fit, folder: FitFolder) -> FeatureMonitor:
         """Return what watches the training: by the fit's labelled scans, or without any by those that it trains on."""
         views = len(fit.train) * (self.method.views or self.config.train.views)
-        count = scans_to_measure(views, self.config.train.epochs)
+        affordable = affordable_scans(views, self.config.model)
+        count = scans_to_measure(affordable, self.config.train.epochs)
         sample = self.labelled_sample(fit, count)
         prior = None
         if not any(map(can_judge, sample.targets)):
             sample = Sample.of(fit.train, [], np.ones(len(fit.train), bool), count)
             prior = _prior_of(sample.scans, folder).numpy() if self.uses_prior else None
-        return FeatureMonitor(sample, prior, self.config.train.epochs, views)
+        return FeatureMonitor(sample, prior, self.config.train.epochs, affordable)
 
     def labelled_sample(self, fit: Fit, most: int) -> Sample:
         """Return at most so many of the labelled scans that may judge a fit's training."""

@@ -25,7 +25,7 @@ def test_better_features_win_and_equally_good_ones_leave_the_first(classes):
     sites = np.full(200, "")
 
     def errors(signal, seed):
-        return errors_of_scans(features_with(signal, values, seed), [Target("y", values, classes)], sites)
+        return errors_of_scans(features_with(signal, values, seed), [Target("y", values, classes)], sites, sites)
 
     assert clear_winner([errors(0.3, 0), errors(0.8, 1), errors(1.5, 2)]) == 2
     assert np.mean([clear_winner([errors(0.5, 2 * seed), errors(0.5, 2 * seed + 1)]) for seed in range(20)]) <= 0.1
@@ -36,8 +36,17 @@ def test_features_that_only_know_the_site_gain_nothing():
     values = (np.random.default_rng(0).random(200) < np.repeat([0.1, 0.9, 0.1, 0.9], 50)).astype(float)
     noise = features_with(0, values, 1)
     with_site = np.hstack([noise, 5 * (sites[:, None] == np.unique(sites))])
-    errors = [errors_of_scans(each, [Target("y", values, ("no", "yes"))], sites) for each in (noise, with_site)]
+    errors = [errors_of_scans(each, [Target("y", values, ("no", "yes"))], sites, sites) for each in (noise, with_site)]
     assert clear_winner(errors) == 0
+
+
+def test_two_sites_of_one_hospital_are_held_out_together():
+    sites = np.repeat(["a1", "a2", "b1", "b2", "c1", "c2"], 30)
+    hospitals = np.repeat(list("abc"), 60)
+    ages = Target("age", np.repeat([20.0, 70.0, 40.0], 60) + np.random.default_rng(0).normal(size=180))
+    scanner = features_with(0, ages.values, 1) + 5 * np.repeat(np.eye(3, 10), 60, axis=0)
+    assert errors_of_scans(scanner, [ages], sites, hospitals).mean() > 1
+    assert errors_of_scans(scanner, [ages], sites, sites).mean() < 0.5
 
 
 @pytest.mark.parametrize(

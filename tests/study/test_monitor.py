@@ -10,8 +10,10 @@ import medkdu
 from medkdu.errors import TrainingError
 from medkdu.evaluation.metrics import Target
 from medkdu.reports.content import _curves
+from medkdu.recipe.training_keys import Model
 from medkdu.runs.folder import RunFolder
-from medkdu.study.monitor import FeatureMonitor, Sample, scans_to_measure
+from medkdu.study.fits import Sample
+from medkdu.study.monitor import FeatureMonitor, affordable_scans, scans_to_measure
 from medkdu.training.checkpoints import read_log
 from medkdu.training.hardware import Hardware
 
@@ -56,15 +58,17 @@ def test_without_labels_the_neighbours_are_held_against_the_priors(scans):
 
 
 @pytest.mark.parametrize("scans_trained_on", [300, 3000, 50_000, 200_000])
-def test_it_measures_one_scan_for_sixty_views_at_most(scans, scans_trained_on, monkeypatch):
+@pytest.mark.parametrize(("model", "views_a_scan"), [(Model(), 20), (Model(freeze="layer2", mirror=True), 60)])
+def test_it_measures_one_scan_for_many_views(scans, scans_trained_on, model, views_a_scan, monkeypatch):
     views = 2 * scans_trained_on
-    sample = Sample(scans.take(np.arange(scans_to_measure(views, 100)) % 36), [])
+    affordable = affordable_scans(views, model)
+    sample = Sample(scans.take(np.arange(scans_to_measure(affordable, 100)) % 36), [])
     noise = np.random.default_rng(0).normal(size=(len(sample.scans), 4))
     monkeypatch.setattr("medkdu.study.monitor.features_of", lambda *_: noise)
-    monitor = FeatureMonitor(sample, None, 100, views)
+    monitor = FeatureMonitor(sample, None, 100, affordable)
     epochs = [epoch for epoch in range(1, 101) if monitor(Given(noise), epoch, CPU)]
     assert epochs[-1] == 100
-    assert 10 <= len(epochs) <= 100 * views / 60 / len(noise)
+    assert 10 <= len(epochs) <= 100 * views / views_a_scan / len(noise)
 
 
 def test_it_changes_no_training_and_reads_no_held_out_label(root, tmp_path, monkeypatch):
@@ -77,7 +81,7 @@ def test_it_changes_no_training_and_reads_no_held_out_label(root, tmp_path, monk
     assert list(logs[0].columns[-3:]) == ["effective_rank", "knn_auc_diagnosis", "knn_r_age"]
     pd.testing.assert_frame_equal(*logs)
 
-    monkeypatch.setattr("medkdu.study.monitor._VIEWS_FOR_A_MEASURED_SCAN", 1)
+    monkeypatch.setattr("medkdu.study.monitor._SHARE_OF_THE_WORK", 1)
     often = stored_fit(build_tiny(root, prior__kind="pca"), tmp_path / "often", step="pretrain").path
     assert all("effective_rank" in row for row in read_log(often / "kdu"))
     assert same_tensors(watched / "encoder.safetensors", often / "encoder.safetensors")
