@@ -61,8 +61,12 @@ def build_without_bad_rows(config: Config, needs_targets: bool = True) -> Study:
         if config.select:
             raise InputError("select chooses by the targets, and there are none. Set select=null.")
         return study
+    return _with_candidates(study, CohortReader)
+
+
+def _with_candidates(study: Study, reader: type[CohortReader]) -> Study:
     recipes = candidates_of(study.config)
-    candidates = [_candidate(study, number, *each) for number, each in enumerate(recipes.items(), start=1)]
+    candidates = [_candidate(study, number, *each, reader) for number, each in enumerate(recipes.items(), start=1)]
     warnings = [*study.warnings, *(warning for each in candidates for warning in each.study.warnings)]
     study = replace(study, candidates=candidates, warnings=list(dict.fromkeys(warnings)))
     return _ready_for_evaluation(study, is_candidate=False)
@@ -73,7 +77,7 @@ def build_for_forecast(config: Config) -> Study:
     # Regions are measured while the scans are prepared, and their few features cost a probe next to nothing.
     config = config.model_copy(update={"eval": config.eval.model_copy(update={"regions": False})})
     study = _Builder(config, needs_targets=False, reader=_StandInReader).build()
-    return _ready_for_evaluation(study, is_candidate=False) if study.data.targets else study
+    return _with_candidates(study, _StandInReader) if study.data.targets else study
 
 
 class _StandInReader(CohortReader):
@@ -90,14 +94,14 @@ class _StandInReader(CohortReader):
         """They are copies of each other."""
 
 
-def _candidate(study: Study, number: int, name: str, config: Config) -> Candidate:
+def _candidate(study: Study, number: int, name: str, config: Config, reader: type[CohortReader]) -> Candidate:
     # Of a candidate, only the encoder and its probes are used.
     unused = {"stack": False, "save": None, "with_covariates": False, "finetune_epochs": 0, "regions": False}
     config = config.model_copy(update={"eval": config.eval.model_copy(update=unused)})
 
     def build_candidate(config: Config) -> Study:
         try:
-            candidate = _Builder(config, needs_targets=True).build()
+            candidate = _Builder(config, needs_targets=True, reader=reader).build()
             require_no_bad_rows(candidate.cohorts)  # it may read a pretrain_data that the recipe itself does not
             candidate = _ready_for_evaluation(candidate, is_candidate=True)
         except InputError as error:

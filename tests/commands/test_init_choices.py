@@ -9,7 +9,7 @@ import layouts
 import numpy as np
 import pandas as pd
 import pytest
-from support import command, editing, save, table_of
+from support import command, editing, save, table_of, tiny
 
 import medkdu
 from medkdu import InputError
@@ -17,11 +17,12 @@ from medkdu.commands.init import rules, sizing, write
 from medkdu.commands.init.measure import Counts, Images, first_available
 from medkdu.commands.init.rules import Situation
 from medkdu.commands.init.sizing import Forecast, forecast
-from medkdu.commands.init.write import init
+from medkdu.commands.init.write import _choices, init
 from medkdu.images.mri.template import template
 from medkdu.recipe.loading import load_recipe
 from medkdu.study.build import STAND_INS, build_study
 from medkdu.study.recipes import load_study
+from medkdu.study.stages import costs_of_study
 from medkdu.study.study import model_choices
 from medkdu.study.timings import Timings
 
@@ -58,6 +59,7 @@ def test_every_situation_gives_a_valid_kernel_pretraining(modality, images):
                 config = recipe_of(modality, replace(case, size=size))
                 assert (config.method, config.prior.is_none, config.prior.supervised) == ("kdu", False, False)
                 assert (config.prior.kind == "frozen") == bool(downloads)
+                assert bool(config.select) == bool(downloads and labels and size is None)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +86,21 @@ def test_the_study_is_sized_to_its_time(monkeypatch, minutes):
     plan = sizing.plan_for(60 * minutes, case, lambda plan: plan.case.size)
     assert plan.case.size == {3: 56, 10: 98, 25: 168}[minutes]
     assert 1 / 1.5 < plan.seconds / 60 / minutes < 1
+
+
+@pytest.mark.parametrize(("minutes", "labels", "has_trials"), [(60, 7000, True), (5.5, 7000, False), (60, 10, False)])
+def test_time_that_is_left_after_the_most_epochs_goes_to_trials(monkeypatch, minutes, labels, has_trials):
+    monkeypatch.setattr(sizing, "forecast", lambda plan, timings: Forecast(0, 100 if plan.has_trials else 70))
+    case = Situation(IMAGES["xray"][0], replace(THOUSANDS, labels=labels), has_gpu=False, weights=rules.WEIGHTS)
+    plan = sizing.plan_for(60 * minutes, case, lambda plan: plan)
+    assert (plan.epochs, plan.has_trials, plan.seconds) == (3, has_trials, 300 if has_trials else 210)
+    assert (_choices(plan)["loss.share"].value == "auto") == has_trials
+
+
+def test_the_forecast_counts_a_candidate_that_needs_a_training_of_its_own(clean_root):
+    config = tiny(clean_root, prior__kind="pca", select={"method": ["kdu", "distill"]})
+    trainings = [cost for cost in costs_of_study(sizing.build_for_forecast(config)) if cost.stage == "Pretraining"]
+    assert sum(cost.seconds > 0 for cost in trainings) == 2 * 4
 
 
 def test_a_time_that_cannot_be_kept_is_named(clean_root, tmp_path):

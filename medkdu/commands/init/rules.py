@@ -290,6 +290,9 @@ RULES: list[tuple[list[Callable[[Situation], bool]], dict[str, Choice]]] = [
         "loss.sigma": Choice("auto", "the paper's value belongs to the paper's own prior"),
         "train.micro_batch": Choice("auto", "the batch is split if it does not fit on the card"),
     }),
+    ([as_in_the_paper, labelled, lambda case: case.prior_model is not None], {
+        "select.method": Choice(["kdu", "distill"], "from scratch, copying a strong prior can beat the kernel"),
+    }),
     # Scoring
     ([with_images, labelled], {
         "eval.save": Choice("stack", "the training scans decide what each model counts for"),

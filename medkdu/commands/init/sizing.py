@@ -1,4 +1,4 @@
-"""Finds the largest size, and then the most epochs, at which a study is forecast to end in time."""
+"""Spends a study's time: on the largest size, then on the most epochs, and what is left on trials."""
 
 from bisect import bisect
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from functools import cache
 
 from medkdu.commands.init.rules import Situation
 from medkdu.errors import InputError
+from medkdu.evaluation.trials import FEWEST_LABELS
 from medkdu.recipe.schema import Config
 from medkdu.study.build import build_for_forecast
 from medkdu.study.stages import costs_of_study
@@ -20,11 +21,16 @@ _SHARE_PLANNED = 0.8
 
 @dataclass(frozen=True)
 class Plan:
-    """A situation with its size settled, the epochs, and the seconds that they are forecast to take, if known."""
+    """A situation with its size settled, the epochs, and the seconds that they are forecast to take, if known.
+
+    Attributes:
+        has_trials: Short trials choose the kernel's strength.
+    """
 
     case: Situation
     epochs: int
     seconds: float | None = None
+    has_trials: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,4 +77,9 @@ def plan_for(seconds: float, case: Situation, recipe_of: Callable[[Plan], Config
     timed = forecast_of(best)
     affordable = round((seconds - timed.fixed) / timed.an_epoch) if timed.an_epoch else 1
     epochs = max(1, min(affordable, best.epochs[-1]))
-    return Plan(best, epochs, timed.seconds(epochs))
+    plan = Plan(best, epochs, timed.seconds(epochs))
+    if affordable < best.epochs[-1] or case.counts.labels < FEWEST_LABELS:
+        return plan
+    with_trials = replace(plan, has_trials=True)
+    longer = forecast(recipe_of(with_trials), timings).seconds(epochs)
+    return replace(with_trials, seconds=longer) if longer <= seconds else plan

@@ -171,6 +171,8 @@ def _choices(plan: Plan) -> dict[str, Choice]:
     choices = rules.choose(plan.case)
     if not rules.with_images(plan.case):
         return choices
+    if plan.has_trials:
+        choices["loss.share"] = Choice("auto", "there is time for short trials of a strong kernel, a weak one and none")
     reason = "the usual number, since the study could not be timed"
     if plan.seconds:
         is_the_most = plan.epochs == plan.case.epochs[-1]
