@@ -11,6 +11,7 @@ from medkdu.errors import InputError, TrainingError
 if TYPE_CHECKING:
     from medkdu.api import (
         bench,
+        calibrate,
         check,
         compare,
         demo,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from medkdu.data.tables.reader import read_table
     from medkdu.images.modalities import read_image
     from medkdu.inference.estimators import Embedder, LeaveSiteOut
+    from medkdu.inference.torch_encoder import load_encoder
     from medkdu.losses.uniformity import DecoupledUniformity, KernelDecoupledUniformity
     from medkdu.methods.base import Method
     from medkdu.training.objectives import Objective
@@ -49,6 +51,7 @@ __all__ = [
     "Objective",
     "TrainingError",
     "bench",
+    "calibrate",
     "check",
     "compare",
     "demo",
@@ -60,6 +63,7 @@ __all__ = [
     "export",
     "features",
     "init",
+    "load_encoder",
     "predict",
     "prepare",
     "pretrain",
@@ -78,6 +82,7 @@ _HOMES = {
     "KernelDecoupledUniformity": "medkdu.losses.uniformity",
     "Embedder": "medkdu.inference.estimators",
     "LeaveSiteOut": "medkdu.inference.estimators",
+    "load_encoder": "medkdu.inference.torch_encoder",
     "read_image": "medkdu.images.modalities",
     "read_table": "medkdu.data.tables.reader",
     "Method": "medkdu.methods.base",

@@ -7,7 +7,8 @@ could not go on, and its last good checkpoint is kept.
 
 # Each function checks its arguments first, and only then imports its command, which takes seconds.
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,8 +43,9 @@ def run(recipe: Recipe, out: str | Path, overrides: Overrides = None, *, reuse: 
         recipe: A YAML file, the name of a shipped recipe, or a dict.
         out: The run folder.
         overrides: Values by dotted key. Here and in a dict, `data.table` may be a DataFrame, and `prior` an array with
-            a row for each row of the table. `method`, `model.encoder`, `prior.kind` and the entries of `augment` may
-            be objects.
+            a row for each row of the table. `data.scans` may hold a scan for each row too: a list, a batch or a torch
+            Dataset of whatever `Embedder` takes. `method`, `model.encoder`, `prior.kind` and the entries of `augment`
+            may be objects.
         reuse: Runs to take each stage from whose inputs are the same.
 
     Raises:
@@ -304,6 +306,8 @@ def features(
     *,
     keep: Sequence[str] = (),
     skip_bad: bool = False,
+    harmonise: bool = False,
+    harmonise_keep: Sequence[str] = (),
     trust_code: bool = False,
 ) -> pd.DataFrame:
     """Return a row for each new scan, with the encoder's features and a `flag`.
@@ -311,6 +315,8 @@ def features(
     Args:
         model: A finished run, a pretraining without targets, or the model/ folder of either.
         files, out, keep, skip_bad, trust_code: As for `predict`.
+        harmonise: Take the sites' effects out of the features, by ComBat.
+        harmonise_keep: Columns such as age and sex, whose effects it keeps.
 
     Example:
         >>> table = medkdu.features("encoders/first", "new/participants.tsv", keep=["id"])
@@ -321,7 +327,16 @@ def features(
 
     path = Path(out) if out else None
     with as_files(files) as names:
-        output = features(folder, names, path, skip_bad=skip_bad, keep=keep, trust_code=trust_code)
+        output = features(
+            folder,
+            names,
+            path,
+            skip_bad=skip_bad,
+            keep=keep,
+            harmonise=harmonise,
+            harmonise_keep=harmonise_keep,
+            trust_code=trust_code,
+        )
     conclude(str(output))
     return output.table
 
@@ -346,16 +361,51 @@ def validate(
     Example:
         >>> results = medkdu.validate("runs/first", "new/participants.tsv", "runs/validation")
     """
-    (folder,) = existing("model", model)
-    overrides = overrides or {}
-    refuse_typos({}, overrides)
-    with as_files(table, overrides.get("data.root", ".")) as names:
-        (file,) = existing("data.table", names)
+    with _model_and_table(model, table, overrides) as (folder, file):
         from medkdu.inference.validate import validate
         from medkdu.runs.folder import RunFolder
 
-        validate(folder, file, Path(out), overrides, trust_code)
+        validate(folder, file, Path(out), overrides or {}, trust_code)
     return read_json(RunFolder(Path(out).expanduser()).results)
+
+
+def calibrate(
+    model: str | Path,
+    table: str | Path | pd.DataFrame,
+    out: str | Path,
+    overrides: Overrides = None,
+    *,
+    prevalence: float | Mapping[str, float] | None = None,
+    trust_code: bool = False,
+) -> Path:
+    """Fit a saved model to one new site from a few labelled scans of it, and return the folder of the new model.
+
+    Args:
+        model, table, overrides, trust_code: As for `validate`.
+        out: A new folder. Every command takes it as a model.
+        prevalence: For two classes, the share of the second among the people whom the model will be used on. Give a
+            dict by target where there are several. By default, its share in the table.
+
+    Example:
+        >>> north = medkdu.read_table("new/participants.tsv").query("site == 'north'")
+        >>> model = medkdu.calibrate("runs/first", north, "models/north", {"data.root": "new"}, prevalence=0.2)
+    """
+    with _model_and_table(model, table, overrides) as (folder, file):
+        from medkdu.inference.calibrate import calibrate
+
+        conclude(calibrate(folder, file, Path(out), overrides or {}, prevalence, trust_code))
+    return Path(out)
+
+
+@contextmanager
+def _model_and_table(
+    model: str | Path, table: str | Path | pd.DataFrame, overrides: Overrides
+) -> Iterator[tuple[Path, Path]]:
+    (folder,) = existing("model", model)
+    refuse_typos({}, overrides or {})
+    with as_files(table, (overrides or {}).get("data.root", ".")) as names:
+        (file,) = existing("data.table", names)
+        yield folder, file
 
 
 def explain(

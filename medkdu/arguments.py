@@ -21,6 +21,7 @@ import pandas as pd
 from medkdu import plugins
 from medkdu.data.file_search import is_there, listed_path
 from medkdu.data.tables.headers import header_key
+from medkdu.data.tables.reader import csv_of
 from medkdu.errors import InputError, refuse
 from medkdu.files import write_bytes
 from medkdu.recipe.fields import has_unknown_keys, validate
@@ -73,13 +74,13 @@ def open_recipe(
         if isinstance(recipe, Mapping):
             recipe = objects.replace(recipe)
         overrides = objects.replace(overrides or {})
-        to_be_written = [*objects.tables, *objects.arrays]
+        to_be_written = [*objects.tables, *objects.arrays, *objects.scans]
         refuse_typos(recipe, overrides, to_be_written, only_data)
         loaded = load_study(recipe, overrides)
         if to_be_written:
             from medkdu.study.in_memory import stored_inputs
 
-            held.enter_context(stored_inputs(objects.folder, objects.tables, objects.arrays, loaded))
+            held.enter_context(stored_inputs(objects.folder, objects.tables, objects.arrays, objects.scans, loaded))
         yield loaded
 
 
@@ -93,7 +94,8 @@ def refuse_typos(
     for content, source, _ in read_drafts(recipe, overrides):
         if has_unknown_keys(Config, content):
             validate(Config, content, source)  # which words the error
-        _require_paths([(key, path) for key, path in _paths_in(content, only_data) if path not in to_be_written])
+        paths = _paths_in(content, only_data)
+        _require_paths([(key, path) for key, path in paths if not any(map(path.is_relative_to, to_be_written))])
         sites = value_at(content, "data", "sites")
         if isinstance(sites, str) and sites.strip() != "auto":
             find_yaml(sites.strip(), "sites")
@@ -166,7 +168,7 @@ def as_files(scans: Paths | pd.DataFrame, root: str | Path = ".") -> Iterator[li
             table[name] = table[name].map(lambda path: Path(root, str(path)).absolute(), na_action="ignore")
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "table.csv")
-        write_bytes(file, _as_csv(table))
+        write_bytes(file, csv_of(table))
         yield [str(file)]
 
 
@@ -176,17 +178,35 @@ def _names(paths: Paths) -> list[str]:
 
 @dataclass
 class _Objects:
-    """Replaces the objects in a recipe: a user's part by a name, and a table or an array by a path in `folder`.
+    """Replaces the objects in a recipe: a user's part by a name, and a table, array or scans by a path in `folder`.
 
-    It collects what is to be written to those paths. A file's name follows from its content.
+    It collects what is to be written to those paths. A file's name follows from its content. `scans` are by
+    their folder, each with its cohort's key.
     """
 
     folder: Path
     tables: dict[Path, bytes] = field(default_factory=dict)
     arrays: dict[Path, np.ndarray] = field(default_factory=dict)
+    scans: dict[Path, tuple[str, Any, pd.DataFrame | None]] = field(default_factory=dict)
 
     def replace(self, section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        section = dict(section)
+        for cohort in ("data", "pretrain_data"):
+            start = f"{cohort}.".removeprefix(prefix)
+            if f"{cohort}.".startswith(prefix) and f"{start}scans" in section:
+                section |= self._keys_of_scans(cohort, start, section)
         return {name: self._replacement(f"{prefix}{name}", value) for name, value in section.items()}
+
+    def _keys_of_scans(self, cohort: str, start: str, section: dict[str, Any]) -> dict[str, Any]:
+        """Take a cohort's scans and their table out of `section`, and return the keys that stand for them."""
+        scans, table = section.pop(f"{start}scans"), section.pop(f"{start}table", None)
+        if not isinstance(table, pd.DataFrame | None):
+            raise InputError(
+                f"{cohort}.scans are in memory, so give {cohort}.table as a DataFrame, with a row for each."
+            )
+        root = self.folder / f"{cohort}-scans"
+        self.scans[root] = cohort, scans, table
+        return {f"{start}root": root, f"{start}table": None if table is None else root / "scans.csv"}
 
     def _replacement(self, key: str, value: Any) -> Any:
         if isinstance(value, pd.Series) and key in ("prior", "prior.path"):
@@ -207,7 +227,7 @@ class _Objects:
 
     def _file(self, value: Any) -> Path:
         if isinstance(value, pd.DataFrame):
-            content = _as_csv(value)
+            content = csv_of(value)
             path = self.folder / f"table-{hashlib.sha256(content).hexdigest()[:16]}.csv"
             self.tables[path] = content
             return path
@@ -223,11 +243,6 @@ class _Objects:
 def _is_tensor(value: Any) -> bool:
     """Tell this without importing torch. Whoever holds a tensor has imported it."""
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
-def _as_csv(table: pd.DataFrame) -> bytes:
-    has_named_index = any(name is not None and name not in table.columns for name in table.index.names)
-    return table.to_csv(index=has_named_index, lineterminator="\n").encode()
 
 
 def _named(part: Any) -> Any:

@@ -56,6 +56,10 @@ Keep = Annotated[
 Files = Annotated[
     list[str], typer.Argument(metavar="FILE...", help="Scans, folders of a DICOM series, or tables of scans.")
 ]
+TableKeys = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="How to read it, such as data.columns.site=hospital."),
+]
 NewFolder = Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")]
 
 
@@ -197,10 +201,23 @@ def features(
     out: Annotated[Path, typer.Option(metavar="CSV", help="A new file for the features.")],
     skip_bad: SkipBad = False,
     keep: Keep = "",
+    harmonise: Annotated[bool, typer.Option("--harmonise", help="Take the sites' effects out, by ComBat.")] = False,
+    harmonise_keep: Annotated[
+        str, typer.Option(metavar="COLUMNS", show_default=False, help="Keep the effects of these, as in age,sex.")
+    ] = "",
     trust_code: TrustCode = False,
 ) -> None:
     """Write the encoder's features of new scans as a table."""
-    medkdu.features(model, files, out, keep=_columns(keep), skip_bad=skip_bad, trust_code=trust_code)
+    medkdu.features(
+        model,
+        files,
+        out,
+        keep=_columns(keep),
+        skip_bad=skip_bad,
+        harmonise=harmonise,
+        harmonise_keep=_columns(harmonise_keep),
+        trust_code=trust_code,
+    )
 
 
 @app.command()
@@ -208,10 +225,7 @@ def validate(
     model: Model,
     table: Annotated[Path, typer.Argument(help="The new cohort's table, with the model's targets.")],
     out: NewFolder,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="How to read it, such as data.columns.site=hospital."),
-    ] = None,
+    overrides: TableKeys = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Score a finished model on a new labelled cohort, with intervals, calibration and a report."""
@@ -221,6 +235,22 @@ def validate(
         if warning not in alerts:
             say(f"Warning: {warning}", style="yellow")
     print(_findings(out.expanduser().resolve()))
+
+
+@app.command()
+def calibrate(
+    model: Model,
+    table: Annotated[Path, typer.Argument(help="A few scans of the new site, with the model's targets.")],
+    out: NewFolder,
+    overrides: TableKeys = None,
+    prevalence: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[TARGET=]SHARE", help="How common the second class is there. It can be repeated."),
+    ] = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Fit a finished model to one new site, from a few labelled scans of it."""
+    medkdu.calibrate(model, table, out, _parsed(overrides), prevalence=_prevalence(prevalence), trust_code=trust_code)
 
 
 @app.command()
@@ -299,6 +329,17 @@ def _parsed(overrides: list[str] | None) -> dict[str, Any]:
 
 def _columns(names: str) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()]
+
+
+def _prevalence(words: list[str] | None) -> float | dict[str, float] | None:
+    shares = {}
+    for word in words or ():
+        target, _, share = word.rpartition("=")
+        try:
+            shares[target] = float(share)
+        except ValueError:
+            raise InputError(f"--prevalence {word}: give a share, as in 0.05 or diagnosis=0.05.") from None
+    return shares[""] if list(shares) == [""] else shares or None
 
 
 def _is_main_process() -> bool:

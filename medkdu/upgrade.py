@@ -256,6 +256,10 @@ def model_info(content: Content) -> Content:
         "uncalibrated": [],
         "uncalibrated_if_adapted": [],
         "ranges": {},
+        "margins": {},
+        "margins_if_adapted": {},
+        "age_gap": None,
+        "calibration": None,
     }
     return defaults_of_probes | _with_scoring(content)
 

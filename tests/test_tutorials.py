@@ -6,10 +6,11 @@ import shutil
 from pathlib import Path
 
 import layouts
+import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from support import command, editing, write_cohort
+from support import command, editing, save, write_cohort
 
 from medkdu.recipe.loading import load_recipe
 
@@ -70,7 +71,7 @@ def test_heads():
     write_cohort(Path("BIOBD"), seed=1)
     write_cohort(Path("BHB"), {"far": (14, 0)}, prefix="h", seed=2)
     follow("tutorials/heads.md", FEWER_BASELINES, "eval.folds=2")
-    assert list(pd.read_csv("predictions.csv")) == ["path", "age", "sex", "flag"]
+    assert list(pd.read_csv("predictions.csv")) == ["path", "age", "age_low", "age_high", "sex", "flag"]
     (occlusion,) = Path("maps").glob("*.nii.gz")  # Grad-CAM cannot follow a stack
     assert occlusion.name.endswith("age_occlusion.nii.gz")
 
@@ -125,3 +126,18 @@ def test_benchmark():
     follow("tutorials/benchmark.md", FEWER_BASELINES, "image.shape=16")
     assert {"simclr", "kdu"} <= set(pd.read_csv("comparison/comparison.csv")["model"])
     assert pd.read_csv("predictions.csv")["label"][0].startswith("class")
+
+
+def test_pytorch():
+    random = np.random.default_rng(0)
+    for folder in ("images", "masks"):
+        Path("HEADS", folder).mkdir(parents=True)
+    for number in range(12):
+        distances = np.linalg.norm(np.indices((20, 20, 20)).T - random.uniform(8, 11, 3), axis=-1)
+        brain, affine = distances < random.uniform(5, 7), np.diag([12.0, 12, 12, 1])
+        save(f"HEADS/images/h{number:02d}_T1w.nii.gz", np.float32(5 * brain + random.random(brain.shape)), affine)
+        save(f"HEADS/masks/h{number:02d}_mask.nii.gz", np.uint8(brain), affine)
+    code = "\n".join(blocks("tutorials/pytorch.md", "python"))
+    exec(code.replace("48, 30, 150", "16, 1, 30").replace("range(3)", "range(1)"), names := {})
+    assert set(names["tested"]).isdisjoint(names["unlabelled"])
+    assert min(names["dice"].values()) > 0.6

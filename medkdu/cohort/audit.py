@@ -12,7 +12,18 @@ from medkdu.cohort.labelled import LabelledCohort
 from medkdu.cohort.leaks import ALLOW_NEAR_COPIES, tolerated_copies
 from medkdu.data.cohort import Cohort
 from medkdu.data.feature_matrix import join_rows, keys_and_cells
-from medkdu.data.seen import FEATURE_COLUMN, NO_SITE, SEEN, SEEN_ID, SEEN_LABELS, SEEN_SITE, SeenHashes, flags_of
+from medkdu.data.seen import (
+    FEATURE_COLUMN,
+    HARMONISED,
+    HARMONISED_WITH,
+    NO_SITE,
+    SEEN,
+    SEEN_ID,
+    SEEN_LABELS,
+    SEEN_SITE,
+    SeenHashes,
+    flags_of,
+)
 from medkdu.data.tables.headers import header_key
 from medkdu.errors import InputError, listing, refuse_rows, with_private
 from medkdu.evaluation.metrics import Target
@@ -160,12 +171,21 @@ def check_flags(flags: pd.Series, source: object, cohort: Cohort, design: Design
             problems.append((cohort.samples["where"][rows], text))
     refuse_rows("Leaks from pretraining", problems)
 
-    listed = flags.fillna("").str.extract(f"{SEEN_LABELS}([^;]*)", expand=False).dropna().unique()
-    labels = {header_key(name) for names in listed for name in names.split(", ")}
-    if config.eval.label_budgets and any(header_key(target.column) in labels for target in config.eval.targets):
+    def targets_after(flag: str) -> list[str]:
+        listed = flags.fillna("").str.extract(f"{flag}([^;]*)", expand=False).dropna().unique()
+        names = {header_key(name) for names in listed for name in names.split(", ")}
+        return [target.column for target in config.eval.targets if header_key(target.column) in names]
+
+    if kept := targets_after(HARMONISED_WITH):
+        raise InputError(
+            f"{source}: its features were harmonised with {listing(kept)} kept, so each carries its own label. Write "
+            "them without --harmonise, and set eval.harmonise=combat, which is fitted inside each fold."
+        )
+    if config.eval.label_budgets and targets_after(SEEN_LABELS):
         key = config.eval.budget_key
         raise InputError(f"{key} would mislead, since the model behind {source} was trained on these labels. Unset it.")
-    shared = sorted(set(cohort.sites[flagged(SEEN_SITE)].tolist())) if design.protocol == "sites" else []
+    is_shared = flagged(SEEN_SITE) | flagged(HARMONISED)
+    shared = sorted(set(cohort.sites[is_shared].tolist())) if design.protocol == "sites" else []
     require_allowed(shared, f"the model behind {source}", config)
     return shared
 

@@ -26,7 +26,7 @@ from medkdu.data.cohort import Cohort
 from medkdu.data.cohort_builders import build_cohort, read_whole_table
 from medkdu.data.file_search import find_table, require_folder, tables_in
 from medkdu.data.scans import Scans
-from medkdu.data.seen import row_digests
+from medkdu.data.seen import Role, SeenCohort, row_digests
 from medkdu.data.tables.headers import header_key
 from medkdu.evaluation.jackknife import Units
 from medkdu.evaluation.metrics import Target
@@ -87,6 +87,14 @@ class LabelledCohort:
         """Return the covariates without the target itself."""
         return self.covariates[[name for name in self.covariates if header_key(name) != header_key(target.name)]]
 
+    def as_seen(self, role: Role, rows: np.ndarray) -> SeenCohort:
+        """Return the record that a part of a model was fitted on the samples in the mask `rows`."""
+        labels = [target.name for target in self.targets]
+        if self.scans is not None:
+            return SeenCohort.of_scans(role, self.scans.take(rows), labels)
+        digests = filter(None, row_digests(self.columns.features[rows]))
+        return SeenCohort.of_rows(role, self.cohort.take(rows), digests, labels)
+
     def split(self, fold: int) -> Split:
         return self._holding_out(fold, self.design.folds == fold)
 
@@ -127,7 +135,7 @@ class CohortReader:
     """Builds a `LabelledCohort` in four steps: `add_columns`, `read_labels`, `read_scans` and `check_scans`.
 
     A step writes what is wrong into `problems` and goes on, so that all of it can be listed at once. A study uses this
-    class as it is. A validation reads the labels as its model did, and so overrides the three methods that do that.
+    class as it is. A saved model reads the labels as it did in training, and so overrides the methods that do that.
 
     Args:
         cohorts: The one that is scored, and then any that is pretrained on.
@@ -180,7 +188,7 @@ class CohortReader:
             self.read_columns(cohort)
         if self.design:
             with noting("Design"):
-                self.warnings += check_targets(self.targets, cohort, self.design)
+                self.check_targets(cohort, self.design)
 
     def make_design(self, cohort: Cohort) -> tuple[Cohort, Design]:
         return make_design(self.config, cohort) if self.is_scored else pretraining_design(self.config, cohort)
@@ -190,6 +198,9 @@ class CohortReader:
             with self.problems.noting("Targets"):
                 self.targets.append(read_target(spec, self.config, cohort, self.warnings))
         check_together(self.config, cohort, self.targets)
+
+    def check_targets(self, cohort: Cohort, design: Design) -> None:
+        self.warnings += check_targets(self.targets, cohort, design)
 
     def read_columns(self, cohort: Cohort) -> None:
         self.columns = read_columns(self.config, cohort, self.targets, self.covariates)

@@ -31,9 +31,8 @@ from medkdu.reports.diagnosis import known_for
 from medkdu.runs.folder import ENCODER, FitFolder, RunFolder
 from medkdu.runs.store import Store
 from medkdu.study.build import build_study
-from medkdu.study.fits import Fit
+from medkdu.study.fits import Fit, Sample
 from medkdu.study.keys import fingerprint
-from medkdu.study.fits import Sample
 from medkdu.study.pretraining import Pretraining
 from medkdu.study.recipe_checks import require_images
 from medkdu.study.stages import fit_stages, run_stages

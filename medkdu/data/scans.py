@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, avg_pool3d
 
 from medkdu.data.cohort import Cohort
@@ -122,6 +122,18 @@ def block_means(images: Tensor, most: int) -> Tensor:
     factor = math.ceil((math.prod(images.shape[1:]) / most) ** (1 / (images.ndim - 2)) - 1e-9)
     pool = avg_pool3d if images.ndim == 5 else avg_pool2d
     return pool(images, factor, ceil_mode=True).flatten(1)
+
+
+class BlockMeans(nn.Module):
+    """`block_means` as a layer, of all channels or of the first few."""
+
+    def __init__(self, most: int, channels: int | None = None) -> None:
+        super().__init__()
+        self.most = most
+        self.channels = channels
+
+    def forward(self, images: Tensor) -> Tensor:
+        return block_means(images[:, : self.channels], self.most)
 
 
 def as_float(stored: Tensor) -> Tensor:

@@ -28,13 +28,15 @@ NO_SITE = "all"
 # Among the labels, it stands for values that the user brought without names.
 UNNAMED = "unnamed values"
 # The part of a model that was fitted on a cohort.
-Role = Literal["encoder", "probes"]
+Role = Literal["encoder", "probes", "calibration"]
 
 # The flags by which a table of `features` or `predict` carries its model's history, row by row.
 SEEN = "a training scan"
 SEEN_ID = "has a training participant's id"
 SEEN_SITE = "from a training site"
 SEEN_LABELS = "trained on with its "
+HARMONISED = "harmonised by its site's scans"
+HARMONISED_WITH = "harmonised with its "
 
 _FLAG_COLUMN = re.compile(r"flag(_[xy])?", re.IGNORECASE)
 FEATURE_COLUMN = re.compile(r"feature_\d+(_[xy])?")
@@ -140,8 +142,11 @@ class SeenHashes:
     gaps: tuple[str, ...] = ()
 
     def by_the_encoder(self) -> "SeenHashes":
-        """Leave out what only the probes were fitted on."""
+        """Leave out what only the probes or a calibration were fitted on."""
         return SeenHashes(tuple(cohort for cohort in self.cohorts if cohort.role == "encoder"), self.gaps)
+
+    def without_calibration(self) -> "SeenHashes":
+        return SeenHashes(tuple(cohort for cohort in self.cohorts if cohort.role != "calibration"), self.gaps)
 
     def without_ids(self) -> "SeenHashes":
         """Return what may be shared. Anyone could try sub-0001, sub-0002 and so on against the hashes of ids."""

@@ -21,10 +21,10 @@ class Difference(NamedTuple):
     controls: int
 
 
-def expected_gap(ages: np.ndarray, known_ages: np.ndarray, known_gaps: np.ndarray, sites: np.ndarray) -> np.ndarray:
-    """Return the gap of a control of each age, by a line through the gaps of controls that the model had not seen."""
-    line = CovariateEffect.fit(known_ages[:, None], known_gaps[:, None], sites)
-    return known_gaps.mean() + line(ages[:, None])[:, 0]
+def line_of_gap(ages: np.ndarray, gaps: np.ndarray, sites: np.ndarray) -> tuple[float, float]:
+    """Return the slope and intercept of a line through the gaps of controls that the model had not seen."""
+    slope = CovariateEffect.fit(ages[:, None], gaps[:, None], sites).slopes.item()
+    return slope, float(gaps.mean() - slope * ages.mean())
 
 
 def group_difference(scans: pd.DataFrame) -> Difference:

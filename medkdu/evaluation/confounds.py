@@ -56,9 +56,17 @@ class Harmoniser:
         return moved
 
 
-def harmonised(kind: str, features: np.ndarray, sites: np.ndarray, train: np.ndarray) -> np.ndarray:
-    """Move every site, by its own scans, to where the scans in the mask `train` are."""
-    return Harmoniser.fit(kind, features[train], sites[train])(features, sites)
+def harmonised(
+    kind: str, features: np.ndarray, sites: np.ndarray, train: np.ndarray, kept: np.ndarray | None = None
+) -> np.ndarray:
+    """Move every site, by its own scans, to where the scans in the mask `train` are.
+
+    As in ComBat, the effect of the `kept` covariates is taken out before, and put back after.
+    """
+    if kept is None:
+        return Harmoniser.fit(kind, features[train], sites[train])(features, sites)
+    effect = CovariateEffect.fit(kept[train], features[train], sites[train])(kept)
+    return harmonised(kind, features - effect, sites, train) + effect
 
 
 def _site_effects(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

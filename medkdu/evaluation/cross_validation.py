@@ -15,8 +15,9 @@ from medkdu.evaluation.feature_source import FeatureSource
 from medkdu.evaluation.linear_models import take_rows
 from medkdu.evaluation.metrics import Merit, Target
 from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, SELECTED, STACK, ModelId, Variant
-from medkdu.evaluation.nonlinear_probes import knn_log_odds
+from medkdu.evaluation.nonlinear_probes import knn_probe
 from medkdu.evaluation.outcomes import Outcome, cached_outcomes
+from medkdu.evaluation.probes import Probe
 from medkdu.evaluation.scores import Predictions
 from medkdu.evaluation.splits import ALL_LABELS, Draw, Split
 from medkdu.evaluation.stacking import fit_stack
@@ -50,9 +51,15 @@ class ModelChoices:
         return self.saved.variant == Variant.FINETUNED
 
     @property
-    def saved_before_fine_tuning(self) -> ModelId:
-        """The model whose probes are fitted for saving. Fine-tuning starts from the linear ones."""
-        return self.saved.with_variant(None) if self.saves_fine_tuned else self.saved
+    def saved_probes(self) -> ModelId:
+        """The model whose linear probes are fitted for saving, whatever its labels. Fine-tuning starts from those."""
+        is_linear = self.saved.variant not in (Variant.FINETUNED, Variant.KNN)
+        return ModelId(self.saved.base, self.saved.variant if is_linear else None)
+
+    @property
+    def saved_draw(self) -> Draw:
+        """The labels that the saved model gets."""
+        return Draw(self.saved.budget, 0)
 
     def members(self, model: ModelId) -> list[ModelId]:
         """Return the models that a combination is made of. Any other model has none."""
@@ -218,22 +225,23 @@ def _merits_of_probes(models: list[list[Outcome]]) -> list[tuple[float, float]]:
     return [(skill, fit) for skill, fit in totals.round(9).tolist()]
 
 
+def has_neighbours(target: Target) -> bool:
+    """Return whether the nearest neighbours' vote is scored. It is where accuracy alone counts, as in a benchmark."""
+    return target.metrics == ("accuracy",)
+
+
+def fit_neighbours(features: np.ndarray, split: Split, target: Target) -> Probe:
+    labelled = split.only(target.known)
+    rows = labelled.train
+    to_calibrate_by = labelled.inner()[0].held_out[rows]
+    return knn_probe(take_rows(features, rows), target.values[rows], len(target.classes), to_calibrate_by)
+
+
 def neighbours_vote(source: FeatureSource, split: Split) -> Iterator[Outcome]:
-    """Yield the nearest neighbours' vote on each target that is scored by accuracy alone, as a benchmark's is."""
-    for target in source.targets:
-        if target.metrics != ("accuracy",):
-            continue
+    """Yield the nearest neighbours' vote on each target that has one."""
+    for target in filter(has_neighbours, source.targets):
         features = source.adjusted(split).values
-        labelled = split.only(target.known)
-        rows = labelled.train
-        to_calibrate_by = labelled.inner()[0].held_out[rows]
-        predicted = knn_log_odds(
-            take_rows(features, rows),
-            target.values[rows],
-            len(target.classes),
-            features[split.held_out],
-            to_calibrate_by,
-        )
+        predicted = fit_neighbours(features, split, target).decide(features[split.held_out])
         yield Outcome(target.name, source.model.with_variant(Variant.KNN), 0, predicted)
 
 
@@ -268,7 +276,7 @@ class CrossValidation:
             if len(draws) == outcome.draw:
                 draws.append(np.full((len(self.folds), *outcome.predicted.shape[1:]), np.nan))
             draws[outcome.draw][self.folds == fold] = outcome.predicted
-            if outcome.model == self.choices.headline:
+            if outcome.model == self.choices.headline and outcome.draw == 0:
                 self.thresholds[outcome.target][fold] = outcome.threshold
             if outcome.model == STACK and outcome.stack:
                 shares = (outcome.stack.weights / outcome.stack.weights.sum()).tolist()

@@ -86,7 +86,8 @@ class FeatureSource:
         plain = self.features(split) if plain is None else plain
         values, adapted, removed = plain, None, None
         if adjustment.harmonise != "none":
-            adapted = _harmonised(adjustment, plain, split)
+            kept = adjustment.kept(split) if adjustment.kept else None
+            adapted = harmonised(adjustment.harmonise, plain, split.sites, split.train, kept)
             values = np.where(split.train[:, None], adapted, plain)
         if adjustment.removed:
             rows = split.train if adjustment.controls is None else split.train & adjustment.controls
@@ -140,15 +141,6 @@ class FeatureSource:
                 predicted = self._probe(inner, target, adjusted).decide(adjusted.values[inner.held_out])
                 predictions[target.name][inner.held_out[with_labels.train]] = predicted
         return predictions
-
-
-def _harmonised(adjustment: Adjustment, features: np.ndarray, split: Split) -> np.ndarray:
-    """Move the sites together. As in ComBat, the kept covariates' effect is taken out before, and put back after."""
-    if adjustment.kept is None:
-        return harmonised(adjustment.harmonise, features, split.sites, split.train)
-    covariates = adjustment.kept(split)
-    effect = CovariateEffect.fit(covariates[split.train], features[split.train], split.sites[split.train])(covariates)
-    return harmonised(adjustment.harmonise, features - effect, split.sites, split.train) + effect
 
 
 def _decide(probe: Probe, features: np.ndarray) -> np.ndarray:

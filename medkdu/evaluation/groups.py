@@ -31,6 +31,11 @@ def deal_subjects(subjects: Iterable[str], sites: Iterable[str], k: int) -> dict
     return dict(sorted((subject, at % k) for at, subject in enumerate(order)))
 
 
+def first_of_each(groups: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Return those of the rows in `order` that are the first of their group there, such as one scan of each person."""
+    return order[np.sort(np.unique(groups[order], return_index=True)[1])]
+
+
 def centre_within(values: np.ndarray, *groups: np.ndarray) -> np.ndarray:
     """Subtract from each row of `values` the mean of the rows that share all its `groups`."""
     table = pd.DataFrame(values)

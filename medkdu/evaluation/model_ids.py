@@ -45,11 +45,6 @@ class ModelId:
     def has_all_labels(self) -> bool:
         return self.budget == 1
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is a linear probe on the base's features, fitted with all labels."""
-        return self.variant is None and self.has_all_labels
-
     def with_variant(self, variant: Variant | None) -> Self:
         return replace(self, variant=variant)
 

@@ -1,7 +1,7 @@
 """Probes that are not linear in the features: an SVM, any scikit-learn estimator, and the nearest neighbours' vote.
 
-The first two are each a `Probe` with a `feature_map`, which turns the features into values that the probe is linear
-in. So they are calibrated and combined as the linear ones are.
+Each is a `Probe` with a `feature_map`, which turns the features into values that the probe is linear in. So they are
+calibrated, combined and saved as the linear ones are.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,6 @@ from scipy.special import logit
 
 from medkdu import plugins
 from medkdu.errors import InputError
-from medkdu.evaluation import log_odds
 from medkdu.evaluation.linear_models import Matrix, row_blocks, scaling, take_rows
 from medkdu.evaluation.probes import NEVER, Learner, Probe, fit_platt
 from medkdu.recipe.eval_keys import Eval
@@ -22,10 +21,8 @@ from medkdu.recipe.eval_keys import Eval
 # The kernel matrix of so many rows takes 3 GiB.
 MOST_ROWS_FOR_AN_SVM = 20_000
 _LEAST_PROBABILITY = 1e-6
-
-
-_NEIGHBOURS = 20
-_TEMPERATURE = 0.07
+VOTERS = 20
+VOTE_TEMPERATURE = 0.07
 
 
 @dataclass(frozen=True)
@@ -139,25 +136,34 @@ def estimator_learner(estimator: Any) -> Learner:
     return Learner(partial(_estimator_path, estimator), penalties=(0.0,))
 
 
-def knn_log_odds(features: Matrix, truth: np.ndarray, classes: int, tested: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """Return the nearest neighbours' log odds for `tested`, calibrated on the training rows in the mask `held`."""
-    slope = 1.0
-    if len(np.unique(truth[held])) > 1 and not held.all():
-        trial = _log_votes(take_rows(features, ~held), truth[~held], classes, features[held])
-        slope = fit_platt(trial, truth[held], np.zeros(len(trial)), None).slope
-    return log_odds.from_logits(slope * _log_votes(features, truth, classes, tested))
-
-
-def _log_votes(features: Matrix, truth: np.ndarray, classes: int, tested: np.ndarray) -> np.ndarray:
-    """Return the log of each class's share of the vote.
+@dataclass(frozen=True)
+class NeighbourVotes:
+    """The nearest neighbours' feature map: the log of each class's share of the vote among the training `rows`.
 
     The 20 nearest by cosine vote, each with a weight of exp(cosine / 0.07). No vote counts as half of one.
     """
-    distances, rows = _nearest(features, tested)
-    weights = np.exp(-(distances**2) / 2 / _TEMPERATURE)
-    shares = np.zeros((len(tested), classes))
-    np.add.at(shares, (np.arange(len(tested))[:, None], truth[rows].astype(int)), weights)
-    return np.log(shares / weights.sum(1, keepdims=True) + 0.5 / _NEIGHBOURS)
+
+    rows: Matrix
+    truth: np.ndarray
+    classes: int
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        distances, rows = _nearest(self.rows, features)
+        weights = np.exp(-(distances**2) / 2 / VOTE_TEMPERATURE)
+        shares = np.zeros((len(features), self.classes))
+        np.add.at(shares, (np.arange(len(features))[:, None], self.truth[rows].astype(int)), weights)
+        return np.log(shares / weights.sum(1, keepdims=True) + 0.5 / VOTERS)
+
+
+def knn_probe(features: Matrix, truth: np.ndarray, classes: int, held: np.ndarray) -> Probe:
+    """Return the nearest neighbours' vote, calibrated on the training rows in the mask `held`."""
+    slope = 1.0
+    if len(np.unique(truth[held])) > 1 and not held.all():
+        trial = NeighbourVotes(take_rows(features, ~held), truth[~held], classes)(features[held])
+        slope = fit_platt(trial, truth[held], np.zeros(len(trial)), None).slope
+    zeros = np.zeros(features.shape[1], np.float32)
+    votes = NeighbourVotes(features, truth, classes)
+    return Probe(zeros, zeros + 1, slope * np.eye(classes), np.zeros(classes), 0.0, feature_map=votes)
 
 
 def _nearest(features: Matrix, tested: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -170,11 +176,11 @@ def _nearest(features: Matrix, tested: np.ndarray) -> tuple[np.ndarray, np.ndarr
     rows = np.empty((len(tested), 0), int)
     for block in row_blocks(*features.shape):
         candidates = normalize(features[block])
-        search = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(candidates))).fit(candidates)
+        search = NearestNeighbors(n_neighbors=min(VOTERS, len(candidates))).fit(candidates)
         found_distances, found_rows = search.kneighbors(tested)
         distances = np.hstack([distances, found_distances])
         rows = np.hstack([rows, found_rows + block.start])
-        nearest = distances.argsort(axis=1, kind="stable")[:, :_NEIGHBOURS]
+        nearest = distances.argsort(axis=1, kind="stable")[:, :VOTERS]
         distances = np.take_along_axis(distances, nearest, 1)
         rows = np.take_along_axis(rows, nearest, 1)
     return distances, rows

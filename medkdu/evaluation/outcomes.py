@@ -9,7 +9,7 @@ import numpy as np
 
 from medkdu.errors import InputError
 from medkdu.evaluation.model_ids import ModelId, Variant
-from medkdu.evaluation.nonlinear_probes import EstimatorScores, SupportVectors
+from medkdu.evaluation.nonlinear_probes import EstimatorScores, NeighbourVotes, SupportVectors
 from medkdu.evaluation.probes import Probe
 from medkdu.evaluation.stacking import Stack
 from medkdu.files import read_tensors, write_tensors
@@ -88,6 +88,8 @@ def probe_tensors(name: str, probe: Probe) -> dict[str, np.ndarray]:
     parts = {part: np.asarray(getattr(probe, part)) for part in _PARTS}
     if isinstance(probe.feature_map, SupportVectors):
         parts["support_vectors"] = probe.feature_map.vectors
+    elif isinstance(probe.feature_map, NeighbourVotes):
+        parts |= {"neighbours": probe.feature_map.rows[:], "truth": probe.feature_map.truth}
     elif isinstance(probe.feature_map, EstimatorScores):
         parts |= {
             "rows": probe.feature_map.rows,
@@ -99,9 +101,12 @@ def probe_tensors(name: str, probe: Probe) -> dict[str, np.ndarray]:
 
 def probe_from(tensors: Mapping[str, np.ndarray], name: str, estimator: Any = None) -> Probe:
     """Undo `probe_tensors`. A probe that holds an estimator is fitted again, and must then give the same."""
-    feature_map: SupportVectors | EstimatorScores | None = None
+    feature_map: SupportVectors | NeighbourVotes | EstimatorScores | None = None
     if f"{name}/support_vectors" in tensors:
         feature_map = SupportVectors(tensors[f"{name}/support_vectors"])
+    elif f"{name}/neighbours" in tensors:
+        classes = len(tensors[f"{name}/bias"])
+        feature_map = NeighbourVotes(tensors[f"{name}/neighbours"], tensors[f"{name}/truth"], classes)
     elif f"{name}/rows" in tensors:
         feature_map = EstimatorScores(estimator, tensors[f"{name}/rows"], tensors[f"{name}/truth"])
         then = tensors[f"{name}/scores"]

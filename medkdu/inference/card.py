@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from medkdu import plugins
+from medkdu.data.seen import NO_SITE
 from medkdu.data.tables.headers import header_key
 from medkdu.errors import listing
 from medkdu.model.info import EncoderInfo, ModelInfo
@@ -30,8 +32,45 @@ def estimates(info: ModelInfo) -> Iterator[str]:
         marks = "".join(f", {MARKS[mark]}" for mark in score["marks"])
         value = f"{METRIC_NAMES[metric]} {number(score['value'], metric)} ({span(score['ci95'], metric)}){marks}"
         yield f"  {score['target']}{_meaning(info, score['target'])}: {value}"
+    yield from at_a_site(info)
     yield from (f"Warning: {text}" for text in _warnings(info))
     yield "For research, not for diagnosis."
+
+
+def at_a_site(info: ModelInfo) -> Iterator[str]:
+    """Yield what a calibration has changed, and what each value's interval promises."""
+    calibrated = info.calibration["targets"] if info.calibration else {}
+    if info.calibration:
+        site = "" if info.calibration["site"] == NO_SITE else f" ({info.calibration['site']})"
+        yield f"It has been calibrated for one site{site}, and is for that site alone. Its scores are from before."
+        for target in info.targets:
+            yield f"  {target}: {_correction(info, target) if target in calibrated else 'not calibrated'}"
+    for target in info.targets:
+        if info.classes(target):
+            continue
+        if target not in info.margins:
+            yield f"There is no interval for {target}. medkdu calibrate gives one, from nine local people or more."
+            continue
+        interval = f"The 90% interval of {target} is ±{number(info.margins[target], 'mae')}"
+        if calibrated.get(target, {}).get("has_local_interval"):
+            yield f"{interval}, for people like those that it was calibrated on."
+        else:
+            yield (
+                f"{interval}, from the held-out errors. A new site with an offset may have far fewer than 90% inside "
+                "it. medkdu calibrate corrects that, from about 20 labelled local people."
+            )
+
+
+def _correction(info: ModelInfo, target: str) -> str:
+    assert info.calibration is not None
+    own, classes = info.calibration["targets"][target], info.classes(target)
+    people = f"on {own['people']} people"
+    if len(classes) > 2:
+        return f"{people}, for classes as common as among them"
+    if classes:
+        return f"{people}, for a prevalence of {own['prevalence']:.3g} of {classes[1]}, which is also the threshold"
+    moved = f"moved by {number(own['offsets'][0], 'mae', signed=True)}"
+    return f"{people}, {moved}" if own["slope"] == 1 else f"{people}, multiplied by {own['slope']:.2f} and {moved}"
 
 
 def _warnings(info: EncoderInfo) -> list[str]:
@@ -92,9 +131,23 @@ def model_card(
         say=findings,
         schemes=_SCHEMES,
         warnings=_warnings(info),
+        at_a_site=list(at_a_site(info)) if isinstance(info, ModelInfo) else [],
+        preprocessing=_preprocessing_code(environment, config),
         loading=loading,
+        needs_trust=plugins.needs_import(config.model.encoder),
         inputs=inputs,
         outputs=outputs,
         difference=difference,
     )
     return card.rstrip() + "\n"
+
+
+def _preprocessing_code(environment: Environment, config: Config) -> str:
+    """Return Python that defines `preprocess(path)` without medkdu, or "" where its steps are too many for that."""
+    image = config.image
+    if not config.traits.has_images or image.needs_anatomy or image.bits:
+        return ""
+    if len(image.channels) > 1 or config.data.volumes:
+        return ""
+    name = "preprocess_volume.py.j2" if config.traits.is_volume else "preprocess_picture.py.j2"
+    return environment.get_template(name).render(image=image, config=config)

@@ -22,7 +22,7 @@ from medkdu.data.tables.headers import ROLES, find_column, header_key, need_colu
 from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError, listing
 from medkdu.model.encoder import Encoder
-from medkdu.model.saved import TableModel
+from medkdu.model.saved import SavedModel, TableModel
 from medkdu.recipe.data_keys import Columns, Data
 from medkdu.recipe.schema import Config
 
@@ -40,7 +40,7 @@ class Source:
         fault: Why there is no scan to read, as for a row with an empty path.
         kept: The cells of its row that go into the output.
         cells: Those that the model takes.
-        subject, site: Whose it is, where its table says.
+        subject, site, age: Whose it is, where its table says.
     """
 
     name: str
@@ -51,6 +51,7 @@ class Source:
     cells: tuple[str, ...] = ()
     subject: str = ""
     site: str = ""
+    age: str = ""
 
 
 def find_sources(
@@ -74,9 +75,9 @@ def find_sources(
         if are_tables:
             for name in names:
                 for source in _sources_of_table(encoder, listed_path(Path(), name), keep, columns):
-                    subject, site, *rest = source.kept
+                    subject, site, age, *rest = source.kept
                     kept, cells = tuple(rest[: len(keep)]), tuple(rest[len(keep) :])
-                    sources.append(replace(source, kept=kept, cells=cells, subject=subject, site=site))
+                    sources.append(replace(source, kept=kept, cells=cells, subject=subject, site=site, age=age))
         elif columns:
             raise InputError(
                 f"{names[0]}: this is no table, and the model takes the column(s) {listing(columns)}. Give a table "
@@ -106,15 +107,16 @@ def _sources_of_files(config: Config, names: Sequence[str]) -> list[Source]:
 def _sources_of_table(
     encoder: Encoder | TableModel, table: Path, keep: Sequence[str], columns: Sequence[str]
 ) -> list[Source]:
-    """Each source's `kept` has its subject and site, the cells of `keep`, and then those of `columns`."""
+    """Each source's `kept` has its subject, site and age, the cells of `keep`, and then those of `columns`."""
     cells = read_cells(table)
     is_by_id = not isinstance(encoder, TableModel) and not _path_columns(encoder.config, table, cells)
     if is_by_id:
         cells = read_whole_table("data", _data_of(encoder.config, table, cells), table).cells
     kept = kept_cells(table, cells, keep, encoder.config)
-    taken = cells[[need_column(cells, name, table, "an input of the model") for name in columns]]
+    purpose = "an input of the model" if isinstance(encoder, SavedModel | TableModel) else "--harmonise-keep"
+    taken = cells[[need_column(cells, name, table, purpose) for name in columns]]
     kept = pd.concat(
-        [subjects_and_sites(table, cells, encoder.config), kept, taken.set_axis(range(len(columns)), axis=1)], axis=1
+        [_about_the_people(table, cells, encoder.config), kept, taken.set_axis(range(len(columns)), axis=1)], axis=1
     )
     if isinstance(encoder, TableModel):
         if cells.empty:
@@ -242,10 +244,10 @@ def kept_cells(table: Path, cells: pd.DataFrame, names: Sequence[str], config: C
     return pd.DataFrame(kept, index=cells.index, dtype=object)
 
 
-def subjects_and_sites(table: Path, cells: pd.DataFrame, config: Config) -> pd.DataFrame:
-    """Return those two columns, each empty if the table does not give it."""
-    found = pd.DataFrame("", cells.index, ["its subject", "its site"], dtype=object)
-    for role in ("subject", "site"):
+def _about_the_people(table: Path, cells: pd.DataFrame, config: Config) -> pd.DataFrame:
+    """Return the subjects, sites and ages, each empty if the table does not give it."""
+    found = pd.DataFrame("", cells.index, ["its subject", "its site", "its age"], dtype=object)
+    for role in ("subject", "site", "age"):
         with suppress(InputError):
             found[f"its {role}"] = kept_cells(table, cells, [role], config)[role]
     return found

@@ -85,7 +85,8 @@ class ScanTable:
         empty_row = [""] * len(self.values.columns)
         for source, reading in zip(self.sources, self.readings, strict=True):
             values = next(value_rows) if isinstance(reading, Reading) else empty_row
-            yield [source.name, *source.kept, *values, self._flag_cell(reading)]
+            cells = ("" if value != value else value for value in values)  # only NaN differs from itself
+            yield [source.name, *source.kept, *cells, self._flag_cell(reading)]
 
     def _flag_cell(self, reading: Reading | InputError) -> str:
         if isinstance(reading, InputError):

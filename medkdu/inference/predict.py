@@ -1,6 +1,6 @@
 """Scores new scans from model/ alone, or from all the seeds of a sweep."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from medkdu.data.tables.headers import header_key
+from medkdu.data.tables.numbers import as_years
 from medkdu.errors import InputError
 from medkdu.evaluation.confounds import FEWEST_SCANS, Harmoniser
 from medkdu.evaluation.failures import saturated
@@ -18,6 +20,7 @@ from medkdu.inference.encoding import Reading, Readings, read_for, stacked_input
 from medkdu.inference.new_scans import Source, find_sources, kept_names
 from medkdu.inference.output import ScanTable, TableWithNotes, require_usable
 from medkdu.inference.table_inputs import given_columns
+from medkdu.model.info import ModelInfo
 from medkdu.model.predictor import ENCODER
 from medkdu.model.saved import Model, SavedModel, load_model
 from medkdu.reports.findings import model_alerts
@@ -25,6 +28,9 @@ from medkdu.runs.sweeps import listed_runs
 
 # A new scanner can shift a value out of its possible range, but not by this many widths of that range.
 _MOST_RANGES = 2
+_GAP = "corrected_gap"
+_GAP_Z = "corrected_gap_z"
+_ANOTHER_SITE = "not from the site that the model is calibrated for"
 
 
 def predict(
@@ -39,6 +45,7 @@ def predict(
 ) -> TableWithNotes:
     """Return a row for each scan: its path, the kept columns, a prediction of each target, and its flags.
 
+    A value has its 90% interval in `TARGET_low` and `TARGET_high`.
     Where the run showed that a target's probabilities are off, its column is `TARGET_score`, and holds log odds.
 
     Args:
@@ -54,14 +61,17 @@ def predict(
         require_new(out, folder=False)
     members = _load_members(folder, trust_code)
     model = members[0]  # its scores and flags are the ones that are shown
+    if adapt and model.info.calibration:
+        raise InputError(f"{model.folder}: it is calibrated for its site already. Leave --adapt out.")
     if adapt and not model.info.adapted_by:
         raise InputError(
             f"{model.folder}: no score says what --adapt does to it. Train with eval.harmonise and eval.adapt. "
             "Only a model on an encoder's features alone can adapt, and with no covariate removed or kept."
         )
     scores = {target for member in members for target in card.scores_only(member.info, adapt)}
-    headers = {target: card.score_name(target) if target in scores else target for target in model.info.targets}
-    kept = kept_names(keep, output_columns=["path", *model.info.targets, *headers.values(), "flag"])
+    headers = {target: _headers(model.info, target, target in scores) for target in model.info.targets}
+    taken = [name for own in headers.values() for name in own if name not in headers]
+    kept = kept_names(keep, output_columns=["path", *taken, *map(_true_name, headers), _GAP, _GAP_Z, "flag"])
     sources = find_sources(model, files, kept, given_columns(model))
     readings_by_member = _usable_for_all(read_for(members, sources))
     if not usable(readings_by_member[0]):
@@ -70,12 +80,20 @@ def predict(
     predictions = _mean_predictions(members, readings_by_member, adapt)
     readings, possible = _judged(model, sources, readings_by_member[0], predictions)
     require_usable(readings, skip_bad)
-    columns = {
-        headers[target]: _column(model.info.classes(target), values[possible], is_score=target in scores)
-        for target, values in predictions.items()
-    }
-    table = ScanTable(sources, with_seen_ids(model.seen, sources, readings), kept, pd.DataFrame(columns), adapted=adapt)
-    return table.output([*_estimates(model, adapt, scores), *_ensemble_notes(members), *table.flag_notes()], out)
+    columns: dict[str, Sequence[object]] = {}
+    for target, values in predictions.items():
+        margin = _margin(members, target, adapt)
+        own = _columns(model.info.classes(target), values[possible], target in scores, margin)
+        columns |= zip(headers[target], own, strict=True)
+    answered = [source for source, reading in zip(sources, readings, strict=True) if isinstance(reading, Reading)]
+    gaps, gap_notes = _age_gaps(members, answered, columns)
+
+    targets = {header_key(target): target for target in headers}
+    kept = [_true_name(targets[header_key(name)]) if header_key(name) in targets else name for name in kept]
+    readings = with_seen_ids(model.seen, sources, readings)
+    table = ScanTable(sources, readings, kept, pd.DataFrame(columns | gaps), adapted=adapt)
+    notes = [*_estimates(model, adapt, scores), *gap_notes, *_ensemble_notes(members), *table.flag_notes()]
+    return table.output(notes, out)
 
 
 def _load_members(folder: Path, trust_code: bool) -> list[Model]:
@@ -132,19 +150,65 @@ def _adapted(model: SavedModel, features: np.ndarray) -> np.ndarray:
     return harmonise(features, one_site)
 
 
-def _column(classes: list[str], predicted: np.ndarray, is_score: bool) -> list[str] | list[float]:
-    """Return the likeliest of many classes, the probability or log odds of the second of two, or the value."""
+def _headers(info: ModelInfo, target: str, is_score: bool) -> list[str]:
+    if not info.classes(target):
+        return [target, f"{target}_low", f"{target}_high"]
+    return [card.score_name(target) if is_score else target]
+
+
+def _true_name(target: str) -> str:
+    """Return the header of a kept column that is named like a target."""
+    return f"{target}_true"
+
+
+def _margin(members: Sequence[Model], target: str, adapt: bool) -> float:
+    """Return half the width of a value's interval, or NaN. An ensemble takes its members' mean."""
+    margins = [member.info.margins_if_adapted if adapt else member.info.margins for member in members]
+    return float(np.mean([own.get(target, np.nan) for own in margins]))
+
+
+def _columns(classes: list[str], predicted: np.ndarray, is_score: bool, margin: float) -> list[Sequence[object]]:
+    """Return the likeliest of many classes, the probability or log odds of the second of two, or a value's three."""
     if len(classes) > 2:
-        return [classes[index] for index in predicted.argmax(1)]
+        return [[classes[index] for index in predicted.argmax(1)]]
     if classes:
-        return (predicted[:, 1] if is_score else expit(predicted[:, 1])).tolist()
-    return predicted.tolist()
+        return [(predicted[:, 1] if is_score else expit(predicted[:, 1])).tolist()]
+    return [(predicted + shift).tolist() for shift in (0, -margin, margin)]
+
+
+def _age_gaps(
+    members: Sequence[Model], sources: Sequence[Source], columns: Mapping[str, Sequence[object]]
+) -> tuple[dict[str, Sequence[object]], list[str]]:
+    """Return a brain-age model's columns of gaps, if the scans come with ages, and what there is to say of them."""
+    info = members[0].info
+    if not info.age_controls:
+        return {}, []
+    lines = [member.info.age_gap for member in members if member.info.age_gap]
+    if not lines:
+        return {}, ["The model has no line to correct a brain-age gap by. medkdu calibrate gives it one."]
+    if not any(source.age for source in sources):
+        return {}, ["For the brain-age gap, give a table with a column age."]
+    target = next(name for name in info.targets if header_key(name) == "age")
+    ages = np.array([as_years(source.age) for source in sources], float)
+    low, high = info.ranges[target]
+    ages[~((ages > max(low, 0)) & (ages <= high))] = np.nan
+    expected = np.mean([line["slope"] * ages + line["intercept"] for line in lines], axis=0)
+    gaps = np.array(columns[target]) - ages - expected
+    found: dict[str, Sequence[object]] = {_GAP: gaps.tolist()}
+    if spread := lines[0]["spread"]:
+        found[_GAP_Z] = (gaps / spread).tolist()
+    lacking = int(np.isnan(ages).sum())
+    if not lacking:
+        return found, []
+    return found, [f"{lacking} scan(s) have no age from {max(low, 0):.0f} to {high:.0f} years, and so no gap."]
 
 
 def _estimates(model: Model, adapt: bool, scores: set[str]) -> Iterator[str]:
     """Say how well the model is expected to do, with or without adapting."""
-    estimated_by = model.info.adapted_by if adapt else model.info.estimated_by
-    return card.estimates(replace(model.info, estimated_by=estimated_by, uncalibrated=list(scores)))
+    info = replace(model.info, uncalibrated=list(scores))
+    if adapt:
+        info = replace(info, estimated_by=info.adapted_by, margins=info.margins_if_adapted)
+    return card.estimates(info)
 
 
 def _ensemble_notes(members: Sequence[Model]) -> Iterator[str]:
@@ -168,7 +232,7 @@ def _judged(
     """
     judged = list(readings)
     rows = [row for row, reading in enumerate(readings) if isinstance(reading, Reading)]
-    flags: list[list[str]] = [[] for _ in rows]
+    flags = [[_ANOTHER_SITE] if model.info.is_calibrated_elsewhere(sources[row].site) else [] for row in rows]
     possible = np.ones(len(rows), bool)
     for target, values in predictions.items():
         if model.info.classes(target):

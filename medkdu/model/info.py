@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from medkdu import plugins, upgrade
 from medkdu.data.preprocessing import ANATOMY_VERSION, Appearance
+from medkdu.data.seen import NO_SITE
+from medkdu.data.tables.spelling import site_key
 from medkdu.errors import InputError
 from medkdu.evaluation.records import Alert, Score, TargetSummary
 from medkdu.files import read_json
@@ -15,6 +17,25 @@ from medkdu.recipe.fields import validate
 from medkdu.recipe.schema import Config
 
 FILE = "model.json"
+
+
+class AgeGap(TypedDict):
+    """The line of a control's gap on age. `spread` is the local controls' standard deviation around it, if known."""
+
+    slope: float
+    intercept: float
+    spread: float | None
+
+
+class SiteCalibration(TypedDict):
+    """How a model was fitted to one `site`.
+
+    Each of the `targets` has the number of its `people`, the `slope` and `offsets` that its outputs were given, and for
+    two classes the `prevalence`.
+    """
+
+    site: str
+    targets: dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,10 +109,13 @@ class ModelInfo(EncoderInfo):
         estimated_by, adapted_by, baselines: Its own scores, those with `--adapt`, and those to compare them with.
         uncalibrated, uncalibrated_if_adapted: The targets whose probabilities were off where they were held out.
         ranges: The least and the most that each value can be.
+        margins, margins_if_adapted: Half the width of each value's 90% interval, where that is known.
+        age_gap: For brain age, what corrects a scan's gap.
+        calibration: What `medkdu calibrate` has changed.
         inputs: Target -> the inputs that have a probe of it.
         encodings, residualised, estimators: As in `Predictor`.
-        networks: The `encoder` and `vae` of each further input that is a network's features. With `image`, it takes
-            the prepared picture at another size and normalisation.
+        networks: The `encoder` and `vae` of each further input that is a network's features.
+        prior_network: The `kind` and `settings` of the prior, if that is an input, and the shape of any `scaling`.
         regions_are_volumes: For each channel, whether its regions' sums are in ml.
         measures_head_size: The column of the head size is measured from the scan.
     """
@@ -111,16 +135,26 @@ class ModelInfo(EncoderInfo):
     uncalibrated: list[str]
     uncalibrated_if_adapted: list[str]
     ranges: dict[str, Sequence[float]]
+    margins: dict[str, float]
+    margins_if_adapted: dict[str, float]
+    age_gap: AgeGap | None
+    calibration: SiteCalibration | None
     inputs: dict[str, list[str]] | None = None
     encodings: dict[str, dict[str, Any]] | None = None
     residualised: list[str] | None = None
     estimators: dict[str, dict[str, Any]] | None = None
     networks: dict[str, dict[str, Any]] | None = None
+    prior_network: dict[str, Any] | None = None
     regions_are_volumes: list[bool] | None = None
     measures_head_size: bool | None = None
 
     def classes(self, target: str) -> list[str]:
         return self.targets[target]["classes"]
+
+    def is_calibrated_elsewhere(self, site: str) -> bool:
+        """Return whether the model was calibrated for one named site, and this is another."""
+        names = {self.calibration["site"] if self.calibration else "", site}
+        return names.isdisjoint({"", NO_SITE}) and len(set(map(site_key, names))) > 1
 
 
 def read_info(folder: Path) -> EncoderInfo:

@@ -1,7 +1,7 @@
 """A saved model's probes. Its prediction is the sum of their outputs, each on an input of its own."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,12 +13,19 @@ from medkdu.data.tables.values import Encoding
 from medkdu.errors import InputError
 from medkdu.evaluation import log_odds
 from medkdu.evaluation.confounds import CovariateEffect
-from medkdu.evaluation.nonlinear_probes import SupportVectors, estimator_named
+from medkdu.evaluation.new_site import Correction
+from medkdu.evaluation.nonlinear_probes import (
+    VOTE_TEMPERATURE,
+    VOTERS,
+    NeighbourVotes,
+    SupportVectors,
+    estimator_named,
+)
 from medkdu.evaluation.outcomes import probe_from, probe_tensors
 from medkdu.evaluation.probes import Probe
 from medkdu.files import read_tensors, write_tensors
 from medkdu.model.info import ModelInfo, require_trust
-from medkdu.networks.heads import Head, NumpyFeatureMap, RbfFeatureMap
+from medkdu.networks.heads import Head, NeighbourFeatureMap, NumpyFeatureMap, RbfFeatureMap
 
 # The inputs are named for their models, but for these: the features of model/'s own network, the columns of
 # `eval.features`, and the covariates of `eval.residualise`.
@@ -26,7 +33,7 @@ ENCODER = "encoder"
 COLUMNS = "columns"
 NUISANCE = "nuisance"
 
-_FILE = "probes.safetensors"
+FILE = "probes.safetensors"
 
 # An input's name -> a row for each scan.
 Inputs = Mapping[str, np.ndarray]
@@ -86,6 +93,15 @@ class Predictor:
         """Return values (n,), or each class's log odds (n, classes)."""
         return log_odds.from_outputs(self.outputs(target, inputs))
 
+    def corrected(self, target: str, correction: Correction, threshold: float) -> Self:
+        """Return the predictor with a correction folded into the target's probes, and a new threshold."""
+        probes: dict[str, Probe] = {}
+        for name, probe in self.probes[target].items():
+            offsets = 0 if probes else correction.offsets  # the outputs are added up, so only the first takes these
+            weight, bias = correction.slope * probe.weight, correction.slope * probe.bias + offsets
+            probes[name] = replace(probe, weight=weight, bias=bias, threshold=threshold)
+        return replace(self, probes=self.probes | {target: probes})
+
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the tensors, and return the fields of `ModelInfo` that go with them."""
         tensors: dict[str, np.ndarray] = {}
@@ -94,7 +110,7 @@ class Predictor:
                 tensors |= probe_tensors(target if self.is_plain else f"{target}/{name}", probe)
         for name, effect in self.removed.items():
             tensors |= {f"{NUISANCE}:{name}/centre": effect.centre, f"{NUISANCE}:{name}/slopes": effect.slopes}
-        write_tensors(folder / _FILE, tensors, {})
+        write_tensors(folder / FILE, tensors, {})
         if self.is_plain:
             return {}
         return {
@@ -106,9 +122,9 @@ class Predictor:
 
     @classmethod
     def load(cls, folder: Path, info: ModelInfo, trust_code: bool) -> Self:
-        if not (folder / _FILE).is_file():
-            raise InputError(f"{folder}: {_FILE} not found. Give a finished run, or its whole model/ folder.")
-        tensors = read_tensors(folder / _FILE)[0]
+        if not (folder / FILE).is_file():
+            raise InputError(f"{folder}: {FILE} not found. Give a finished run, or its whole model/ folder.")
+        tensors = read_tensors(folder / FILE)[0]
         if info.inputs is None:
             return cls({target: {ENCODER: probe_from(tensors, target)} for target in info.targets})
 
@@ -135,6 +151,8 @@ def head_of(probe: Probe) -> Head:
     head = Head(probe.mean, probe.scale, probe.weight, probe.bias)
     if isinstance(probe.feature_map, SupportVectors):
         head.feature_map = RbfFeatureMap(probe.feature_map.vectors)
+    elif isinstance(votes := probe.feature_map, NeighbourVotes):
+        head.feature_map = NeighbourFeatureMap(votes.rows[:], votes.truth, votes.classes, VOTERS, VOTE_TEMPERATURE)
     elif probe.feature_map:
         head.feature_map = NumpyFeatureMap(probe.feature_map)
     return head

@@ -12,34 +12,24 @@ from torch import Tensor, nn
 
 from medkdu.data.channels import Files
 from medkdu.data.preprocessing import Prepared, Scan
-from medkdu.data.scans import block_means
+from medkdu.data.scans import BlockMeans
 from medkdu.data.seen import SeenHashes
 from medkdu.errors import InputError
-from medkdu.evaluation.model_ids import RAW, REGIONS
+from medkdu.evaluation.model_ids import PRIOR, RAW, REGIONS
 from medkdu.images.mri.regional_volumes import Atlas, regional_features
 from medkdu.model.encoder import Encoder, folder_of_model
 from medkdu.model.history import history_of_model
 from medkdu.model.info import ModelInfo, does_not_fit, read_info, require_trust
 from medkdu.model.predictor import ENCODER, Predictor, head_of
 from medkdu.networks.encoders import empty_network
-from medkdu.networks.heads import Scorer, WithOwnInput
+from medkdu.networks.heads import Head, Scorer
+from medkdu.priors import PRIORS
 from medkdu.recipe.schema import Config
 from medkdu.training.checkpoints import load_weights
 
 # The model `raw` takes a picture as at most so many block means.
 MOST_PIXELS = 1024
 ATLAS = "atlas.nii.gz"
-
-
-class BlockMeans(nn.Module):
-    """A picture's own channels, averaged over blocks."""
-
-    def __init__(self, colours: int) -> None:
-        super().__init__()
-        self.colours = colours
-
-    def forward(self, images: Tensor) -> Tensor:
-        return block_means(images[:, : self.colours], MOST_PIXELS)
 
 
 class Projection(nn.Module):
@@ -157,17 +147,18 @@ def _further_readers(
     """Return a module for each input, other than the encoder's features, that comes from the prepared image."""
     readers: dict[str, nn.Module] = {}
     for name, network in (info.networks or {}).items():
-        preprocessing = {**info.preprocessing, **network.get("image", {})}
-        own = replace(info, encoder=network["encoder"], preprocessing=preprocessing).recipe(folder)
+        own = replace(info, encoder=network["encoder"]).recipe(folder)
         require_trust(folder, "network", own.model.encoder, trust_code)
         readers[name] = empty_network(own, network["vae"])
-        if "image" in network:
-            readers[name] = WithOwnInput(readers[name], config.image, own.image)
+    if described := info.prior_network:
+        prior = PRIORS[described["kind"]].empty_network(config, described["settings"])
+        is_scaled = "scaling" in described
+        readers[str(PRIOR)] = nn.Sequential(prior, Head.empty(*described["scaling"])) if is_scaled else prior
     if str(RAW) in predictor.inputs and config.traits.is_volume:
         count = len(next(iter(predictor.probes.values()))[str(RAW)].mean)
         readers[str(RAW)] = Projection(count, config.input_shape)
     for name, module in readers.items():
         load_weights(reader_file(folder, name), module)
     if str(RAW) in predictor.inputs and not config.traits.is_volume:
-        readers[str(RAW)] = BlockMeans(config.colours)
+        readers[str(RAW)] = BlockMeans(MOST_PIXELS, config.colours)
     return {name: module.eval() for name, module in readers.items()}

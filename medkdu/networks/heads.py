@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, normalize, one_hot
 
 from medkdu.networks.architectures import conv_stack as conv_stack
 from medkdu.networks.layout import stage_outputs
@@ -120,6 +121,16 @@ class Head(nn.Module):
         self.bias = nn.Parameter(torch.tensor(bias).float())
         self.feature_map: nn.Module = nn.Identity()
 
+    @classmethod
+    def projecting(cls, mean: np.ndarray, directions: np.ndarray) -> Self:
+        """Return the layer that gives (x - mean) @ directions.T."""
+        return cls(mean, np.ones_like(mean), directions, np.zeros(len(directions)))
+
+    @classmethod
+    def empty(cls, outputs: int, inputs: int) -> Self:
+        """Return a layer to load weights into."""
+        return cls.projecting(np.zeros(inputs, np.float32), np.zeros((outputs, inputs), np.float32))
+
     def forward(self, features: Tensor) -> Tensor:
         return self.feature_map((features - self.mean) / self.scale) @ self.weight.T + self.bias
 
@@ -136,6 +147,27 @@ class RbfFeatureMap(nn.Module):
     def forward(self, scaled: Tensor) -> Tensor:
         lengths = scaled.square().sum(1, keepdim=True) + self.vectors.square().sum(1)
         return torch.exp(2 * scaled @ self.vectors.T - lengths)
+
+
+class NeighbourFeatureMap(nn.Module):
+    """Gives the log of each class's share of the vote of the nearest `rows`, each weighted by exp(cosine / τ)."""
+
+    rows: Tensor
+    labels: Tensor
+
+    def __init__(self, rows: np.ndarray, labels: np.ndarray, classes: int, voters: int, temperature: float) -> None:
+        super().__init__()
+        self.register_buffer("rows", normalize(torch.tensor(rows).float()))
+        self.register_buffer("labels", torch.tensor(labels).long())
+        self.classes = classes
+        self.voters = voters
+        self.temperature = temperature
+
+    def forward(self, features: Tensor) -> Tensor:
+        cosines, nearest = (normalize(features) @ self.rows.T).topk(min(self.voters, len(self.rows)))
+        weights = (cosines / self.temperature).softmax(1)
+        shares = (weights[..., None] * one_hot(self.labels[nearest], self.classes)).sum(1)
+        return torch.log(shares + 0.5 / self.voters)
 
 
 class NumpyFeatureMap(nn.Module):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+from torch import nn
 
 from medkdu.data.cohort import Cohort
 from medkdu.data.preprocessing import Modality
@@ -37,6 +38,8 @@ class Prior:
     standardise: bool = False
     # True if it is fitted by the shared loop, in which every process of a run takes part.
     trained: ClassVar[bool] = False
+    # True if it implements `as_network` and `empty_network`, so that a saved model can hold it.
+    is_a_network: ClassVar[bool] = False
     # The columns of its training log that the report draws.
     curves: ClassVar[tuple[str, ...]] = ("loss",)
 
@@ -83,6 +86,15 @@ class Prior:
 
     def fit(self, train: Scans, folder: Path, modality: Modality) -> Transform:
         """Learn from `train` alone, and return the fitted prior. `folder` is for checkpoints."""
+        raise NotImplementedError
+
+    def as_network(self, train: Scans, folder: Path) -> tuple[nn.Module, dict[str, Any]]:
+        """Return what `fit` does as a module that takes prepared images, and the settings that describe it."""
+        raise NotImplementedError
+
+    @staticmethod
+    def empty_network(config: Config, settings: dict[str, Any]) -> nn.Module:
+        """Return a module that takes the weights of `as_network`'s. `config` is the saved model's."""
         raise NotImplementedError
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -89,6 +90,7 @@ def _with_constant_weights(module: nn.Module, inputs: Tensor) -> Tensor:
 
 class DCGANPrior(LearnedPrior):
     trained = True
+    is_a_network = True
     # The sum of the two losses means nothing.
     curves = ("discriminator", "generator")
 
@@ -97,9 +99,17 @@ class DCGANPrior(LearnedPrior):
         require_pictures(config)
 
     def learn(self, train: Scans, folder: Path) -> Transform:
+        gan, _ = self.as_network(train, folder)
+        return lambda scans: embed(gan, scans, self.config.train, f"Encoding {len(scans)} scans with the DCGAN")
+
+    def as_network(self, train: Scans, folder: Path) -> tuple[nn.Module, dict[str, Any]]:
         settings = training_settings(self.config, lr=2e-4, momentum=0.5)
         batches = Batches(train, settings.batch_size, self.config.seed)
         with seeded(self.config.seed, "dcgan"):
             gan = DCGAN(train.plain(batches.rows(0)[0]))
         loop.train(gan, batches, settings, folder)
-        return lambda scans: embed(gan, scans, settings, f"Encoding {len(scans)} scans with the DCGAN")
+        return gan, {}
+
+    @staticmethod
+    def empty_network(config: Config, settings: dict[str, Any]) -> nn.Module:
+        return DCGAN(torch.zeros(1, *config.input_shape))

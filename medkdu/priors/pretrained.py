@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from medkdu.data.channels import Files
 from medkdu.data.cohort import Cohort
 from medkdu.data.feature_matrix import Features
 from medkdu.data.preprocessing import Modality, read_each
+from medkdu.data.scans import Scans
 from medkdu.errors import InputError
 from medkdu.files import is_whole
 from medkdu.images.pictures import resize
@@ -141,6 +143,8 @@ class FrozenPrior(PretrainedPrior):
         architecture, image: Its network and its input, as a recipe would describe them.
     """
 
+    is_a_network = True
+
     def __init__(self, config: Config, cohorts: Sequence[Cohort]) -> None:
         super().__init__(config, cohorts)
         size = config.prior.size or max(config.image.shape)
@@ -165,6 +169,17 @@ class FrozenPrior(PretrainedPrior):
         features = embed(self.network, scans, self.config.train, f"Encoding {len(cohort)} scans with the prior")
         self.network.cpu()
         return features
+
+    def as_network(self, train: Scans, folder: Path) -> tuple[nn.Module, dict[str, Any]]:
+        encoder = self.architecture.model_dump(include={"encoder", "options"})
+        return self.network, {"encoder": encoder, "image": self.image.model_dump(include={"shape", "mean", "std"})}
+
+    @staticmethod
+    def empty_network(config: Config, settings: dict[str, Any]) -> nn.Module:
+        architecture, image = Model(**settings["encoder"]), ImageKeys(**settings["image"])
+        if library_of(architecture.encoder) != "timm":  # any other name could import code
+            raise TypeError(f"{architecture.encoder} is none of timm's models")
+        return WithOwnInput(build_encoder(architecture, (len(image.mean), *image.shape)), config.image, image)
 
 
 def _load_hub_model(config: Config, size: int | None) -> tuple[HubModel, nn.Module, Preprocess]:

@@ -1,6 +1,7 @@
 """What can be done to any prior: nuisance variables regressed out, then standardising or whitening."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from medkdu.data.cohort import Cohort
 from medkdu.data.scans import Scans
 from medkdu.data.tables.values import encode_columns
 from medkdu.errors import InputError
+from medkdu.networks.heads import Head
 from medkdu.recipe.schema import Config
 
 # Takes some scans and their prior's values, and returns those values refined.
@@ -32,12 +34,41 @@ def nuisance_variables(scans: Scans, names: Sequence[str]) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def fit_refinement(config: Config, train: Scans, values: np.ndarray, standardise: bool) -> Refine:
+@dataclass(frozen=True)
+class Scaling:
+    """Centres values, and then multiplies them by each column's `scale`, or by the `basis` if there is one."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+    basis: np.ndarray | None
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        centred = rows - self.mean
+        scaled = centred * self.scale if self.basis is None else centred @ self.basis
+        return scaled.astype(rows.dtype)
+
+    def as_layer(self) -> Head:
+        return Head.projecting(self.mean, np.diag(self.scale) if self.basis is None else self.basis.T)
+
+
+@dataclass(frozen=True)
+class Refinement:
+    """A `Refine` that regresses nuisance variables out, and then standardises or whitens if it has a `scaling`."""
+
+    regress_out: Refine
+    scaling: Scaling | None
+
+    def __call__(self, scans: Scans, rows: np.ndarray) -> np.ndarray:
+        residuals = self.regress_out(scans, rows)
+        return self.scaling(residuals) if self.scaling else residuals
+
+
+def fit_refinement(config: Config, train: Scans, values: np.ndarray, standardise: bool) -> Refinement:
     """Fit what the recipe asks to be done to a prior, on `train` and its `values` alone."""
     settings = config.prior
     regress_out = _fit_regression(train, values, settings.remove)
     if not (settings.whiten or standardise):
-        return regress_out
+        return Refinement(regress_out, None)
 
     residuals = regress_out(train, values)
     mean = residuals.mean(0, dtype=float)
@@ -45,13 +76,7 @@ def fit_refinement(config: Config, train: Scans, values: np.ndarray, standardise
     varies = spread > 1e-7 * np.abs(values).max(0)
     scale = np.divide(1, spread if standardise else 1.0, out=np.zeros_like(spread), where=varies)
     basis = _whitening_basis(residuals - mean, scale, settings.dim) if settings.whiten else None
-
-    def refine(scans: Scans, rows: np.ndarray) -> np.ndarray:
-        centred = regress_out(scans, rows) - mean
-        refined = centred * scale if basis is None else centred @ basis
-        return refined.astype(rows.dtype)
-
-    return refine
+    return Refinement(regress_out, Scaling(mean, scale, basis))
 
 
 def _fit_regression(train: Scans, values: np.ndarray, names: Sequence[str]) -> Refine:

@@ -1,12 +1,14 @@
 """The latent mean of a β-VAE, trained by the shared loop without augmentation."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from medkdu.data.scans import Scans
 from medkdu.networks.autoencoder import VAE
+from medkdu.networks.encoders import empty_network
 from medkdu.priors.base import LearnedPrior, Transform, training_settings
 from medkdu.recipe.schema import Config
 from medkdu.seeds import generator, seeded
@@ -44,6 +46,7 @@ class VAEObjective(Objective):
 
 class VAEPrior(LearnedPrior):
     trained = True
+    is_a_network = True
 
     def failure(self, folder: Path) -> str | None:
         return describe_collapse(folder)
@@ -51,6 +54,13 @@ class VAEPrior(LearnedPrior):
     def learn(self, train: Scans, folder: Path) -> Transform:
         vae = train_vae(self.config, train, folder)
         return lambda scans: embed(vae, scans, self.config.train, f"Encoding {len(scans)} scans with the VAE")
+
+    def as_network(self, train: Scans, folder: Path) -> tuple[nn.Module, dict[str, Any]]:
+        return train_vae(self.config, train, folder), self.config.prior.model_dump(include={"dim", "network"})
+
+    @staticmethod
+    def empty_network(config: Config, settings: dict[str, Any]) -> nn.Module:
+        return empty_network(config, settings)
 
 
 def describe_collapse(folder: Path) -> str | None:

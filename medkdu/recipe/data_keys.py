@@ -188,6 +188,11 @@ class Image(Section):
         return self.brain_mask or self.n4 or self.is_registered or bool(self.tissues)
 
     @property
+    def needs_anatomy(self) -> bool:
+        """Whether a step looks for the brain or for tissue. Any other only resamples, smooths or z-scores."""
+        return self.finds_brain or bool(self.flatten_mm) or self.normalise == "equalise"
+
+    @property
     def prepared_channels(self) -> tuple[str, ...]:
         """The names of the channels that the encoder gets, if the recipe gives any."""
         return self.tissues or self.channels

@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,11 @@ from medkdu import upgrade
 from medkdu.cohort.labelled import LabelledCohort
 from medkdu.data.feature_matrix import Features
 from medkdu.data.seen import NO_SITE
+from medkdu.evaluation.groups import first_of_each
 from medkdu.evaluation.jackknife import Units
 from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import ModelId
+from medkdu.evaluation.new_site import rehearse
 from medkdu.evaluation.records import Results, Score
 from medkdu.evaluation.scores import MEAN, Predictions, Record, scores_at_thresholds
 from medkdu.files import escape_formula, read_json, read_tensors
@@ -23,11 +26,13 @@ from medkdu.recipe.schema import Config
 from medkdu.reports.cohorts import CohortFacts, read_cohorts, table_rows
 from medkdu.runs.folder import EMBEDDING, RunFolder
 from medkdu.runs.predictions import FinishedRun, read_predictions
+from medkdu.seeds import id_keys
 from medkdu.training.checkpoints import EFFECTIVE_RANK, NEIGHBOURS, read_log
 
 MAPS = "maps.safetensors"
 _NEIGHBOUR_METRICS = {"accuracy": "accuracy", "auc": "AUC", "r": "correlation", "overlap": "share in common"}
 _MOST_SCANS_EMBEDDED = 2000
+_DRAWS_OF_LOCAL_PEOPLE = 30
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,10 @@ class Content:
     diagnosis: Record | None = None
 
     @property
+    def headline(self) -> ModelId:
+        return ModelId.parse(self.results["headline"])
+
+    @property
     def has_a_mean(self) -> bool:
         """Whether the mean over the targets was scored."""
         return MEAN not in self.results["targets"] and bool(self.metrics(MEAN))
@@ -120,9 +129,9 @@ class Content:
         return list(dict.fromkeys(score["metric"] for score in self.results["scores"] if score["target"] == target))
 
     def scores(self, target: str, metric: str) -> list[Score]:
-        """Return those of the models that had all labels, the headline's first."""
+        """Return those of the models that had as many labels as the headline, its own first."""
         own = [score for score in self.results["scores"] if (score["target"], score["metric"]) == (target, metric)]
-        own = [score for score in own if ModelId.parse(score["model"]).has_all_labels]
+        own = [score for score in own if ModelId.parse(score["model"]).budget == self.headline.budget]
         return sorted(own, key=lambda score: score["model"] != self.results["headline"])
 
     def leading_score(self, target: str) -> Score:
@@ -142,10 +151,26 @@ class Content:
             if len(own) > 1
         }
 
+    @cached_property
+    def local_calibration(self) -> dict[str, list[dict[str, Any]]]:
+        """Target -> how the headline does at a held-out site after `medkdu calibrate`, by the number of its people."""
+        return {target.name: self._local_calibration(target) for target in self.held_out.targets}
+
+    def _local_calibration(self, target: Target) -> list[dict[str, Any]]:
+        if self.results["protocol"] != "sites" or target.kind == "multiclass":
+            return []
+        held_out = self.held_out
+        order = id_keys(held_out.ids).argsort()
+        rows = first_of_each(held_out.subjects, order[target.known[order]])
+        predicted = held_out.predictions[target.name][self.headline][0]
+        aucs = self.leading_score(target.name)["by_site"]
+        table = rehearse(target.scored(rows), predicted[rows], held_out.sites[rows], aucs, _DRAWS_OF_LOCAL_PEOPLE)
+        return [{str(name): value for name, value in row.items()} for row in table.to_dict("records")]
+
     def operating_point(self, target: Target) -> Record | None:
         """Return the headline's errors at its thresholds, if the target has two classes."""
         held_out = self.held_out
-        predicted = held_out.predictions[target.name][ModelId.parse(self.results["headline"])][0]
+        predicted = held_out.predictions[target.name][self.headline][0]
         units = Units(held_out.sites, held_out.subjects, held_out.folds)
         compute = partial(scores_at_thresholds, target, predicted, units=units)
         return upgrade.operating_point(self.results["details"][target.name]["operating"], compute)
@@ -175,13 +200,13 @@ def read_content(run: RunFolder, held_out: HeldOut | None = None) -> Content:
     )
 
 
-def held_out_of(data: LabelledCohort, predictions: Predictions) -> HeldOut:
+def held_out_of(data: LabelledCohort, predictions: Predictions, headline: ModelId) -> HeldOut:
     """Return the held-out scans of a study that has just been scored. Those without any label are left out."""
     rows = np.any([target.known for target in data.tested_targets], axis=0)
     tested = data.tested
     targets = [target.scored(rows) for target in data.tested_targets]
     kept = {
-        name: {model: [draws[0][rows]] for model, draws in models.items() if model.has_all_labels}
+        name: {model: [draws[0][rows]] for model, draws in models.items() if model.budget == headline.budget}
         for name, models in predictions.items()
     }
     return HeldOut(tested.ids[rows], tested.sites[rows], tested.subjects[rows], data.units.folds[rows], targets, kept)
@@ -193,13 +218,14 @@ def _stored_held_out(folder: RunFolder, results: Results) -> HeldOut:
     names = list(results["targets"])
     scans = pd.concat(map(run.scored_scans, names))
     scans = scans[~scans.index.duplicated()].sort_index()
+    budget = ModelId.parse(results["headline"]).budget
     targets = []
     predictions: Predictions = {}
     for name in names:
         target = run.target(name)
         rows = scans.index.get_indexer(run.scored_scans(name).index)
         targets.append(replace(target, values=_spread(target.values, rows, len(scans), np.nan)))
-        models = [model for model in map(ModelId.parse, run.marks(name)) if model.has_all_labels]
+        models = [model for model in map(ModelId.parse, run.marks(name)) if model.budget == budget]
         predictions[name] = {
             model: [_spread(run.predictions(target, str(model)), rows, len(scans), 0)] for model in models
         }

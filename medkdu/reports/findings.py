@@ -9,7 +9,7 @@ from typing import Any
 
 from medkdu import upgrade
 from medkdu.evaluation.metrics import CHANCE, LOWER_IS_BETTER
-from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, RAW, SELECTED, STACK, ModelId, Variant
+from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, RAW, SELECTED, STACK, ModelId, Variant, budget_name
 from medkdu.evaluation.records import Alert, Comparison, Limits, Results, Score
 from medkdu.evaluation.scores import Record
 from medkdu.model.info import EncoderInfo, ModelInfo
@@ -33,6 +33,7 @@ MARKS = {
     "supervised": "pretrained with this label",
     "shared_sites": "saw scans of held-out sites",
     "adapted": "used the held-out site's unlabelled scans",
+    "calibrated": "calibrated on local labels",
 }
 OPERATING_NAMES = {
     "sensitivity": "sensitivity",
@@ -110,8 +111,11 @@ def _describe(name: str, method: str, method_label: str, modality: str) -> str:
     model = ModelId.parse(name)
     if name == method:
         return method_label
+    if not model.has_all_labels:
+        labels = f"{budget_name(model.budget)} {'labels' if model.budget > 1 else 'of the labels'}"
+        return f"{_describe(str(model.with_budget(1)), method, method_label, modality)} with {labels}"
     if model.variant == Variant.KNN:
-        return "the nearest neighbours in the same features"
+        return f"the nearest neighbours in the features of {method_label}"
     if model.variant == Variant.FINETUNED:
         return "the same encoder after fine-tuning"
     if model.variant == Variant.ADAPTED:
@@ -224,10 +228,12 @@ def _with_verdicts(results: Results, score: Score) -> str:
     metric, value = score["metric"], number(score["value"], score["metric"])
     if score["ci95"] is None:
         return f"{value}, but the subjects are {_TOO_FEW}: there is no interval and no verdict."
+    budget = ModelId.parse(score["model"]).budget
     groups: dict[str, list[str]] = {"better than": [], "not clearly different from": [], "worse than": []}
     for baseline, comparison in comparisons_of(results, score).items():
-        if ModelId.parse(baseline).is_plain and (words := verdict(comparison)):
-            groups[words].append(describe(baseline, results))
+        other = ModelId.parse(baseline)
+        if other.variant is None and other.budget == budget and (words := verdict(comparison)):
+            groups[words].append(describe(other.base, results))
     clauses = [f"{words} {joined(names)}" for words, names in groups.items() if names]
     if against_chance(score) not in (None, "above"):
         clauses.insert(0, f"{against_chance(score)} chance")

@@ -99,6 +99,12 @@ def all_tables(content: Content) -> dict[str, Table]:
         "brain-age": Table(
             "Each group's brain-age gap minus the controls', within sites and at equal age.", list(_brain_age(results))
         ),
+        "local-scans": Table(
+            f"How {leading} does at a held-out site, after calibrating on so many of its people. The error is the MAE "
+            "or the Brier score of the site's other people, and the offset is the size of their mean error. Each is a "
+            "mean over sites.",
+            list(_local_scans(content)),
+        ),
         "expected": Table(
             "What the model's own study estimated.",
             [_named(score) | {"value": _estimate(score)} for score in results.get("expected", ())],
@@ -225,6 +231,13 @@ def _brain_age(results: Results) -> Iterator[Row]:
     for group in results["brain_age"]["groups"] if "brain_age" in results else ():
         difference = Estimate(group["difference"], group["ci95"], "mae", signed=True)
         yield {**_pick(group, "group", "subjects", "controls"), "difference": difference}
+
+
+def _local_scans(content: Content) -> Iterator[Row]:
+    for target in content.held_out.targets:
+        for row in content.local_calibration[target.name]:
+            figures = _pick(row, "people", "sites", "error_before", "error", "offset_before", "offset")
+            yield {"target": target.name, **figures, "coverage": None if target.classes else row["coverage"]}
 
 
 def as_cells(table: Table, is_simulated: bool) -> tuple[list[str], list[list[object]]]:

@@ -23,6 +23,12 @@ def check_folder(sweep: Sweep, out: Path) -> None:
         RunFolder(out / point.name).check(point.config)
 
 
+def require_one_run(folder: Path, reason: str) -> None:
+    """Refuse a sweep's folder. `reason` goes on from "each run of a sweep"."""
+    if runs := listed_runs(folder.expanduser()):
+        raise InputError(f"{folder}: each run of a sweep {reason}. Give one, such as {folder / runs[0]['folder']}.")
+
+
 def check_earlier_runs(sweep: Sweep, resolved: Config, out: Path) -> None:
     """Refuse runs that differ from this sweep's in a key that is not swept. `resolved` is its first recipe."""
     first = sweep.points[0]

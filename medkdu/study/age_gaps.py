@@ -8,7 +8,7 @@ import pandas as pd
 
 from medkdu.cohort.labelled import LabelledCohort
 from medkdu.data.tables.headers import header_key
-from medkdu.evaluation.brain_age import expected_gap, group_difference
+from medkdu.evaluation.brain_age import group_difference, line_of_gap
 from medkdu.evaluation.model_ids import ModelId
 from medkdu.evaluation.outcomes import Outcome
 from medkdu.evaluation.records import BrainAge, GroupGap
@@ -27,7 +27,8 @@ def fold_gaps(data: LabelledCohort, split: Split, model: ModelId, outcomes: Sequ
     known_gaps = outcome.inner - ages[split.train]
     known = data.columns.controls[split.train] & ~np.isnan(known_gaps)
     rows = split.held_out
-    expected = expected_gap(ages[rows], ages[split.train][known], known_gaps[known], split.sites[split.train][known])
+    slope, intercept = line_of_gap(ages[split.train][known], known_gaps[known], split.sites[split.train][known])
+    expected = slope * ages[rows] + intercept
     return pd.DataFrame(
         {
             "id": cohort.ids[rows],

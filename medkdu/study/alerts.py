@@ -33,7 +33,7 @@ def prediction_alerts(data: LabelledCohort, predictions: Predictions, headline: 
             }
         for model, draws in predictions[target.name].items():
             # Demographics miss any site whose people differ, and a model with few labels is expected to be poor.
-            if (model == DEMOGRAPHICS and model != headline) or not model.has_all_labels:
+            if model != headline and (model == DEMOGRAPHICS or not model.has_all_labels):
                 continue
             failures = find_failures(target, draws[0], data.units, whole.values)
             if detail := nearly_constant(target, draws[0], data.units.folds):

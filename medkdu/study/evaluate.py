@@ -11,7 +11,7 @@ import pandas as pd
 from medkdu.cohort.label_draws import splits_by_draw
 from medkdu.console import say
 from medkdu.evaluation.cross_validation import CrossValidation, FittedModels, fit_models, inner_merit, neighbours_vote
-from medkdu.evaluation.model_ids import BEST, SELECTED, Variant
+from medkdu.evaluation.model_ids import BEST, SELECTED, ModelId, Variant
 from medkdu.evaluation.outcomes import Outcome, cached_outcomes, save_probes
 from medkdu.evaluation.records import Results
 from medkdu.evaluation.scores import SCORING, Predictions
@@ -44,7 +44,7 @@ def evaluate_study(study: Study, run: RunFolder) -> None:
     if gaps is not None:
         results["brain_age"] = summarise_gaps(gaps, validation.choices.headline)
         write_gaps(gaps, run.path / "brain_age.csv")
-    candidate = save_model(study, run, sources, validation.choices, final, results)
+    candidate = save_model(study, run, sources, validation, final, results)
     if candidate:
         results["choices"]["saved"] = candidate
     write_json(run.results, results)
@@ -58,7 +58,7 @@ def write_maps_and_report(study: Study, run: RunFolder, results: Results, predic
     separate = study.cohorts[1] if len(study.cohorts) > 1 else None
     write_cohorts(run.path, data, separate, study.start.seen if study.start else None)
     write_mean_maps(data, study.config, run)
-    write_report(read_content(run, held_out_of(data, predictions)), run.path)
+    write_report(read_content(run, held_out_of(data, predictions, ModelId.parse(results["headline"]))), run.path)
 
 
 def cross_validate(
@@ -117,7 +117,7 @@ def fit_final_models(
         validation.set_saved(validation.winners[0])  # the one fold trains on the saved model's scans
     choices = validation.choices
     is_open = choices.saved == BEST
-    leaves = choices.leaves(choices.saved_before_fine_tuning)
+    leaves = choices.leaves(choices.saved_probes)
     if not is_open:
         choices = replace(choices, contenders=[], judged=set(leaves) if len(leaves) > 1 else set())
     if study.saves_the_fold:
@@ -127,7 +127,9 @@ def fit_final_models(
         split = data.final_split()
         needed = [source for source in sources if source.model in leaves]
         candidates = candidate_sources(study, run, split) if SELECTED in leaves else {}
-        final = fit_models(needed, candidates, choices, data.targets, {ALL_LABELS: split})
+        every_draw = splits_by_draw(data, split, study.config)
+        draws = {draw: every_draw[draw] for draw in (ALL_LABELS, choices.saved_draw)}
+        final = fit_models(needed, candidates, choices, data.targets, draws)
     if final.winner:
         validation.set_saved(final.winner)
     if validation.winners:

@@ -25,7 +25,7 @@ from medkdu.training.batches import Batches
 def fine_tuning_name(split: Split, draw: Draw) -> str:
     """Return the name of the folder that holds a fine-tuning's checkpoints."""
     if split.fold < 0:
-        return "finetune-all"
+        return f"finetune-all{budget_suffix(draw.budget)}"
     return f"finetune-fold-{split.fold}{budget_suffix(draw.budget)}-draw-{draw.number}"
 
 

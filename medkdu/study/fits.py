@@ -9,6 +9,7 @@ import numpy as np
 from medkdu.cohort.labelled import LabelledCohort
 from medkdu.data.scans import Scans
 from medkdu.errors import InputError
+from medkdu.evaluation.groups import first_of_each
 from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.model_ids import INITIAL
 from medkdu.recipe.schema import Config
@@ -42,9 +43,7 @@ class Sample:
     def of(cls, scans: Scans, targets: Sequence[Target], among: np.ndarray, most: int) -> "Sample":
         """Take at most so many of the scans in the mask `among`. Their ids alone decide which."""
         order = scans.keys.argsort()
-        order = order[among[order]]
-        _, first_of_each_person = np.unique(scans.cohort.subjects[order], return_index=True)
-        rows = order[np.sort(first_of_each_person)][:most]
+        rows = first_of_each(scans.cohort.subjects, order[among[order]])[:most]
         return cls(scans.take(rows), [replace(each, values=each.values[rows], guessed=None) for each in targets])
 
 

@@ -97,7 +97,7 @@ def evaluation_costs(study: Study, run: RunFolder, timings: Timings) -> Iterator
     splits = [data.split(fold) for fold in data.tested_folds]
     rows = int(np.mean([split.train.sum() for split in splits]))
     sites = len(np.unique(data.cohort.sites[splits[0].train]))
-    leaves = choices.leaves(choices.saved_before_fine_tuning)
+    leaves = choices.leaves(choices.saved_probes)
 
     def probing(source: StudySource, split: Split, draw: Draw, times: int = 1) -> Iterator[Cost]:
         fitted_rows = split.train.sum()

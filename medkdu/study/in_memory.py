@@ -1,18 +1,24 @@
-"""Stores the tables and arrays of a recipe in Python in its run folder, so that the run resumes like any other."""
+"""Stores the tables, arrays and scans of a recipe in Python in its run folder, so that it resumes like any other."""
 
+import filecmp
 import io
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from medkdu.cohort.labelled import load_cohort
 from medkdu.data.cohort_builders import read_whole_table
-from medkdu.data.tables.headers import find_column
-from medkdu.data.tables.reader import read_cells
+from medkdu.data.tables.headers import find_column, header_key
+from medkdu.data.tables.reader import csv_of, read_cells
 from medkdu.errors import InputError
 from medkdu.files import write_bytes
+from medkdu.images.in_memory import each_scan, parts_of, write_scan
 from medkdu.recipe.data_keys import Data
 from medkdu.recipe.loading import Sweep
 from medkdu.recipe.schema import Config
@@ -20,12 +26,19 @@ from medkdu.runs import sweeps
 from medkdu.runs.folder import RunFolder
 from medkdu.training import distributed
 
+# The key of a cohort, its scans, and any table with a row for each.
+HeldScans = tuple[str, Any, pd.DataFrame | None]
+
 
 @contextmanager
 def stored_inputs(
-    folder: Path, tables: Mapping[Path, bytes], arrays: Mapping[Path, np.ndarray], loaded: Config | Sweep
+    folder: Path,
+    tables: Mapping[Path, bytes],
+    arrays: Mapping[Path, np.ndarray],
+    scans: Mapping[Path, HeldScans],
+    loaded: Config | Sweep,
 ) -> Iterator[None]:
-    """Write tables and arrays into `folder`, which lies in the run's. If the input is then refused, remove them."""
+    """Write these into `folder`, which lies in the run's. If the input is then refused, remove them."""
     out = folder.parent
     if isinstance(loaded, Sweep):
         sweeps.check_folder(loaded, out)
@@ -33,10 +46,12 @@ def stored_inputs(
         RunFolder(out).check(loaded)
     configs = [point.config for point in loaded.points] if isinstance(loaded, Sweep) else [loaded]
     with distributed.process_group():
-        new_files = [path for path in (*tables, *arrays) if not path.exists()]
+        new_files = [path for path in (*tables, *arrays, *scans) if not path.exists()]
         new_folders = [path for path in (folder, out) if not path.exists()]
         try:
             with distributed.main_process_first():
+                for root, held in scans.items() if distributed.is_main_process() else ():
+                    _write_scans(root, held, configs[0])
                 _write(tables, arrays, configs, out)
             yield
         except InputError:
@@ -47,7 +62,10 @@ def stored_inputs(
 
 def _remove(files: list[Path], folders: list[Path]) -> None:
     for file in files:
-        file.unlink(missing_ok=True)
+        if file.is_dir():
+            shutil.rmtree(file)
+        else:
+            file.unlink(missing_ok=True)
     for folder in folders:
         with suppress(OSError):
             folder.rmdir()
@@ -64,6 +82,47 @@ def _write(tables: Mapping[Path, bytes], arrays: Mapping[Path, np.ndarray], conf
         if config.prior.path in arrays:
             assert config.prior.path is not None
             _write_prior(config.prior.path, arrays[config.prior.path], config)
+
+
+def _write_scans(root: Path, held: HeldScans, config: Config) -> None:
+    """Write a file for each scan, and the table with their paths. A run that resumes must bring the same again."""
+    section, scans, table = held
+    key, data = f"{section}.scans", getattr(config, section)
+    if not config.traits.has_images:
+        raise InputError(f"{key}: modality={config.modality} takes no scans. Choose another recipe.")
+    root.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
+        (new := Path(scratch, root.name)).mkdir()
+        rows = []
+        for position, scan in enumerate(each_scan(scans, key)):
+            place = f"{key}[{position}]"
+            parts = parts_of(scan, config.image.channels, place)
+            paths = write_scan(parts, new / f"scan{position:07d}", data, config, place)
+            if table is None and any(path.parent != new for path in paths):
+                raise InputError(f"{place} is a path. List files in {section}.table, or name their folder as the root.")
+            rows.append([path.name if path.parent == new else path.absolute() for path in paths])
+        if table is not None:
+            if len(table) != len(rows):
+                raise InputError(f"{key} has {len(rows)} scans, and the table {len(table)} rows. Give a row for each.")
+            write_bytes(new / "scans.csv", csv_of(_with_paths(table, rows, data, config)))
+        if not root.exists():
+            new.rename(root)
+            return
+        names = {path.name for folder in (root, new) for path in folder.iterdir()}
+        same, _, _ = filecmp.cmpfiles(root, new, names, shallow=False)
+        if len(same) < len(names):
+            raise InputError(
+                f"{root.parent.parent} holds other scans or another table than {key}. Choose another folder. If the "
+                "Dataset augments at random, take that out, and set augment."
+            )
+
+
+def _with_paths(table: pd.DataFrame, rows: list[list[Any]], data: Data, config: Config) -> pd.DataFrame:
+    """Return the table with these files in the place of any that it lists."""
+    is_one_file = not rows or len(rows[0]) == 1
+    names = [data.columns.path or "path"] if is_one_file else [f"path_{name}" for name in config.image.channels]
+    others = [name for name in table if "path" not in header_key(str(name)).split("_")]
+    return table[others].assign(**{name: [row[at] for row in rows] for at, name in enumerate(names)})
 
 
 def _require_a_root(section: str, data: Data, out: Path) -> None:

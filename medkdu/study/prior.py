@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import nn
 
 from medkdu.cohort import leaks
 from medkdu.cohort.labelled import LabelledCohort
@@ -18,11 +20,12 @@ from medkdu.errors import InputError, TrainingError
 from medkdu.evaluation.metrics import Target
 from medkdu.priors import Prior
 from medkdu.priors.pretrained import FrozenPrior
-from medkdu.priors.refine import fit_combination, fit_refinement, nuisance_variables
+from medkdu.priors.refine import Refine, fit_combination, fit_refinement, nuisance_variables
 from medkdu.recipe.schema import Config
 from medkdu.runs.folder import PRIOR_OF_SCORED_SCANS, PRIOR_OF_TRAINING_SCANS, FitFolder
 from medkdu.study.fits import Fit
 from medkdu.training import distributed
+from medkdu.training.embedding import embed
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,36 @@ class StudyPrior:
     modality: Modality
 
     @property
-    def frozen(self) -> FrozenPrior | None:
-        """The source, if its network gives the prior's values for a new scan, so that they can be saved."""
+    def standardises(self) -> bool:
+        asked = self.source.config.prior.standardise
+        return self.source.standardise if asked is None else asked
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether its values are a published network's features of the prepared picture, and nothing more."""
         settings = self.source.config.prior
-        is_refined = settings.standardise or settings.whiten or settings.remove or settings.with_columns
-        return self.source if isinstance(self.source, FrozenPrior) and not is_refined else None
+        is_refined = self.standardises or settings.whiten or settings.remove or settings.with_columns
+        return isinstance(self.source, FrozenPrior) and not is_refined
+
+    @property
+    def takes_new_scans(self) -> bool:
+        """Whether a prepared scan is all that its values need. Of a new site, nothing is removed."""
+        config = self.source.config
+        needs_columns = self.columns or set(config.prior.remove) - {"site"}
+        return self.source.is_a_network and not needs_columns and not config.image.bits
+
+    def as_network(self, train: Scans, folder: FitFolder) -> tuple[nn.Module, dict[str, Any]]:
+        """Return a module that gives the values of `fit_prior` for a new site's scans, and what describes it."""
+        source, config = self.source, self.source.config
+        network, settings = source.as_network(train, folder.path / source.folder_name)
+        described = {"kind": config.prior.kind, "settings": settings}
+        if not (self.standardises or config.prior.whiten):
+            return network, described
+        values = embed(network, train, config.train, f"Encoding {len(train)} scans with the prior")
+        scaling = fit_refinement(config, train, values, self.standardises).scaling
+        assert scaling is not None
+        layer = scaling.as_layer()
+        return nn.Sequential(network, layer), described | {"scaling": layer.weight.shape}
 
     def given(self, cohort: Cohort) -> list[pd.DataFrame]:
         """Return the values that the user brought, a row for each sample."""
@@ -110,8 +138,7 @@ def fit_prior(prior: StudyPrior, train: Scans, scored: Scans, folder: FitFolder)
         return
 
     config = source.config
-    standardise = source.standardise if config.prior.standardise is None else config.prior.standardise
-    refine = fit_refinement(config, train, of_train, standardise)
+    refine: Refine = fit_refinement(config, train, of_train, prior.standardises)
     if prior.columns:
         refine = fit_combination(refine, prior.columns.given, train, of_train, config.prior.column_share)
     refined = refine(train, of_train)

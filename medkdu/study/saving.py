@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from medkdu.cohort.labelled import LabelledCohort
+from medkdu.cohort.label_draws import labelled_rows
 from medkdu.console import say
 from medkdu.data.cohort_builders import site_settings
 from medkdu.data.preprocessing import ANATOMY_VERSION, TIV, appearance
-from medkdu.data.seen import Role, SeenCohort, SeenHashes, row_digests
+from medkdu.data.seen import SeenHashes
 from medkdu.data.tables.headers import header_key
-from medkdu.evaluation.cross_validation import FittedModels, ModelChoices
+from medkdu.evaluation.brain_age import line_of_gap
+from medkdu.evaluation.cross_validation import CrossValidation, FittedModels, ModelChoices, fit_neighbours
 from medkdu.evaluation.failures import possible_range
 from medkdu.evaluation.model_ids import (
     BEST,
@@ -28,9 +29,10 @@ from medkdu.evaluation.model_ids import (
     ModelId,
     Variant,
 )
+from medkdu.evaluation.new_site import margin_over_sites
 from medkdu.evaluation.probes import Probe
 from medkdu.evaluation.records import Alert, Results, Score
-from medkdu.evaluation.splits import ALL_LABELS, Split
+from medkdu.evaluation.splits import Draw, Split
 from medkdu.files import write_bytes, write_json
 from medkdu.images.mri.regional_volumes import Atlas, are_tissue_maps
 from medkdu.model.history import write_history
@@ -71,39 +73,37 @@ def save_model(
     study: Study,
     run: RunFolder,
     sources: Sequence[StudySource],
-    choices: ModelChoices,
+    validation: CrossValidation,
     final: FittedModels,
     results: Results,
 ) -> str | None:
-    """Write the model that `choices` saves, from its probes in `final`. Return the candidate that it holds, if any."""
-    split = study.data.final_split()
-    probed = choices.saved_before_fine_tuning
-    members = [source for source in sources if source.model in choices.leaves(probed)]
+    """Write the model that the study saves, from its probes in `final`. Return the candidate that it holds, if any."""
+    data, choices = study.data, validation.choices
+    split = data.final_split()
+    with_labels = split.only(labelled_rows(data, split.train, choices.saved_draw, study.config.seed))
+    leaves = choices.leaves(choices.saved_probes)
+    members = [source for source in sources if source.model in leaves]
     own, candidate = sources[0], None
-    if SELECTED in choices.leaves(probed):  # whose encoder is then the one that is saved
+    if SELECTED in leaves:  # whose encoder is then the one that is saved
         candidate = next(each for each in study.candidates if each.number == final.candidate)
         own = own_source(candidate.study, candidate.folder(run), SELECTED)
         members.append(own)
 
-    parts = ModelParts(Predictor({target.name: {} for target in study.data.targets}))
-    summands = {target.name: _summands(choices, final, target.name, probed) for target in study.data.targets}
+    parts = ModelParts(Predictor({target.name: {} for target in data.targets}))
     for source in members:
-        probes = {}
-        for target in source.targets:
-            threshold = final.outcome(target.name, probed).threshold
-            probes[target.name] = replace(summands[target.name][source.model], threshold=threshold)
         is_the_encoder = source is own and isinstance(own, EncoderSource)
+        probes = _probes_of(source, choices, final, split)
         source.export(split, probes, ENCODER if is_the_encoder else source.input_name, parts)
 
     seen = _history(own.study)
     if parts.networks and candidate:
         seen |= _history(study)
-    seen = seen.also(_fitted_on(study.data, split, "encoder" if choices.saves_fine_tuned else "probes"))
+    seen = seen.also(data.as_seen("encoder" if choices.saves_fine_tuned else "probes", split.train))
     alerts = _alerts_of_model(choices, results)
     if isinstance(own, EncoderSource):
         network, features = own.network(split), own.features(split)
         if choices.saves_fine_tuned:
-            features = _fine_tune(own, network, features, parts.predictor)
+            features = _fine_tune(own, network, features, parts.predictor, with_labels, choices.saved_draw)
         _write_encoder(own.pretraining, run.model, network, features, split.train, seen)
         if candidate:
             of_its_fit = training_alerts(own.study, own.study.fits[-1:], own.run)
@@ -111,16 +111,30 @@ def save_model(
     write_history(run.model, seen)
 
     fields = _describe_encoder(own.study) | _describe_probes(study, choices, parts.predictor, results)
-    fields["scans"] = {"probes": int(split.train.sum()), **fields["scans"]}
+    fields["scans"] = {"probes": int((with_labels.train & data.has_a_label).sum()), **fields["scans"]}
+    fields |= _describe_errors(study, validation)
     fields |= parts.predictor.save(run.model) | _write_further_inputs(study, parts, run.model)
     info = ModelInfo(**fields, choice=candidate.name if candidate else None, alerts=alerts)
     write_json(run.model / "model.json", info.as_json())
     return info.choice
 
 
+def _probes_of(source: StudySource, choices: ModelChoices, final: FittedModels, split: Split) -> dict[str, Probe]:
+    """Return, for each of its targets, the probe by which a source takes part in the saved model."""
+    if choices.saved.variant == Variant.KNN:
+        features = source.adjusted(split).values
+        return {target.name: fit_neighbours(features, split, target) for target in source.targets}
+    probes = {}
+    for target in source.targets:
+        threshold = final.outcome(target.name, choices.saved_probes.with_budget(choices.saved.budget)).threshold
+        probe = _summands(choices, final, target.name, choices.saved_probes)[source.model]
+        probes[target.name] = replace(probe, threshold=threshold)
+    return probes
+
+
 def _summands(choices: ModelChoices, final: FittedModels, target: str, model: ModelId) -> dict[ModelId, Probe]:
     """Return probes whose outputs add up to the model's, with any stack's weights folded in."""
-    outcome = final.outcome(target, model)
+    outcome = final.outcome(target, model.with_budget(choices.saved.budget))
     if outcome.stack is None:
         assert outcome.probe is not None
         return {model: outcome.probe}
@@ -137,19 +151,13 @@ def _history(study: Study) -> SeenHashes:
     return study.pretraining.history(study.fits[-1]) if study.pretraining else SeenHashes()
 
 
-def _fitted_on(data: LabelledCohort, split: Split, role: Role) -> SeenCohort:
-    labels = [target.name for target in data.targets]
-    if data.scans is not None:
-        return SeenCohort.of_scans(role, data.scans.take(split.train), labels)
-    digests = filter(None, row_digests(data.columns.features[split.train]))
-    return SeenCohort.of_rows(role, data.cohort.take(split.train), digests, labels)
-
-
-def _fine_tune(source: EncoderSource, network: nn.Module, features: np.ndarray, predictor: Predictor) -> np.ndarray:
+def _fine_tune(
+    source: EncoderSource, network: nn.Module, features: np.ndarray, predictor: Predictor, split: Split, draw: Draw
+) -> np.ndarray:
     """Train the network and the predictor's probes further, both in place, and return the new features."""
-    pretraining, split = source.pretraining, source.study.data.final_split()
+    pretraining = source.pretraining
     linear = [probes[ENCODER] for probes in predictor.probes.values()]
-    folder = source.folder(split).path / fine_tuning_name(split, ALL_LABELS)
+    folder = source.folder(split).path / fine_tuning_name(split, draw)
     tuned = fine_tune(pretraining, network, features, linear, split, folder)
     for probes, probe in zip(predictor.probes.values(), tuned, strict=True):
         probes[ENCODER] = probe
@@ -185,12 +193,8 @@ def _write_further_inputs(study: Study, parts: ModelParts, folder: Path) -> dict
         save_weights(reader_file(folder, name), network, describe_encoder(config, vae, seen.as_text()))
         fields.setdefault("networks", {})[name] = {"encoder": _architecture(config), "vae": vae}
     if parts.prior:
-        save_weights(reader_file(folder, str(PRIOR)), parts.prior.network)
-        fields.setdefault("networks", {})[str(PRIOR)] = {
-            "encoder": parts.prior.architecture.model_dump(include={"encoder", "options"}),
-            "vae": None,
-            "image": parts.prior.image.model_dump(include={"shape", "mean", "std"}),
-        }
+        network, fields["prior_network"] = parts.prior
+        save_weights(reader_file(folder, str(PRIOR)), network)
     if parts.projection:
         save_weights(reader_file(folder, str(RAW)), parts.projection)
     if str(REGIONS) in parts.predictor.inputs:
@@ -243,10 +247,11 @@ def _describe_probes(study: Study, choices: ModelChoices, predictor: Predictor, 
     settings, model, estimate = study.config.eval, choices.saved, _estimated_by(choices)
     adapted = model.with_variant(Variant.ADAPTED)
     # `predict --adapt` moves the encoder's features, and nothing else.
+    members = choices.leaves(choices.saved_probes)
     can_adapt = predictor.inputs == [ENCODER] and not (settings.residualise or settings.harmonise_keep)
     baselines = {INITIAL, RANDOM, RAW, DEMOGRAPHICS}
     if not choices.saves_fine_tuned:
-        baselines |= {study.model, *choices.leaves(model)}
+        baselines |= {study.model, *members}
     baselines.discard(estimate)
     return {
         "model": str(model),
@@ -254,7 +259,7 @@ def _describe_probes(study: Study, choices: ModelChoices, predictor: Predictor, 
         "protocol": results["protocol"],
         "targets": results["targets"],
         "labels": settings.model_dump(mode="json", include={"targets", "uncertain", "unmentioned", "mean"}),
-        "members": list(map(str, choices.leaves(model))),
+        "members": list(map(str, members if len(members) > 1 else [model])),
         "holds_training_rows": predictor.holds_training_rows,
         "age_controls": settings.controls if settings.brain_age else None,
         "estimated_by": _scores_of(results, estimate),
@@ -267,6 +272,26 @@ def _describe_probes(study: Study, choices: ModelChoices, predictor: Predictor, 
     }
 
 
+def _describe_errors(study: Study, validation: CrossValidation) -> dict[str, Any]:
+    """Return the fields of `ModelInfo` that come from the held-out errors of its values."""
+    choices, sites = validation.choices, study.data.tested.sites
+    fields: dict[str, Any] = {"margins": {}, "margins_if_adapted": {}, "age_gap": None, "calibration": None}
+    models = {"margins": _estimated_by(choices), "margins_if_adapted": choices.saved.with_variant(Variant.ADAPTED)}
+    for target in study.data.tested_targets:
+        if target.classes:
+            continue
+        truth, own_sites = target.values[target.known], sites[target.known]
+        predictions = validation.predictions[target.name]
+        errors = {model: draws[0][target.known] - truth for model, draws in predictions.items()}
+        for field, model in models.items():
+            if model in errors and (margin := margin_over_sites(errors[model], own_sites)) is not None:
+                fields[field][target.name] = margin
+        if study.config.eval.brain_age and header_key(target.name) == "age":
+            slope, intercept = line_of_gap(truth, errors[_estimated_by(choices)], own_sites)
+            fields["age_gap"] = {"slope": slope, "intercept": intercept, "spread": None}
+    return fields
+
+
 def _estimated_by(choices: ModelChoices) -> ModelId:
     """Return whose scores estimate the saved model. Where the folds chose differently, only `best` is honest."""
     return BEST if choices.headline == BEST else choices.saved
@@ -275,7 +300,7 @@ def _estimated_by(choices: ModelChoices) -> ModelId:
 def _alerts_of_model(choices: ModelChoices, results: Results) -> list[Alert]:
     """Return the alerts on the saved model's predictions, on its members' trainings, and on untested classes."""
     predicting = {str(choices.saved), str(_estimated_by(choices))}
-    trained = {str(leaf.with_variant(None)) for leaf in choices.leaves(choices.saved)}
+    trained = {leaf.base for leaf in choices.leaves(choices.saved_probes)}
     alerts = [alert for alert in results["alerts"] if alert["model"] in (predicting if alert["target"] else trained)]
     return alerts + [alert for alert in results["alerts"] if "untested" in alert["kinds"] and alert not in alerts]
 

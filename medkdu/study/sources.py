@@ -20,7 +20,6 @@ from medkdu.evaluation.probes import Probe
 from medkdu.evaluation.splits import Split
 from medkdu.model.predictor import COLUMNS, ENCODER, NUISANCE, Predictor
 from medkdu.model.saved import MOST_PIXELS, Projection
-from medkdu.priors.pretrained import FrozenPrior
 from medkdu.runs.folder import FitFolder, RunFolder
 from medkdu.study.pretraining import Pretraining
 from medkdu.study.study import Study
@@ -34,13 +33,13 @@ class ModelParts:
     Attributes:
         networks: The networks whose features are inputs, beside the saved encoder's.
         projection: What gives the input `raw` of a volume.
-        prior: What gives the input `prior`.
+        prior: What gives the input `prior`, and its description.
     """
 
     predictor: Predictor
     networks: dict[str, nn.Module] = field(default_factory=dict)
     projection: Projection | None = None
-    prior: FrozenPrior | None = None
+    prior: tuple[nn.Module, dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +119,7 @@ class TableSource(StudySource):
 
 @dataclass(frozen=True, kw_only=True)
 class PriorSource(StudySource):
-    """The values of each fold's prior. Only those of a frozen network can be saved."""
+    """The values of each fold's prior."""
 
     pretraining: Pretraining
     run: RunFolder
@@ -132,7 +131,9 @@ class PriorSource(StudySource):
 
     def export(self, split: Split, probes: Mapping[str, Probe], name: str, parts: ModelParts) -> None:
         super().export(split, probes, name, parts)
-        parts.prior = self.study.frozen_prior
+        fit = self.pretraining.fit_of(split.fold)
+        assert self.pretraining.prior is not None
+        parts.prior = self.pretraining.prior.as_network(fit.train, self.run.fit(fit.name))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from medkdu.cohort.confounders import find_confounds
 from medkdu.cohort.labelled import LabelledCohort, is_simulated
 from medkdu.data.cohort import Cohort
 from medkdu.errors import InputError, Problem, did_you_mean, listing
-from medkdu.evaluation.cross_validation import ModelChoices
+from medkdu.evaluation.cross_validation import ModelChoices, has_neighbours
 from medkdu.evaluation.model_ids import (
     BEST,
     DEMOGRAPHICS,
@@ -29,7 +29,6 @@ from medkdu.evaluation.model_ids import (
 from medkdu.evaluation.records import Confound
 from medkdu.evaluation.splits import Split
 from medkdu.files import read_json
-from medkdu.priors.pretrained import FrozenPrior
 from medkdu.recipe.schema import Config
 from medkdu.runs.folder import RunFolder
 from medkdu.study.fits import Fit
@@ -109,9 +108,9 @@ class Study:
         return self.pretraining.prior if self.pretraining else None
 
     @property
-    def frozen_prior(self) -> FrozenPrior | None:
-        """The prior, if a saved model can hold it."""
-        return self.prior.frozen if self.prior else None
+    def has_frozen_prior(self) -> bool:
+        """Whether the prior is a published network as it is. Only that joins the stack and the contenders unasked."""
+        return self.prior is not None and self.prior.is_frozen
 
     @property
     def cohorts(self) -> list[Cohort]:
@@ -174,13 +173,8 @@ def model_choices(study: Study) -> ModelChoices:
     if contenders:
         saved = BEST
     elif settings.save:
-        known = [*single, *([STACK] if stacked else [])]
-        if settings.with_covariates:
-            known += [model.with_variant(Variant.COVARIATES) for model in known if model != DEMOGRAPHICS]
-        if settings.finetune_epochs:
-            known.append(tuned)
-        saved = _named(study, settings.save, known, "eval.save")
-    headline = study.model if saved == tuned else saved
+        saved = _named(study, settings.save, _savable(study, single, stacked), "eval.save")
+    headline = saved.with_variant(None) if saved.variant == Variant.FINETUNED else saved
 
     with_covariates = None
     if settings.with_covariates:
@@ -199,12 +193,29 @@ def model_choices(study: Study) -> ModelChoices:
         judged.update(contenders)
 
     choices = ModelChoices(stacked, saved, headline, with_covariates, judged, contenders)
-    if PRIOR in choices.leaves(saved) and not study.frozen_prior:
+    if study.prior and PRIOR in choices.leaves(choices.saved_probes) and not study.prior.takes_new_scans:
         raise InputError(
-            "eval.save: this prior is not stored in a form that takes new scans. Leave it out. To save a hub's model, "
-            "give it as prior.kind=frozen and do not refine it. To save a table's features, give them as eval.features."
+            "eval.save: this prior needs more than a prepared scan, so a saved model cannot hold it. Give a hub's "
+            "model as prior.kind=frozen, a table's columns as eval.features, and an atlas as eval.regions. Unset "
+            "prior.with_columns, and remove nothing but the site."
         )
     return choices
+
+
+def _savable(study: Study, single: list[ModelId], stacked: list[ModelId]) -> list[ModelId]:
+    """Return the models that `eval.save` may name."""
+    settings = study.config.eval
+    models = [*single, *([STACK] if stacked else [])]
+    if settings.with_covariates:
+        models += [model.with_variant(Variant.COVARIATES) for model in models if model != DEMOGRAPHICS]
+    if settings.finetune_epochs:
+        models.append(study.model.with_variant(Variant.FINETUNED))
+    # With fewer labels, each draw selects a candidate of its own, and there are no gaps of brain age.
+    if not (study.candidates or settings.brain_age):
+        models += [model.with_budget(budget) for model in models for budget in settings.label_budgets]
+    if all(map(has_neighbours, study.data.targets)):
+        models.append(study.model.with_variant(Variant.KNN))
+    return models
 
 
 def learned_labels_elsewhere(study: Study) -> str | None:
@@ -236,7 +247,7 @@ def _contenders(study: Study, single: list[ModelId], stacked: list[ModelId]) -> 
     if settings.save or settings.finetune_epochs or settings.adapt or learned_labels_elsewhere(study):
         return []
     needs_more_than_a_scan = {FEATURES, DEMOGRAPHICS} - {study.model}
-    if not study.frozen_prior:
+    if not study.has_frozen_prior:
         needs_more_than_a_scan.add(PRIOR)
     contenders = [model for model in single if model not in needs_more_than_a_scan]
     if stacked and needs_more_than_a_scan.isdisjoint(stacked):
@@ -257,7 +268,7 @@ def _stacked(study: Study, single: list[ModelId]) -> list[ModelId]:
         # What was selected takes the place of the method.
         members = [SELECTED if study.candidates else study.model]
         before_pretraining = INITIAL if study.start else RANDOM
-        others = (before_pretraining, *([PRIOR] if study.frozen_prior else []), RAW, REGIONS, FEATURES)
+        others = (before_pretraining, *([PRIOR] if study.has_frozen_prior else []), RAW, REGIONS, FEATURES)
         members += [model for model in others if model in study.baselines]
         # Few labels favour the first member, and on volumes no encoder is as safe a bet as the linear model.
         if study.config.traits.is_volume and RAW in members:

@@ -14,7 +14,7 @@ from support import NO_BASELINES, command, run_tiny, save, score, table_of, writ
 from medkdu.evaluation import log_odds, probes
 from medkdu.evaluation.jackknife import Units
 from medkdu.evaluation.metrics import Target
-from medkdu.evaluation.nonlinear_probes import knn_log_odds
+from medkdu.evaluation.nonlinear_probes import knn_probe
 from medkdu.evaluation.probes import fit_platt, fit_probe, youden_cut
 from medkdu.evaluation.scores import calibration_curve, scores_at_thresholds
 
@@ -88,7 +88,7 @@ def test_one_large_training_site_beside_two_tiny_ones_does_not_flatten_the_proba
 
 def test_the_neighbours_votes_are_calibrated(random):
     features, labels, _ = draw(random, 3000, [0.5, 0.5], width=10)
-    predicted = knn_log_odds(features[:1000], labels[:1000], 2, features[1000:], np.arange(1000) < 300)
+    predicted = knn_probe(features[:1000], labels[:1000], 2, np.arange(1000) < 300).decide(features[1000:])
     confidence = expit(predicted.max(1)).mean()
     assert confidence == pytest.approx((predicted.argmax(1) == labels[1000:]).mean(), abs=0.035)
 

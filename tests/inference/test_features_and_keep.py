@@ -1,12 +1,14 @@
 """The tables of `features` and `predict`, and the columns that they carry along."""
 
 import shutil
+from importlib import import_module
 
 import numpy as np
 import pandas as pd
 import pytest
-from support import build_tiny, editing, run_bare, snapshot, table_of
+from support import build_tiny, editing, run_bare, snapshot, table_of, write_cohort
 
+import medkdu
 from medkdu import InputError
 from medkdu.data.feature_matrix import Features
 from medkdu.files import read_json, write_json
@@ -174,3 +176,49 @@ def test_an_ensemble_reads_each_scan_once(clean_root, tmp_path, monkeypatch):
     write_json(sweep / "seed=1/model/model.json", about)
     with pytest.raises(InputError, match="seed=1/model prepares scans differently"):
         predict(sweep, files, None)
+
+
+@pytest.fixture(scope="module")
+def elsewhere(tmp_path_factory):
+    sites = {"east": (8, 8), "far": (7, 9), "isle": (6, 6)}
+    return write_cohort(tmp_path_factory.mktemp("elsewhere"), sites, prefix="e", seed=4)
+
+
+@pytest.mark.parametrize("kept", [["age"], ["age", "sex"]])
+def test_harmonised_features_are_neurocombats(finished, elsewhere, kept):
+    table = medkdu.read_table(elsewhere / "participants.tsv")
+    plain = medkdu.features(finished, elsewhere / "participants.tsv").filter(like="feature")
+    moved = medkdu.features(finished, elsewhere / "participants.tsv", harmonise=True, harmonise_keep=kept)
+    varies = plain.columns[plain.groupby(table["site"].to_numpy()).std().max() > 1e-5 * plain.std().max()]
+    print(
+        "DBG",
+        (plain[varies].groupby(table["site"].to_numpy()).std() == 0).sum(axis=1),
+        len(varies),
+        (plain.std() > 0).sum(),
+    )
+    expected = import_module("neuroCombat.neuroCombat").neuroCombat(
+        plain[varies].T.astype(float),
+        table[["site", *kept]],
+        "site",
+        categorical_cols=kept[1:],
+        continuous_cols=kept[:1],
+    )["data"]
+    np.testing.assert_allclose((moved[varies] - expected.T) / plain[varies].std(), 0, atol=0.01)
+
+
+def test_one_site_is_moved_to_the_training_scans_and_a_tiny_one_is_refused(finished, elsewhere):
+    files = sorted(elsewhere.glob("scans/*"))[:16]
+    trained = Features.load(finished / "fits/all-sites/embedding.safetensors").values.mean(0)
+    tables = [medkdu.features(finished, files, harmonise=asked).filter(like="feature") for asked in (False, True)]
+    before, after = (np.linalg.norm(table.mean() - trained) for table in tables)
+    assert after < 0.7 * before
+    with pytest.raises(InputError, match="at least 5 scans of each site"):
+        medkdu.features(finished, files[:4], harmonise=True)
+
+
+@pytest.mark.parametrize(("kept", "cause"), [([], "Not every site is unseen"), (["age"], "carries its own label")])
+def test_a_study_of_harmonised_features_is_audited(finished, elsewhere, tmp_path, kept, cause):
+    table = elsewhere / "participants.tsv"
+    medkdu.features(finished, table, tmp_path / "features.csv", keep=["id"], harmonise=True, harmonise_keep=kept)
+    with pytest.raises(InputError, match=cause):
+        build_tiny(elsewhere, eval__features_table=tmp_path / "features.csv")

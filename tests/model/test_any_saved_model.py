@@ -5,7 +5,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-from support import editing, run_tiny, save, score, small, table_of, with_figures, write_cohort
+from support import editing, run_bare, run_tiny, save, score, small, table_of, with_figures, write_cohort
 
 import medkdu
 from medkdu.model.saved import load_model
@@ -24,7 +24,7 @@ def root(tmp_path_factory):
 
 def study(root, out, **keys):
     split = {"eval__protocol": "split", "data__table": root / "participants.tsv"}
-    results = run_tiny(root, out, prior__kind="pca", train__epochs=1, **split, **keys)
+    results = run_tiny(root, out, **{"prior__kind": "pca", "train__epochs": 1} | split | keys)
     scored = pd.read_csv(out / "predictions.csv").groupby("model").get_group(results["headline"])
     return results, scored.pivot_table("prediction", "id", "target")
 
@@ -42,6 +42,53 @@ def study(root, out, **keys):
 def test_predict_gives_what_was_scored(root, tmp_path, keys):
     _, scored = study(root, tmp_path, **keys, eval__skip="prior")
     np.testing.assert_allclose(medkdu.predict(tmp_path, root / "new.csv")[list(scored)], scored, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"eval__save": "prior"},
+        {"eval__save": "prior", "prior__kind": "vae", "prior__whiten": True, "prior__remove": "site"},
+        {"eval__save": "stack", "eval__stack": "encoder,prior", "prior__standardise": True},
+        {"eval__save": "encoder@12", "eval__label_counts": 12, "eval__label_draws": 2},
+        {"eval__save": "stack@50%", "eval__stack": True, "eval__label_shares": 0.5, "eval__label_draws": 2},
+    ],
+)
+def test_a_prior_and_a_model_of_few_labels_are_saved_like_any_other(root, tmp_path, keys):
+    with with_figures():
+        results, scored = study(root, tmp_path / "run", **keys, eval__skip="random,demographics")
+        medkdu.report(tmp_path / "run", tmp_path / "report")
+    assert results["headline"] == keys["eval__save"].replace("encoder", "kdu")
+    np.testing.assert_allclose(medkdu.predict(tmp_path / "run", root / "new.csv")[list(scored)], scored, atol=2e-3)
+    assert load_model(tmp_path / "run").info.scans["probes"] == (12 if "@" in keys["eval__save"] else 24)
+    assert medkdu.validate(tmp_path / "run", root / "new.csv", tmp_path / "validation")["scores"]
+    assert "kdu" in medkdu.compare([tmp_path / "run"])
+
+
+def test_few_labels_are_drawn_anew_for_the_model_of_a_cross_validation(clean_root, tmp_path):
+    keys = {"eval__label_counts": 10, "eval__label_draws": 2, "eval__finetune_epochs": 1}
+    run_bare(clean_root, tmp_path, **keys, eval__save="kdu-finetuned@10")
+    info = load_model(tmp_path).info
+    assert (info.scans["probes"], info.estimated_by[0]["model"]) == (10, "kdu-finetuned@10")
+
+
+@pytest.mark.parametrize("keys", [{"eval__save": "kdu-knn"}, {"eval__save": "prior", "prior__kind": "dcgan"}])
+def test_the_nearest_neighbours_and_a_gan_are_saved_and_exported(tmp_path, keys):
+    labels = layouts.labels_of(60)
+    for at, pixels in enumerate(layouts.pictures(labels, 32)):
+        layouts.put(tmp_path / "data" / ("train" if at < 48 else "val") / f"class{labels[at]}" / f"{at}.png", pixels)
+    with with_figures():
+        results = run_tiny(out=tmp_path / "run", **small("natural", tmp_path / "data", train__epochs=1, **keys))
+    scored = pd.read_csv(tmp_path / "run/predictions.csv").groupby("model").get_group(results["headline"])
+    files = sorted(tmp_path.glob("data/val/*/*"))
+    assert medkdu.predict(tmp_path / "run", files)["label"].tolist() == scored["prediction"].tolist()
+
+    model = load_model(tmp_path / "run")
+    images = model.inputs(map(model.prepare, files))
+    inputs = {name: reader(images).numpy(force=True) for name, reader in model.readers.items()}
+    session = onnxruntime.InferenceSession(medkdu.export(tmp_path / "run", tmp_path / "exported") / "model.onnx")
+    _, probabilities = session.run(None, {"image": images.numpy()})
+    np.testing.assert_allclose(probabilities, model.predictor.predict("label", inputs), atol=1e-3)
 
 
 def test_a_stack_of_everything_predicts_validates_explains_and_exports(root, tmp_path):

@@ -43,7 +43,7 @@ def with_study(content, study, folder):
         content,
         config=study.config,
         cohort=read_cohorts(folder, content.results, list)["scored"],
-        held_out=held_out_of(study.data, {}),
+        held_out=held_out_of(study.data, {}, study.model),
         results=content.results | {"protocol": study.data.design.protocol},
     )
 

@@ -9,8 +9,8 @@ from support import QUICK, TINY, build_tiny, editing, run_tiny, same_tensors, st
 import medkdu
 from medkdu.errors import TrainingError
 from medkdu.evaluation.metrics import Target
-from medkdu.reports.content import _curves
 from medkdu.recipe.training_keys import Model
+from medkdu.reports.content import _curves
 from medkdu.runs.folder import RunFolder
 from medkdu.study.fits import Sample
 from medkdu.study.monitor import FeatureMonitor, affordable_scans, scans_to_measure

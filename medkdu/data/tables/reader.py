@@ -368,3 +368,9 @@ def _check_pasted_rows(path: Path, columns: dict[str, list[str]], numbers: list[
                     f"{columns[name][row]}, so tables were pasted side by side with their rows in different orders. "
                     "Join them by id, with data.join or eval.features_table."
                 )
+
+
+def csv_of(table: pd.DataFrame) -> bytes:
+    """Return a user's DataFrame as a file that this module reads. A named index becomes a column."""
+    has_named_index = any(name is not None and name not in table.columns for name in table.index.names)
+    return table.to_csv(index=has_named_index, lineterminator="\n").encode()
