@@ -27,6 +27,7 @@ nav:
       - Pretrain once, and reuse: tutorials/pretrain-once.md
       - X-rays with few labels: tutorials/few-labels.md
       - Validate at a new hospital: tutorials/new-hospital.md
+      - Fine-tune in MONAI: tutorials/pytorch.md
       - A natural-image benchmark: tutorials/benchmark.md
   - Data:
       - data.md
@@ -53,6 +54,7 @@ nav:
   - After a run:
       - report.md
       - models.md
+      - calibrating.md
       - reuse.md
   - Measurements:
       - results.md

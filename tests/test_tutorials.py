@@ -109,8 +109,8 @@ def test_few_labels():
 
 def test_new_hospital(capsys):
     page = "tutorials/new-hospital.md"
-    write_cohort(Path("IXI"), {"Guys": (24, 0), "HH": (24, 0), "IOP": (12, 0)})
-    exec(blocks(page, "python")[0], {})
+    write_cohort(Path("IXI"), {"Guys": (24, 0), "HH": (24, 0), "IOP": (24, 0)})
+    exec("\n".join(blocks(page, "python")), {})
     follow(page, FEWER_BASELINES)
     assert set(pd.read_csv("runs/new/predictions.csv")["site"]) == {"IOP"}
     _, _, *words = shlex.split(blocks(page, "console")[0].splitlines()[0])
