@@ -43,6 +43,7 @@ nav:
       - augmentation.md
       - diagnose.md
       - hardware.md
+      - cluster.md
       - extending.md
   - Scoring:
       - evaluation.md

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
         prior,
         report,
         run,
+        status,
+        submit,
         validate,
     )
     from medkdu.data.tables.reader import read_table
@@ -72,6 +74,8 @@ __all__ = [
     "read_table",
     "report",
     "run",
+    "status",
+    "submit",
     "validate",
 ]
 

@@ -198,6 +198,49 @@ def prepare(recipe: Recipe, out: str | Path, overrides: Overrides = None, *, par
     return Path(out)
 
 
+def submit(
+    recipe: Recipe,
+    out: str | Path,
+    overrides: Overrides = None,
+    *,
+    cluster: str | Path | None = None,
+    reuse: Paths = (),
+    dry_run: bool = False,
+) -> Path:
+    """Queue what is missing of a study or a sweep on a Slurm cluster, and return its folder at once.
+
+    Args:
+        recipe, out, overrides, reuse: As for `run`. Your own parts must be named by their import paths.
+        cluster: A YAML file with the keys under `cluster`, and any `cache`. The recipe's own come first.
+        dry_run: Show the jobs, their GPU-hours and the cache, and queue nothing.
+
+    Example:
+        >>> folder = medkdu.submit("recipe.yaml", "runs/cluster", {"cluster.gpus": 4}, dry_run=True)
+    """
+    folder, reused = Path(out).expanduser(), existing("reuse", reuse)
+    with open_recipe(recipe, overrides, None if dry_run else folder) as loaded:
+        from medkdu.commands.cluster.submit import submit
+
+        conclude(submit(loaded, folder, Path(cluster).expanduser() if cluster else None, reused, dry_run))
+    return folder
+
+
+def status(out: str | Path) -> dict[str, Any]:
+    """Show what a submitted study's jobs have done, and return its `state` with each of its `tasks`.
+
+    Args:
+        out: The folder of a run or a sweep.
+
+    Example:
+        >>> is_done = medkdu.status("runs/first")["state"] == "done"
+    """
+    from medkdu.commands.cluster.status import as_text, status
+
+    found = status(Path(out))
+    conclude(as_text(found, Path(out)))
+    return found
+
+
 def diagnose(
     recipe: Recipe,
     out: str | Path,

@@ -4,7 +4,6 @@ That module is imported only then, so that --help and completion are instant.
 """
 
 import atexit
-import errno
 import gc
 import io
 import json
@@ -19,8 +18,8 @@ import typer
 
 import medkdu
 from medkdu import completion
-from medkdu.console import concluding_on_stdout, say
-from medkdu.errors import InputError, TrainingError
+from medkdu.console import concluding_on_stdout, exiting_on_errors, say
+from medkdu.errors import InputError
 
 if TYPE_CHECKING:
     from medkdu.study.stages import Step
@@ -134,6 +133,27 @@ def prepare(
 ) -> None:
     """Write brain scans as the recipe prepares them, with masks, a table and overlays. Run it again to resume."""
     medkdu.prepare(recipe, out, _parsed(overrides), part=part)
+
+
+@app.command()
+def submit(
+    recipe: Recipe,
+    out: Out,
+    overrides: Overrides = None,
+    cluster: Annotated[
+        Path | None, typer.Option(metavar="YAML", help="The cluster's keys. By default, ~/.config/medkdu/cluster.yaml.")
+    ] = None,
+    reuse: Reuse = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the jobs and the cache, and queue nothing.")] = False,
+) -> None:
+    """Queue a study or a sweep on a Slurm cluster. Submit it again to do what is missing."""
+    medkdu.submit(recipe, out, _parsed(overrides), cluster=cluster, reuse=reuse or (), dry_run=dry_run)
+
+
+@app.command()
+def status(out: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or a sweep.")]) -> None:
+    """Show which of a submitted study's jobs are done, running or failed, and why."""
+    medkdu.status(out)
 
 
 @app.command()
@@ -372,25 +392,14 @@ def _findings(folder: Path) -> str:
 
     run = RunFolder(folder)
     results = run.read_results()
-    return f"{summary(results)}\n\nReport, with {len(results['warnings'])} warning(s): {run.report}"
+    what, where = ("Report", run.report) if run.report.exists() else ("Scores", run.results)
+    return f"{summary(results)}\n\n{what}, with {len(results['warnings'])} warning(s): {where}"
 
 
 def main() -> None:
-    """Run a command. Its exit status is 2 for bad input, and 1 for a training that fails or a full disk."""
+    """Run the command that the program was called with."""
     atexit.register(gc.freeze)  # or Python would spend a second on torch's objects as it ends
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a batch job's log may be ASCII
-    try:
-        with concluding_on_stdout():
-            app(prog_name="medkdu")
-    except (InputError, TrainingError) as error:
-        say(f"Error: {error}", style="red")
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        say(
-            f"Error: a file could not be written ({error.strerror}). Nothing is lost: make room, and run it again.",
-            "red",
-        )
-        sys.exit(1)
+    with exiting_on_errors(), concluding_on_stdout():
+        app(prog_name="medkdu")

@@ -1,5 +1,7 @@
 """Messages and progress bars. They go to standard error, apart from the conclusion of a command in a shell."""
 
+import errno
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -10,6 +12,8 @@ from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from medkdu.errors import InputError, TrainingError
 
 # Markup is off because messages quote users' text.
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -76,6 +80,26 @@ def log(message: str) -> None:
     """Print only where no bar can be drawn, as in a batch job's log."""
     if not _console.is_terminal:
         say(message)
+
+
+@contextmanager
+def exiting_on_errors() -> Iterator[None]:
+    """End the program with a message: with the status 2 for bad input, and 1 for a failed training or a full disk."""
+    try:
+        yield
+    except (InputError, TrainingError) as error:
+        say(f"Error: {error}", style="red")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        cause = f"a file could not be written ({error.strerror})"
+        say(f"Error: {cause}. Nothing is lost: make room, and run it again.", style="red")
+        sys.exit(1)
+
+
+def byte_size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**29 else f"{math.ceil(count / 2**20)} MiB"
 
 
 def duration(seconds: float) -> str:

@@ -1,6 +1,5 @@
 """`medkdu check`: builds a study without running it, and forecasts its time, memory and disk."""
 
-import math
 import tempfile
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pandas as pd
 import psutil
 
 from medkdu.cohort.problems import require_no_bad_rows
-from medkdu.console import duration
+from medkdu.console import byte_size, duration
 from medkdu.data.cache import cache_folder, if_writable
 from medkdu.files import require_new
 from medkdu.recipe.loading import Sweep
@@ -81,12 +80,8 @@ def _forecast_lines(study: Study, table: pd.DataFrame) -> list[str]:
     lines = [f"Forecast from short trials on this machine ({hardware.device}, {hardware.precision}, one process):"]
     lines.append(f"  {'':12}{'Time':>10}{'Memory':>10}{'Disk':>10}")
     for stage, (seconds, memory, disk) in table.iterrows():
-        lines.append(f"  {stage:12}{duration(seconds):>10}{_size(memory):>10}{_size(disk):>10}")
+        lines.append(f"  {stage:12}{duration(seconds):>10}{byte_size(memory):>10}{byte_size(disk):>10}")
     if study.pretraining:
         cached = sum(len(scans) * scans.image_bytes for scans in study.pretraining.all_scans)
-        lines.append(f"  The prepared images take another {_size(cached)}, in the cache.")
+        lines.append(f"  The prepared images take another {byte_size(cached)}, in the cache.")
     return lines
-
-
-def _size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**29 else f"{math.ceil(count / 2**20)} MiB"

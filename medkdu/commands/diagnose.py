@@ -74,7 +74,13 @@ def diagnose(config: Config, out: Path, options: Options) -> str:
     others = {text: build_study(load_recipe(recipe, keys)) for text, keys in options.priors.items()}
 
     with (
-        run.claim(study.config, fingerprint(study), study.data.design, [fit.name for fit in study.fits], whole=True),
+        run.claim(
+            study.config,
+            fingerprint(study),
+            study.data.design,
+            [run.fit(fit.name).path for fit in study.fits],
+            whole=True,
+        ),
         tempfile.TemporaryDirectory() as scratch,
     ):
         candidates = {f"{config.prior.kind} (the recipe's)": (study, run)} if study.prior else {}

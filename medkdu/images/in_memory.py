@@ -6,6 +6,7 @@ image, or a PIL image. A Dataset's item may also be a dict with the scan under "
 
 import os
 import re
+import shutil
 import sys
 import tempfile
 import warnings
@@ -21,6 +22,7 @@ import PIL.Image
 import torch
 from nibabel.affines import from_matvec
 from nibabel.spatialimages import SpatialImage
+from PIL import ExifTags, ImageOps
 
 from medkdu.data import channels
 from medkdu.data.channels import Files
@@ -105,7 +107,7 @@ def temporary_files(parts: list[Any], config: Config, place: str) -> Iterator[Fi
 def _on_the_grid(part: Any, config: Config) -> Any:
     """Give a bare volume the model's own grid, if it has that shape and it cannot matter whether it is prepared."""
     image = config.image
-    is_bare = isinstance(part, np.ndarray | torch.Tensor) and not hasattr(part, "affine")
+    is_bare = (isinstance(part, np.ndarray | torch.Tensor) or _is_torchio(part)) and _affine_of(part) is None
     if not (is_bare and config.traits.is_volume and tuple(part.shape[-3:]) == image.shape):
         return part
     if (config.data.orientation and config.data.voxel_mm) or image.needs_anatomy or image.smooth_mm:
@@ -164,17 +166,27 @@ def as_volume(scan: Any, place: str) -> SpatialImage | np.ndarray:
     """Return a nibabel image, or an array with its channels first if the scan has no affine."""
     if isinstance(scan, SpatialImage):
         return scan
-    voxels = _numbers(scan.data if _is_torchio(scan) else scan)
+    voxels = _numbers(scan)
     if voxels.ndim not in (3, 4):
         raise InputError(f"{place} has the shape {voxels.shape}, and the model takes volumes. Give (C, X, Y, Z).")
+    affine = _affine_of(scan)
+    return voxels if affine is None else _as_nifti(voxels, affine)
+
+
+def _affine_of(scan: Any) -> np.ndarray | None:
+    """Return the affine to RAS, or None. MONAI and TorchIO give the identity to whatever has none."""
     if not hasattr(scan, "affine"):
-        return voxels
-    affine = _numbers(scan.affine).astype(float)
-    is_lps = getattr(scan, "meta", {}).get("space") == "LPS"
-    return _as_nifti(voxels, _LPS_TO_RAS @ affine if is_lps else affine)
+        return None
+    affine, meta = _numbers(scan.affine).astype(float), getattr(scan, "meta", {})
+    file = str(meta.get("filename_or_obj") or getattr(scan, "path", None) or "")
+    has_a_header = file and not file.lower().endswith((".npy", ".npz"))
+    if not has_a_header and np.array_equal(affine, np.eye(4)):
+        return None
+    return _LPS_TO_RAS @ affine if meta.get("space") == "LPS" else affine
 
 
 def _numbers(array: Any) -> np.ndarray:
+    array = array.data if _is_torchio(array) else array
     if not isinstance(array, torch.Tensor):
         return np.asarray(array)
     plain = array.as_subclass(torch.Tensor)
@@ -243,13 +255,36 @@ def as_planes(picture: Any, place: str) -> np.ndarray:
         raise InputError(
             f"{place}: MONAI has not read it with Pillow, so its axes and greys are unknown. Give its path."
         )
-    # MONAI's reader of pictures puts the width first.
-    return pixels[:3].swapaxes(1, 2) if "width" in meta else pixels[:3]
+    if "width" not in meta:
+        return pixels[:3]
+    # MONAI's reader puts the width first, unless it was told not to.
+    is_upright = pixels.shape[1:] == (meta["height"], meta["width"]) and meta["height"] != meta["width"]
+    return pixels[:3] if is_upright else pixels[:3].swapaxes(1, 2)
+
+
+def _unchanged_file(picture: Any, place: str) -> Path | None:
+    """Return the file that MONAI has read a picture from, if nothing was done to it since.
+
+    MONAI heeds neither a palette nor an EXIF orientation, so a changed picture that has one is refused.
+    """
+    meta = getattr(picture, "meta", {})
+    if "width" not in meta or not Path(str(meta.get("filename_or_obj"))).is_file():
+        return None
+    path, planes = Path(meta["filename_or_obj"]), as_planes(picture, place)
+    with PIL.Image.open(path) as file:
+        stored = np.atleast_3d(np.asarray(file)).transpose(2, 0, 1)[:3]
+        if np.array_equal(planes, stored) or np.array_equal(planes.swapaxes(1, 2), stored):
+            return path
+        if file.mode == "P" or file.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            raise InputError(f"{place}: MONAI has ignored the palette or the orientation of {path}. Give its path.")
+    return None
 
 
 def _write_picture(picture: Any, stem: Path, place: str) -> Path:
-    if not isinstance(picture, PIL.Image.Image):
-        picture = _as_pil(as_planes(picture, place), place)
+    is_pil = isinstance(picture, PIL.Image.Image)
+    if not is_pil and (file := _unchanged_file(picture, place)):
+        return Path(shutil.copyfile(file, f"{stem}{file.suffix}"))
+    picture = ImageOps.exif_transpose(picture) if is_pil else _as_pil(as_planes(picture, place), place)
     path = Path(f"{stem}.png" if picture.mode in ("L", "RGB", "RGBA", "P", "I;16") else f"{stem}.tif")
     picture.save(path)
     return path

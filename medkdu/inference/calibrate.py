@@ -99,7 +99,8 @@ def calibrate(
         write_history(new_model, model.seen.also(data.as_seen("calibration", data.has_a_label)))
         write_json(new_model / FILE, info.as_json())
     lines = [*(f"Warning: {warning}" for warning in dict.fromkeys(warnings)), *card.at_a_site(info)]
-    return "\n".join([*lines, f"Give this to predict, validate, explain or export as the model: {out}"])
+    lines.append(f"Give this to predict, validate, explain or export as the model: {out}")
+    return "\n".join([*lines, "To share it, send only its model/ folder. The file beside that is private."])
 
 
 def _only_site(data: LabelledCohort) -> str:

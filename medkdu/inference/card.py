@@ -82,7 +82,8 @@ def _warnings(info: EncoderInfo) -> list[str]:
 
 def _meaning(info: ModelInfo, target: str) -> str:
     if info.age_controls and header_key(target) == "age":
-        return ", fitted and scored on controls alone"
+        count = f" ({info.scans['age_controls']} scans)" if "age_controls" in info.scans else ""
+        return f", fitted and scored on controls alone{count}"
     classes = info.classes(target) if target in info.targets else []  # the mean over the targets has none
     if target in scores_only(info):
         return f", as {score_name(target)}, which is higher for {classes[1]} and is no probability"
@@ -134,6 +135,7 @@ def model_card(
         at_a_site=list(at_a_site(info)) if isinstance(info, ModelInfo) else [],
         preprocessing=_preprocessing_code(environment, config),
         loading=loading,
+        scores_only=scores_only(info) if isinstance(info, ModelInfo) else [],
         needs_trust=plugins.needs_import(config.model.encoder),
         inputs=inputs,
         outputs=outputs,

@@ -71,10 +71,10 @@ def _harmonised(encoder: Encoder, features: np.ndarray, sources: Sequence[Source
     """Return ComBat's features. Several sites are moved together, and a single one to the training scans."""
     sites = np.array([site_key(source.site) for source in sources])
     sizes = Counter(sites.tolist())
-    if "" in sizes and len(sizes) > 1:
+    if "" in sizes:
         unplaced = listing(source.name for source in sources if not site_key(source.site))
-        raise InputError(f"--harmonise needs every scan's site, and these have none: {unplaced}. Fill it in.")
-    if small := {source.site or "the one site" for source in sources if sizes[site_key(source.site)] < FEWEST_SCANS}:
+        raise InputError(f"--harmonise needs every scan's site, and {unplaced} have none. Give a table with a site.")
+    if small := {source.site for source in sources if sizes[site_key(source.site)] < FEWEST_SCANS}:
         raise InputError(
             f"--harmonise needs at least {FEWEST_SCANS} scans of each site, and far more to do well. Add scans of "
             f"{listing(sorted(small))}, or leave those out."
@@ -83,7 +83,7 @@ def _harmonised(encoder: Encoder, features: np.ndarray, sources: Sequence[Source
         everyone = np.ones(len(sites), bool)
         return harmonised("combat", features.astype(float), sites, everyone, _covariates(sources, kept))
     if kept:
-        raise InputError("--harmonise-keep needs two sites or more, in a column called site. Add one, or unset it.")
+        raise InputError("--harmonise-keep needs two sites or more. Add one, or leave it out.")
     return Harmoniser("combat", encoder.reference["mean"], encoder.reference["within_sites"])(features, sites)
 
 
@@ -92,7 +92,7 @@ def _covariates(sources: Sequence[Source], names: Sequence[str]) -> np.ndarray |
         return None
     cells = without_missing(pd.DataFrame([source.cells for source in sources], columns=names), ())
     places = {row: source.name for row, source in enumerate(sources)}
-    if empty := [sources[row].name for row in np.flatnonzero(cells.isna().any(axis=1))]:
+    if empty := [sources[row].name for row in np.flatnonzero(cells.isna().any(axis=1)).tolist()]:
         raise InputError(f"--harmonise-keep: {listing(empty)} lack some of {listing(names)}. Fill those cells in.")
     table = parse_columns(cells, places, "Correct it.", {}, ())
     return encode_columns(table, table)

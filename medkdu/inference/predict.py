@@ -86,7 +86,7 @@ def predict(
         own = _columns(model.info.classes(target), values[possible], target in scores, margin)
         columns |= zip(headers[target], own, strict=True)
     answered = [source for source, reading in zip(sources, readings, strict=True) if isinstance(reading, Reading)]
-    gaps, gap_notes = _age_gaps(members, answered, columns)
+    gaps, gap_notes = _age_gaps(members, answered, columns, adapt)
 
     targets = {header_key(target): target for target in headers}
     kept = [_true_name(targets[header_key(name)]) if header_key(name) in targets else name for name in kept]
@@ -177,12 +177,14 @@ def _columns(classes: list[str], predicted: np.ndarray, is_score: bool, margin: 
 
 
 def _age_gaps(
-    members: Sequence[Model], sources: Sequence[Source], columns: Mapping[str, Sequence[object]]
+    members: Sequence[Model], sources: Sequence[Source], columns: Mapping[str, Sequence[object]], adapt: bool
 ) -> tuple[dict[str, Sequence[object]], list[str]]:
     """Return a brain-age model's columns of gaps, if the scans come with ages, and what there is to say of them."""
     info = members[0].info
     if not info.age_controls:
         return {}, []
+    if adapt:
+        return {}, ["There is no brain-age gap, since its line is that of predictions without --adapt."]
     lines = [member.info.age_gap for member in members if member.info.age_gap]
     if not lines:
         return {}, ["The model has no line to correct a brain-age gap by. medkdu calibrate gives it one."]

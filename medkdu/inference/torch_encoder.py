@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import torch
+from monai.transforms import Transform
 from nibabel.spatialimages import SpatialImage
 from safetensors.torch import load_file
 from scipy.ndimage import affine_transform
@@ -16,9 +17,10 @@ from torch import Tensor, nn
 from medkdu.data.preprocessing import Channel, Prepared
 from medkdu.errors import InputError
 from medkdu.files import read_json
+from medkdu.images import pictures
 from medkdu.images.in_memory import as_planes, as_volume, parts_of, temporary_files
 from medkdu.images.modalities import modality_named
-from medkdu.images.mri import registration
+from medkdu.images.mri import registration, volume_files
 from medkdu.images.mri.resampling import resampled
 from medkdu.images.mri.volume_files import HeaderDefaults, read_file
 from medkdu.inference.features import open_encoder
@@ -27,6 +29,8 @@ from medkdu.model.info import FILE, read_info, require_trust
 from medkdu.networks.encoders import empty_network, encoder_of, feature_maps
 from medkdu.networks.foreign import unwrapped
 from medkdu.networks.layout import layout_of
+
+_SUFFIXES = (*volume_files.SUFFIXES, *pictures.SUFFIXES)
 
 
 def load_encoder(model: str | Path, trust_code: bool = False) -> "PretrainedEncoder":
@@ -116,8 +120,8 @@ def _observed_maps(encoder: nn.Module, batch: Tensor) -> list[Tensor]:
 
 
 @dataclass(frozen=True, eq=False)
-class Preprocess:
-    """Prepares one scan as in an encoder's training."""
+class Preprocess(Transform):
+    """Prepares one scan as in an encoder's training. As a `Transform`, its results are kept by MONAI's caches."""
 
     encoder: Encoder
 
@@ -130,7 +134,9 @@ class Preprocess:
             return image
         sample = scan | {"image": image}
         label = scan.get("label")
-        is_a_file = isinstance(label, Path) or (isinstance(label, str) and Path(label).is_file())
+        is_a_file = isinstance(label, Path) or (isinstance(label, str) and label.lower().endswith(_SUFFIXES))
+        if is_a_file and not Path(str(label)).is_file():
+            raise InputError(f"{label}: no such file. Check the label's path.")
         if is_a_file or isinstance(label, Mapping) or len(getattr(label, "shape", ())) >= 2:
             on_the_grid = self._volume_label if config.traits.is_volume else self._picture_label
             sample["label"] = torch.from_numpy(on_the_grid(label, prepared).astype(np.int64))[None]
@@ -144,7 +150,7 @@ class Preprocess:
         elif isinstance(volume := as_volume(label, "The label"), SpatialImage):
             values, affine = volume.get_fdata()[None], volume.affine
         else:
-            raise InputError("The label has no affine. Give a file or a MetaTensor.")
+            raise InputError("The label has no affine. Give a file, or a MetaTensor with its scan's affine.")
         classes = _classes_of(values[0], axes=3)
         grid = self.encoder.config.image.shape, prepared.affine
         shares = []

@@ -53,7 +53,7 @@ class EncoderInfo:
         encoder: The recipe's `model` keys.
         start: The `name` of the weights that it started from, and the `gaps` in what is known of them.
         vae: The VAE's settings, if that is the encoder.
-        scans: How many served for `pretraining`, and for the `probes`.
+        scans: How many served for `pretraining`, and for the `probes`. Of those, `age_controls` served for brain age.
         alerts: How the training or the predictions failed.
     """
 

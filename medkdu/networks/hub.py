@@ -336,12 +336,20 @@ class _Pooled(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        # A masked autoencoder hides patches at random, and shuffles the others, also in evaluation mode.
+        self.is_masked = hasattr(model.config, "mask_ratio")
+        if self.is_masked:
+            model.config.mask_ratio = 0
 
     def forward(self, images: Tensor) -> Tensor:
         if hasattr(self.model, "get_image_features"):  # CLIP and its kin: the space that they share with text
             found = self.model.get_image_features(pixel_values=images)
             return found if isinstance(found, Tensor) else found.pooler_output
-        found = self.model(pixel_values=images)
+        in_order = {}
+        if self.is_masked:
+            patches = images.shape[2:].numel() // self.model.config.patch_size**2
+            in_order["noise"] = torch.arange(patches, device=images.device).expand(len(images), -1)
+        found = self.model(pixel_values=images, **in_order)
         # A ViT's own pooler is often absent from the weights, and would then be random.
         tokens = found.last_hidden_state
         if tokens.ndim == 4:

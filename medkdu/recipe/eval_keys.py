@@ -117,6 +117,9 @@ class Eval(Section):
     """The learning rate for that."""
     maps: Annotated[NonNegativeInt | Literal["auto"], expecting('a number of scans, or "auto"')] = "auto"
     """Scans in the report's [mean map](models.md#explain). 0 turns it off."""
+    report: bool = True
+    """Write the report and its maps. Without it there are only the scores and the model, and `medkdu report` makes the
+    report later."""
 
     @property
     def says_no_targets(self) -> bool:

@@ -103,7 +103,8 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
 
 
 def dump_recipe(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    """Return a run's config.yaml. The report shows it, so it has no account or set-up of a cluster."""
+    return yaml.safe_dump(config.model_dump(mode="json", exclude={"cluster"}), sort_keys=False, allow_unicode=True)
 
 
 def candidates_of(config: Config) -> dict[str, Config]:

@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from medkdu import limits
 from medkdu.files import FORMAT
 from medkdu.plugins import is_own, name_of
+from medkdu.recipe.cluster_keys import Cluster
 from medkdu.recipe.data_keys import Data, Image
 from medkdu.recipe.eval_keys import Eval
 from medkdu.recipe.fields import Section, as_list, guess_types
@@ -153,6 +154,8 @@ class Config(Section):
     """The optimiser, the batches and the hardware."""
     eval: Eval = Eval()
     """What is predicted, and how it is scored. See [How scores are made](evaluation.md)."""
+    cluster: Cluster = Cluster()
+    """What [`medkdu submit`](cluster.md) asks Slurm for."""
     select: Annotated[dict[str, tuple[Any, ...]], BeforeValidator(guess_types)] = Field(default_factory=dict)
     """[Candidates](choosing.md#selecting), of which one is chosen inside each fold."""
 
@@ -287,17 +290,20 @@ _CHECKS = {"allow_near_copies", "allow_mixed_processing", "allow_shared_ids"}
 _FREE_DATA = {"root", "table", "join", "stack", "sites", *_CHECKS}
 FREE_BESIDE_PATHS = {
     "cache",
+    "eval.report",
+    *(f"cluster.{key}" for key in Cluster.model_fields),
     *(f"train.{key}" for key in FREE_TRAIN),
     *(f"{section}.{key}" for section in ("data", "pretrain_data") for key in _CHECKS),
 }
 _FREE: dict[str, Any] = {
     "format": True,
     "cache": True,
+    "cluster": True,
     "data": _FREE_DATA,
     "pretrain_data": _FREE_DATA,
     "model": {"weights"},
     "prior": {"path"},
-    "eval": {"atlas", "features_table"},
+    "eval": {"atlas", "features_table", "report"},
     "train": FREE_TRAIN,
 }
 

@@ -22,6 +22,7 @@ from medkdu.methods import METHODS
 from medkdu.recipe.fields import validate
 from medkdu.recipe.loading import dump_recipe, load_recipe
 from medkdu.recipe.schema import Config, differences, identity, own_parts, without_free_keys
+from medkdu.recipe.yaml_files import read_yaml
 from medkdu.training.checkpoints import load_weights
 
 PRIOR_OF_TRAINING_SCANS = "prior-train.safetensors"
@@ -31,7 +32,7 @@ ENCODER = "encoder.safetensors"
 EMBEDDING = "embedding.safetensors"
 VIEWS = "views.safetensors"
 
-_SECONDS_TO_SET_UP = 20
+_SECONDS_TO_SET_UP = 120
 _ELSEWHERE = "Choose another --out."
 
 
@@ -128,14 +129,20 @@ class RunFolder:
 
     @property
     def unfinished(self) -> Path:
-        """What an evaluation has done so far. It goes when the report is written."""
+        """What an evaluation has done so far. It goes when all else is written."""
         return self.path / "evaluating"
 
     @property
     def is_complete(self) -> bool:
         if (self.model / "model.json").exists() and not self.stored_config().eval.targets:
             return True
-        return all(path.exists() for path in (self.results, self.path / "predictions.csv", self.report, self.model))
+        is_scored = all(path.exists() for path in (self.results, self.path / "predictions.csv", self.model))
+        return is_scored and (self.report.exists() or not (self.unfinished.exists() or self._wants_a_report()))
+
+    def _wants_a_report(self) -> bool:
+        """Return what the last command's `eval.report` was."""
+        stored = read_yaml(self.recipe) if self.recipe.exists() else {}
+        return (stored.get("eval") or {}).get("report") != "false"
 
     def read_results(self) -> Results:
         return cast(Results, upgrade.results(read_json(self.results)))
@@ -256,9 +263,9 @@ class RunFolder:
 
     @contextmanager
     def claim(
-        self, config: Config, fingerprint: Fingerprint, design: Design, fits: Sequence[str], whole: bool
+        self, config: Config, fingerprint: Fingerprint, design: Design, fits: Sequence[Path], whole: bool
     ) -> Iterator[None]:
-        """Hold these fits for one process, and if `whole` the rest of the folder too.
+        """Hold the folders of these fits for one process, and if `whole` the rest of the run's too.
 
         The folder becomes a new run, or must already be this one.
         """
@@ -270,12 +277,13 @@ class RunFolder:
             self.check(config, is_resolved=True)
             if self.record.exists():
                 self._require_same_data(fingerprint)
-            for name in fits:
+            for folder in fits:
+                name = "-".join(part for part in folder.relative_to(self.path).parts if part != "fits")
                 held.enter_context(self._lock(f".lock-{name}", 0))
             if not (self.record.exists() and self.is_complete):
                 recipe = {"recipe": without_free_keys(config), "revision": _revision(config.method)}
                 write_json(self.record, fingerprint._asdict() | recipe)
-            for folder in [self.path] if whole else [self.fit(name).path for name in fits]:
+            for folder in [self.path] if whole else fits:
                 _remove_partial_files(folder)
             write_text(self.recipe, dump_recipe(config))
             write_json(self.path / "folds.json", {"protocol": design.protocol, "folds": design.groups})

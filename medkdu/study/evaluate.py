@@ -35,6 +35,7 @@ from medkdu.training.embedding import embed
 def evaluate_study(study: Study, run: RunFolder) -> None:
     """Score every model from the embeddings and priors in the run's folder, and write all that is left."""
     data = study.data
+    run.unfinished.mkdir(exist_ok=True)
     sources = sources_of(study, run)
     validation, gaps, last_fold = cross_validate(study, run, sources)
     final = fit_final_models(study, run, sources, validation, last_fold)
@@ -57,6 +58,8 @@ def write_maps_and_report(study: Study, run: RunFolder, results: Results, predic
     data = study.data
     separate = study.cohorts[1] if len(study.cohorts) > 1 else None
     write_cohorts(run.path, data, separate, study.start.seen if study.start else None)
+    if not study.config.eval.report:
+        return
     write_mean_maps(data, study.config, run)
     write_report(read_content(run, held_out_of(data, predictions, ModelId.parse(results["headline"]))), run.path)
 

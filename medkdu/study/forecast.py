@@ -132,6 +132,8 @@ def evaluation_costs(study: Study, run: RunFolder, timings: Timings) -> Iterator
             yield Cost("Probes", count * usage.seconds, usage.memory)
     yield from _site_probe_costs(study, sources, _width(sources[0], rows, timings))
 
+    if not settings.report:
+        return
     panels = _PANELS_OF_A_REPORT + _PANELS_OF_A_TARGET * len(data.targets)
     yield Cost("Report", panels * seconds_a_panel(), disk=panels * _BYTES_A_PANEL)
     if study.pretraining:  # which contender wins is not known yet

@@ -90,6 +90,8 @@ def _write_scans(root: Path, held: HeldScans, config: Config) -> None:
     key, data = f"{section}.scans", getattr(config, section)
     if not config.traits.has_images:
         raise InputError(f"{key}: modality={config.modality} takes no scans. Choose another recipe.")
+    if isinstance(scans, pd.Series) and table is not None and not scans.index.equals(table.index):
+        raise InputError(f"{key} and its table have different indexes, and are paired by position. Sort them alike.")
     root.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
         (new := Path(scratch, root.name)).mkdir()
@@ -121,7 +123,7 @@ def _with_paths(table: pd.DataFrame, rows: list[list[Any]], data: Data, config: 
     """Return the table with these files in the place of any that it lists."""
     is_one_file = not rows or len(rows[0]) == 1
     names = [data.columns.path or "path"] if is_one_file else [f"path_{name}" for name in config.image.channels]
-    others = [name for name in table if "path" not in header_key(str(name)).split("_")]
+    others = [name for name in table if header_key(str(name)) not in map(header_key, ["path", *names])]
     return table[others].assign(**{name: [row[at] for row in rows] for at, name in enumerate(names)})
 
 

@@ -42,7 +42,10 @@ def judges_of_trials(pretraining: Pretraining, fit: Fit) -> Sample | None:
     if not _asks_for_trials(pretraining) or config.eval.label_budgets:
         return None
     affordable = len(fit.train) * config.train.epochs // _SCANS_TRAINED_ON_FOR_A_JUDGE
-    sample = pretraining.labelled_sample(fit, int(np.clip(affordable, _FEWEST_JUDGES, _MOST_JUDGES)))
+    most = int(np.clip(affordable, _FEWEST_JUDGES, _MOST_JUDGES))
+    if pretraining.has_labelled_prior:  # the trials must then leave the judges out, and need the other scans
+        most = min(most, len(set(fit.train.cohort.subjects)) // 3)
+    sample = pretraining.labelled_sample(fit, most)
     return sample if any(map(can_judge, sample.targets)) else None
 
 
@@ -65,7 +68,7 @@ def check_trials(pretraining: Pretraining) -> Iterator[str]:
 
 def choose_kernel(pretraining: Pretraining, fit: Fit, folder: FitFolder, judges: Sample) -> None:
     """Hold a fit's trials, and store the kernel whose features predict the labels of `judges` best."""
-    trial, trial_fit = _shortened(pretraining, fit)
+    trial, trial_fit = _shortened(pretraining, fit, judges)
     sites = judges.scans.cohort.sites
     hospitals = hospitals_of(pretraining.scans.cohort.sites, pretraining.scans.cohort.site_file)
     whole_sites = np.array([hospitals[site] for site in sites])
@@ -89,12 +92,15 @@ def choose_kernel(pretraining: Pretraining, fit: Fit, folder: FitFolder, judges:
     shutil.rmtree(folder.path / TRIALS)
 
 
-def _shortened(pretraining: Pretraining, fit: Fit) -> tuple[Pretraining, Fit]:
+def _shortened(pretraining: Pretraining, fit: Fit, judges: Sample) -> tuple[Pretraining, Fit]:
     """Return a trial's training, which takes whole epochs on a part of the scans and has a schedule of its own."""
     train = pretraining.config.train
     length = TRIAL_LENGTH * train.epochs
     epochs = math.ceil(length)
-    scans = fit.train.sample(max(train.batch_size, round(len(fit.train) * length / epochs)))
+    scans = fit.train
+    if pretraining.has_labelled_prior:  # a kernel that knew the judges' labels would win by that alone
+        scans = scans.take(~np.isin(scans.cohort.subjects, judges.scans.cohort.subjects))
+    scans = scans.sample(max(train.batch_size, round(len(fit.train) * length / epochs)))
     changes = {"epochs": epochs, "warmup_epochs": int(TRIAL_LENGTH * train.warmup_epochs), "pair_sites": False}
     config = pretraining.config.model_copy(update={"train": train.model_copy(update=changes)})
     return replace(pretraining, config=config), replace(fit, train=scans)

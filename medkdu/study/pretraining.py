@@ -35,6 +35,7 @@ from medkdu.training import distributed
 from medkdu.training.batches import Batches, partners_across_sites
 from medkdu.training.checkpoints import save_weights
 from medkdu.training.embedding import embed
+from medkdu.training.hardware import choose_hardware
 
 # What kernel.json holds.
 Kernel = dict[str, Any]
@@ -119,10 +120,15 @@ class Pretraining:
         if method.has_kernel and distributed.is_main_process() and folder.kernel() is None:
             write_json(folder.path / KERNEL, self.kernel(fit, folder))
         distributed.barrier()
+        if method.has_kernel:
+            distributed.wait_for_files((folder.path / KERNEL).exists)
         monitor = self._monitor(fit, folder)
         network = self.train_with(fit, folder, folder.kernel(), folder.path / method.folder_name(config), monitor)
         if distributed.is_main_process():
-            save_weights(folder.path / ENCODER, network, describe_encoder(config, method.vae(config), seen.as_text()))
+            description = describe_encoder(config, method.vae(config), seen.as_text())
+            hardware = choose_hardware(config.train)
+            trained_on = {"device": str(hardware.device), "precision": hardware.precision}
+            save_weights(folder.path / ENCODER, network, description | {"hardware": trained_on})
 
     def train_with(
         self, fit: Fit, folder: FitFolder, kernel: Kernel | None, checkpoints: Path, monitor: Monitor | None = None

@@ -55,11 +55,10 @@ class StudyPrior:
         is_refined = self.standardises or settings.whiten or settings.remove or settings.with_columns
         return isinstance(self.source, FrozenPrior) and not is_refined
 
-    @property
-    def takes_new_scans(self) -> bool:
-        """Whether a prepared scan is all that its values need. Of a new site, nothing is removed."""
+    def takes_new_scans(self, protocol: str) -> bool:
+        """Return whether a prepared scan is all that a scored one's values need. Of a new site, nothing is removed."""
         config = self.source.config
-        needs_columns = self.columns or set(config.prior.remove) - {"site"}
+        needs_columns = self.columns or set(config.prior.remove) - ({"site"} if protocol == "sites" else set())
         return self.source.is_a_network and not needs_columns and not config.image.bits
 
     def as_network(self, train: Scans, folder: FitFolder) -> tuple[nn.Module, dict[str, Any]]:

@@ -13,7 +13,7 @@ from medkdu.cohort.label_draws import labelled_counts
 from medkdu.cohort.labelled import LabelledCohort
 from medkdu.data.cohort import Cohort
 from medkdu.data.tables.headers import header_key, is_age, is_sex
-from medkdu.errors import by_kind
+from medkdu.errors import by_kind, listing
 from medkdu.evaluation.confounds import Harmoniser, openbhb_score, site_accuracy
 from medkdu.evaluation.cross_validation import CrossValidation, ModelChoices
 from medkdu.evaluation.model_ids import FEATURES, INITIAL, PRIOR, SELECTED, STACK, ModelId, Variant
@@ -30,14 +30,16 @@ from medkdu.evaluation.scores import (
     scores_at_thresholds,
     scores_by_group,
 )
+from medkdu.files import read_tensors
 from medkdu.recipe.eval_keys import Eval
-from medkdu.runs.folder import RunFolder
+from medkdu.runs.folder import ENCODER, RunFolder
 from medkdu.seeds import id_keys
 from medkdu.study.alerts import candidate_alerts, prediction_alerts, training_alerts
 from medkdu.study.fits import Fit
 from medkdu.study.initial_weights import InitialWeights
 from medkdu.study.sources import EncoderSource, StudySource
 from medkdu.study.study import Study
+from medkdu.training.checkpoints import read_log
 from medkdu.training.hardware import choose_hardware
 
 _PACKAGES = ("medkdu", "torch", "monai", "torchio", "nibabel", "scikit-learn", "numpy")
@@ -103,7 +105,7 @@ def gather_results(
         "confounds": study.confounds,
         "skipped": by_kind(study.faults),
         "shared_sites": sorted({site for each in study.with_candidates for site in each.shared_sites}),
-        "warnings": list(dict.fromkeys([*study.warnings, *own_failures])),
+        "warnings": list(dict.fromkeys([*study.warnings, *_chunk_warnings(study, run), *own_failures])),
         "provenance": _provenance(study, run, validation.winners),
     }
     if validation.stack_weights:
@@ -123,7 +125,7 @@ def describe_start(start: InitialWeights | None) -> dict[str, Any] | None:
 
 
 def _provenance(study: Study, run: RunFolder, winners: dict[int, ModelId]) -> dict[str, Any]:
-    config, hardware = study.config, choose_hardware(study.config.train)
+    config = study.config
     return {
         "data": run.data_digest,
         "seed": config.seed,
@@ -139,9 +141,33 @@ def _provenance(study: Study, run: RunFolder, winners: dict[int, ModelId]) -> di
         "prior": config.prior.kind if study.prior else "none",
         "bits": config.image.bits,
         "prior_saw_bits": study.prior.source.saw_bits() if study.prior and config.image.bits else False,
-        "device": str(hardware.device),
-        "precision": hardware.precision,
+        **_hardware(study, run),
     }
+
+
+def _hardware(study: Study, run: RunFolder) -> dict[str, str]:
+    """Return the `device` and `precision` of the last training. On a cluster, another machine evaluates."""
+    here = choose_hardware(study.config.train)
+    header = read_tensors(run.fit(study.fits[-1].name).path / ENCODER, mapped=True)[1] if study.fits else {}
+    return header.get("hardware") or {"device": str(here.device), "precision": here.precision}
+
+
+def _chunk_warnings(study: Study, run: RunFolder) -> Iterator[str]:
+    """Say so if the machine's memory has decided how many samples batch norm sees."""
+    config, train = study.config, study.config.train
+    if study.pretraining is None or train.micro_batch != "auto":
+        return
+    sizes = set()
+    for fit in study.fits:
+        for row in read_log(run.fit(fit.name).path / study.pretraining.method.folder_name(config)):
+            if 0 < row.get("micro_batch", 0) * row.get("processes", 1) < min(train.batch_size, len(fit.train)):
+                sizes.add(int(row["micro_batch"]))
+    if sizes:
+        yield (
+            f"A batch of {train.batch_size} did not fit in memory, so batch norm saw at most {listing(sorted(sizes))} "
+            "samples at a time in each process, and another machine gives another encoder. To repeat it, set "
+            "train.micro_batch to that number. For larger chunks, set train.checkpointing=true."
+        )
 
 
 def _all_marks(study: Study, choices: ModelChoices, model: ModelId, target: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Runs a study or a sweep, whole or as far as one of its steps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from medkdu.study.build import build_study
 from medkdu.study.data_check import introduce, write_data_check
 from medkdu.study.keys import fingerprint
 from medkdu.study.recipe_checks import require_images
-from medkdu.study.stages import Stage, Step, costs_of, run_stages, stages_of
+from medkdu.study.stages import Stage, Step, costs_of, run_stages, stages_of, stages_to_the_end
 from medkdu.study.study import Study
 from medkdu.study.sweep_summary import write_summary
 from medkdu.training import distributed, loop
@@ -52,23 +52,57 @@ def run_study(
         say(f"Warning: {warning} It is left as it is. For today's scores, use another --out.", style="yellow")
         return run
 
+    study = _build(config, stop_after)
+    jobs = [fit.name for fit in study.fits] if fold is None else [_job_of(study, fold)]
+    stages = [x for x in stages_of(study, run) if stop_after in x.steps and (fold is None or x.job in jobs)]
+    _run(study, run, stages, [run.fit(name).path for name in jobs], fold is None, reused, siblings)
+    return run
+
+
+def run_part(
+    config: Config,
+    out: Path,
+    phases: Collection[str],
+    fit: str | None,
+    reused: Sequence[RunFolder],
+    siblings: Sequence[RunFolder],
+) -> list[Stage]:
+    """Run the stages of some phases, and return all of the study's. With a `fit`, others may work in `out` too."""
+    run = RunFolder(out)
+    run.check(config)
+    study = _build(config, _last_step(config, "evaluate"))
+    every_stage = stages_to_the_end(study, run)
+    stages = [stage for stage in every_stage if stage.phase in phases and fit in (None, stage.fit)]
+    _run(study, run, stages, [out / fit] if fit else [], fit is None, reused, siblings)
+    return every_stage
+
+
+def _build(config: Config, stop_after: Step) -> Study:
     with distributed.main_process_first():
         study = build_study(config, needs_targets=stop_after == "evaluate")
         introduce(study)
-    jobs = [fit.name for fit in study.fits] if fold is None else [_job_of(study, fold)]
-    every_stage = stages_of(study, run)
-    stages = [stage for stage in every_stage if stop_after in stage.steps and (fold is None or stage.job in jobs)]
-    store = Store([output for stage in every_stage for output in stage.outputs], [*reused, *siblings])
+    return study
 
+
+def _run(
+    study: Study,
+    run: RunFolder,
+    stages: Sequence[Stage],
+    fits: Sequence[Path],
+    is_whole: bool,
+    reused: Sequence[RunFolder],
+    siblings: Sequence[RunFolder],
+) -> None:
+    """Claim the folders of these `fits`, or the whole run, and do the stages."""
+    store = Store([output for stage in stages_of(study, run) for output in stage.outputs], [*reused, *siblings])
     with ExitStack() as held:
         if distributed.is_main_process():
-            held.enter_context(run.claim(study.config, fingerprint(study), study.data.design, jobs, whole=fold is None))
+            held.enter_context(run.claim(study.config, fingerprint(study), study.data.design, fits, is_whole))
             _set_up(study, run, stages, store, reused)
         if not distributed.broadcast(run.is_complete):
             with _showing_time_left(study, stages):
                 run_stages(stages, store)
     distributed.barrier()
-    return run
 
 
 def run_sweep(sweep: Sweep, out: Path, stop_after: Step = "evaluate", reused: Sequence[RunFolder] = ()) -> None:

@@ -112,6 +112,9 @@ def save_model(
 
     fields = _describe_encoder(own.study) | _describe_probes(study, choices, parts.predictor, results)
     fields["scans"] = {"probes": int((with_labels.train & data.has_a_label).sum()), **fields["scans"]}
+    if study.config.eval.brain_age:
+        age = next(target for target in data.targets if header_key(target.name) == "age")
+        fields["scans"]["age_controls"] = int((split.train & age.known).sum())
     fields |= _describe_errors(study, validation)
     fields |= parts.predictor.save(run.model) | _write_further_inputs(study, parts, run.model)
     info = ModelInfo(**fields, choice=candidate.name if candidate else None, alerts=alerts)

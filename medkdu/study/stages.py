@@ -1,4 +1,4 @@
-"""The one list of a study's stages. Running, resuming, `--reuse`, `--fold` and the forecast all read it."""
+"""The list of a study's stages. Running, resuming, `--reuse`, `--fold`, the forecast and Slurm read it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +27,8 @@ from medkdu.training.loop import StoppedError
 
 # The commands that run a study, each further than the one before. `medkdu run` is the last.
 Step = Literal["prior", "pretrain", "embed", "evaluate"]
+# On a cluster, the stages of one phase run side by side, and wait for the phases before.
+Phase = Literal["priors", "trials", "choice", "trainings", "evaluation"]
 _FROM_EMBED: tuple[Step, ...] = ("embed", "evaluate")
 _FROM_PRETRAIN: tuple[Step, ...] = ("pretrain", *_FROM_EMBED)
 
@@ -48,6 +50,7 @@ class Stage:
 
     steps: tuple[Step, ...]
     job: str | None = None
+    phase: Phase = "trainings"
     outputs: Sequence[Output] = ()
     is_done: Callable[[], bool]
     work: Callable[[], None]
@@ -55,6 +58,21 @@ class Stage:
     costs: Callable[[Timings], Iterable[Cost]] = lambda timings: ()
     images: int = 0
     heading: str = ""
+    is_a_candidates: bool = False
+
+    @property
+    def key(self) -> str:
+        """What it gives. Stages with one key can stand in for each other."""
+        return self.outputs[-1].key if self.outputs else ""
+
+    @property
+    def fit(self) -> str:
+        """The folder of the fit that it writes, from the run's own, or "" if it is of no single fit."""
+        if self.phase in ("choice", "evaluation"):
+            return ""
+        output = self.outputs[0]
+        home = output.run.path.parents[1] if self.is_a_candidates else output.run.path
+        return output.folder.relative_to(home).as_posix()
 
 
 def stages_of(study: Study, run: RunFolder) -> list[Stage]:
@@ -73,6 +91,12 @@ def stages_of(study: Study, run: RunFolder) -> list[Stage]:
     return stages
 
 
+def stages_to_the_end(study: Study, run: RunFolder) -> list[Stage]:
+    """Return the stages that `medkdu run` takes."""
+    last_step = "evaluate" if study.data.targets else "pretrain"
+    return [stage for stage in stages_of(study, run) if last_step in stage.steps]
+
+
 def fit_stages(study: Study, job: Fit, run: RunFolder) -> list[Stage]:
     """Return the prior, pretraining and embedding of one fit, and then those of its inner fits."""
     pretraining = study.pretraining
@@ -85,6 +109,7 @@ def fit_stages(study: Study, job: Fit, run: RunFolder) -> list[Stage]:
             epochs = (config.prior.epochs or config.train.epochs) if pretraining.prior.source.trained else 0
             prior = Stage(
                 steps=_steps_that_fit_the_prior(pretraining, is_scored=PRIOR in study.baselines),
+                phase="priors",
                 outputs=outputs.prior(),
                 is_done=(folder.path / PRIOR_OF_TRAINING_SCANS).exists,
                 work=partial(fit_prior, pretraining.prior, fit.train, pretraining.scans, folder),
@@ -168,8 +193,9 @@ def _trial_stages(study: Study, split: Split, run: RunFolder) -> list[Stage]:
         assert candidate.trial is not None
         heading = f"The candidate {candidate.name} on trial, for {split.name}"
         stages += _encoder_stages(candidate.trial, split, candidate.trial_folder(run), heading, unless=are_chosen)
+    stages = [stage if stage.phase == "priors" else replace(stage, phase="trials") for stage in stages]
     work = partial(choose_finalists, study, split, run)
-    return [*stages, Stage(steps=_FROM_PRETRAIN, is_done=are_chosen, work=work, in_main_process=True)]
+    return [*stages, Stage(steps=_FROM_PRETRAIN, phase="choice", is_done=are_chosen, work=work, in_main_process=True)]
 
 
 def _finalist_stages(study: Study, candidate: Candidate, split: Split, run: RunFolder) -> list[Stage]:
@@ -187,7 +213,7 @@ def _encoder_stages(
     assert study.pretraining is not None
 
     def conditional(stage: Stage) -> Stage:
-        return replace(stage, is_done=lambda: stage.is_done() or unless(), heading=heading)
+        return replace(stage, is_done=lambda: stage.is_done() or unless(), heading=heading, is_a_candidates=True)
 
     stages = fit_stages(study, study.pretraining.fit_of(split.fold), run)
     return [conditional(stage) for stage in stages if "embed" in stage.steps]
@@ -200,6 +226,7 @@ def _evaluation_stage(study: Study, run: RunFolder) -> Stage:
         outputs = [FitOutputs(study.pretraining, fit, run).fine_tuning(study.data.design) for fit in study.fits]
     return Stage(
         steps=("evaluate",),
+        phase="evaluation",
         outputs=outputs,
         is_done=lambda: run.is_complete,
         work=partial(evaluate_study, study, run),
@@ -212,7 +239,9 @@ def _evaluation_stage(study: Study, run: RunFolder) -> Stage:
 def _saving_stage(study: Study, run: RunFolder) -> Stage:
     """Return the end of a study without targets, which saves its encoder."""
     work = partial(save_encoder, study, run)
-    return Stage(steps=_FROM_PRETRAIN, is_done=lambda: run.is_complete, work=work, in_main_process=True)
+    return Stage(
+        steps=_FROM_PRETRAIN, phase="evaluation", is_done=lambda: run.is_complete, work=work, in_main_process=True
+    )
 
 
 def run_stages(stages: Iterable[Stage], store: Store) -> None:
@@ -223,6 +252,7 @@ def run_stages(stages: Iterable[Stage], store: Store) -> None:
         if is_main and not stage.is_done():
             store.fetch(stage.outputs)
         if distributed.broadcast(stage.is_done()):
+            distributed.wait_for_files(stage.is_done)
             continue
         if stage.heading not in ("", heading):
             heading = stage.heading
@@ -235,13 +265,12 @@ def run_stages(stages: Iterable[Stage], store: Store) -> None:
         if is_main:
             store.keep(stage.outputs)
         distributed.barrier()
+        distributed.wait_for_files(stage.is_done)
 
 
 def costs_of_study(study: Study, timings: Timings | None = None) -> list[Cost]:
     """Forecast a whole study that has not begun."""
-    stages = stages_of(study, RunFolder(Path("a new run folder")))
-    last_step = "evaluate" if study.data.targets else "pretrain"
-    return costs_of((stage for stage in stages if last_step in stage.steps), timings)
+    return costs_of(stages_to_the_end(study, RunFolder(Path("a new run folder"))), timings)
 
 
 def costs_of(stages: Iterable[Stage], timings: Timings | None = None) -> list[Cost]:
@@ -258,10 +287,8 @@ def costs_of(stages: Iterable[Stage], timings: Timings | None = None) -> list[Co
             for stage in stages:
                 if stage.is_done():
                     continue
-                is_copied = False
-                if stage.outputs:
-                    is_copied = stage.outputs[-1].key in counted_keys
-                    counted_keys.add(stage.outputs[-1].key)
+                is_copied = bool(stage.key) and stage.key in counted_keys
+                counted_keys.add(stage.key)
                 for cost in stage.costs(timings):
                     is_shared = is_copied or cost.checkpoints in counted_trainings
                     if cost.checkpoints:

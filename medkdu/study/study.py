@@ -193,11 +193,12 @@ def model_choices(study: Study) -> ModelChoices:
         judged.update(contenders)
 
     choices = ModelChoices(stacked, saved, headline, with_covariates, judged, contenders)
-    if study.prior and PRIOR in choices.leaves(choices.saved_probes) and not study.prior.takes_new_scans:
+    saves_the_prior = PRIOR in choices.leaves(choices.saved_probes)
+    if study.prior and saves_the_prior and not study.prior.takes_new_scans(study.data.design.protocol):
         raise InputError(
             "eval.save: this prior needs more than a prepared scan, so a saved model cannot hold it. Give a hub's "
             "model as prior.kind=frozen, a table's columns as eval.features, and an atlas as eval.regions. Unset "
-            "prior.with_columns, and remove nothing but the site."
+            "prior.with_columns, and prior.remove unless it is the site and sites are left out."
         )
     return choices
 

@@ -4,7 +4,8 @@ Without torchrun there is one process, which is the main one, and nothing is sen
 """
 
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
@@ -16,9 +17,11 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from medkdu.console import quiet
+from medkdu.errors import TrainingError
 
 # The others wait while the main process prepares a cohort or fits a prior, which can take hours.
 _TIMEOUT = timedelta(hours=48)
+_SECONDS_FOR_A_NEW_FILE = 180
 _IS_SINGLE = ContextVar("is_single", default=False)
 
 
@@ -56,8 +59,14 @@ def process_group() -> Iterator[None]:
     try:
         with quiet(not is_main_process()), _sharing_cores(local_world_size()):
             yield
-    finally:
-        dist.destroy_process_group()
+    except BaseException:
+        # NCCL's orderly end would wait for the other processes, which are waiting for this one.
+        if on_gpus:
+            dist.distributed_c10d._abort_process_group()
+        else:
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
 
 
 @contextmanager
@@ -98,6 +107,15 @@ def broadcast(flag: bool) -> bool:
 def barrier() -> None:
     """Wait until every process has come this far."""
     all_reduce_max(0)
+
+
+def wait_for_files(are_there: Callable[[], bool]) -> None:
+    """Wait until this process sees what the main one has written. NFS can hide a new file for a minute."""
+    deadline = time.monotonic() + _SECONDS_FOR_A_NEW_FILE
+    while not is_main_process() and not are_there():
+        if time.monotonic() > deadline:
+            raise TrainingError(f"Process {rank()} cannot see the run's files. Give an --out that all nodes share.")
+        time.sleep(1)
 
 
 @contextmanager

@@ -100,11 +100,21 @@ def _explain_failed_kernel(device: torch.device, build: str, error: RuntimeError
     if "no kernel image" not in str(error):
         return f"{device} does not compute ({_first_sentence(error)}). See in nvidia-smi whether another job holds it."
     major, minor = torch.cuda.get_device_capability(device)
-    wanted = "CUDA 12.6 (cu126)" if (major, minor) < _OLDEST_IN_CUDA_13 else "a newer CUDA version"
+    is_old = (major, minor) < _OLDEST_IN_CUDA_13
+    wanted = "CUDA 12.6 (cu126), of which torch 2.14 is the last" if is_old else "a newer CUDA version"
     return (
         f"{build} has no kernels for the {torch.cuda.get_device_name(device)} (compute capability {major}.{minor}). "
         f"Install torch and torchvision built for {wanted} ({_BUILDS})."
     )
+
+
+def warn_of_slow_3d_convolutions(hardware: Hardware) -> None:
+    """Warn where torch keeps 3D convolutions in half precision away from a cuDNN that gets some of them wrong."""
+    if hardware.precision != "fp32" and torch.__version__.startswith("2.9."):
+        warn_once(
+            "torch 2.9 runs 3D convolutions in half precision without cuDNN, which takes several times the memory and "
+            "time. Install torch 2.10 or later, or set train.precision=fp32."
+        )
 
 
 def _first_sentence(message: object) -> str:

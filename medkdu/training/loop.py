@@ -62,6 +62,8 @@ def train(
     """
     stepper = Stepper(objective, batches, settings, guidance)
     checkpoints = Checkpoints(folder, objective, stepper.optimiser, stepper.scaler)
+    if distributed.broadcast(checkpoints.paths[0].exists()):  # it may have been copied here a moment ago
+        distributed.wait_for_files(checkpoints.paths[0].exists)
     state = checkpoints.load()
     if state.step > stepper.total:
         raise InputError(

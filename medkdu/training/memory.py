@@ -22,6 +22,8 @@ from medkdu.training import distributed
 from medkdu.training.hardware import Hardware
 from medkdu.training.objectives import Objective
 
+# The share of the free memory past which activations would leave the backward pass too little.
+MOST_FOR_ACTIVATIONS = 0.8
 # On a CPU, larger chunks are no faster.
 _MOST_ON_A_CPU = 3.5 * 2**30
 
@@ -34,10 +36,19 @@ _SHARED_MEMORY = Path("/dev/shm")
 _BATCHES_PER_WORKER = 2
 
 
-def choose_micro_batch(objective: Objective, views: Tensor, hardware: Hardware) -> int:
-    """Return the most samples whose activations take half the free memory, measured on two of `views`."""
-    fitting = max(2, int(activation_budget(hardware.device) / bytes_per_sample(objective, views, hardware)))
-    return distributed.all_reduce_min(fitting)
+def choose_micro_batch(objective: Objective, views: Tensor, hardware: Hardware, before: int | None = None) -> int:
+    """Return the most samples whose activations take half the free memory, measured on two of `views`.
+
+    Any other size changes batch norm's statistics. So the size of `before` a resume is kept for as long as it fits at
+    all, and so is on a GPU the whole of `views`.
+    """
+    device = hardware.device
+    each = bytes_per_sample(objective, views, hardware)
+    preferred = before or (distributed.all_reduce_max(len(views)) if device.type == "cuda" else 0)
+    free = free_gpu_memory(device) if device.type == "cuda" else free_memory() / distributed.local_world_size()
+    if distributed.all_reduce_min(int(0 < min(preferred, len(views)) * each <= MOST_FOR_ACTIVATIONS * free)):
+        return preferred
+    return distributed.all_reduce_min(max(2, int(activation_budget(device) / each)))
 
 
 def bytes_per_sample(objective: Objective, views: Tensor, hardware: Hardware) -> float:

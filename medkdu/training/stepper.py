@@ -19,8 +19,14 @@ from medkdu.training import distributed
 from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import TrainState
 from medkdu.training.gradients import backpropagate, number_of_chunks
-from medkdu.training.hardware import Hardware, choose_hardware
-from medkdu.training.memory import bytes_per_sample, choose_micro_batch, free_gpu_memory, recompute_activations
+from medkdu.training.hardware import Hardware, choose_hardware, warn_of_slow_3d_convolutions
+from medkdu.training.memory import (
+    MOST_FOR_ACTIVATIONS,
+    bytes_per_sample,
+    choose_micro_batch,
+    free_gpu_memory,
+    recompute_activations,
+)
 from medkdu.training.objectives import Objective
 
 # The share of a GPU's free memory that a cohort may take.
@@ -44,6 +50,8 @@ class Stepper:
         self.hardware.place(objective.train())
         if self.hardware.device.type == "cuda":
             torch.backends.cudnn.benchmark = True  # every step has the same shapes, so timing the algorithms pays
+            if len(batches.scans.image.shape) == 3:
+                warn_of_slow_3d_convolutions(self.hardware)
         if _has_faulty_bf16_convolution(objective, batches, self.hardware):
             self.hardware = replace(self.hardware, precision="fp32")
             if settings.precision == "bf16":
@@ -52,6 +60,7 @@ class Stepper:
         self.scaler = torch.GradScaler(self.hardware.device.type, enabled=self.hardware.precision == "fp16")
         self.monitor = LossMonitor(objective, batches)
         self.total = settings.epochs * batches.steps
+        self.has_measured = False
 
     def load(self, steps: range) -> Generator[tuple[Tensor, list[int]], None, None]:
         """Yield each step's views and rows."""
@@ -63,22 +72,23 @@ class Stepper:
             return 0
         batches = self.batches
         free = free_gpu_memory(self.hardware.device)
-        if self.settings.micro_batch == "auto":
-            return _MOST_FOR_A_COHORT * free
         samples = math.ceil(min(batches.batch_size, len(batches.scans)) / distributed.world_size())
-        samples = min(samples, self.settings.micro_batch or samples)
+        if isinstance(self.settings.micro_batch, int):
+            samples = min(samples, self.settings.micro_batch)
         with seeded_on(self.hardware.device, "trial"):
             views = batches.draw(0, [0, len(batches.scans) - 1]).to(self.hardware.device)
-            needed = 2 * samples * bytes_per_sample(self.objective, views, self.hardware)
-        return min(_MOST_FOR_A_COHORT * free, free - needed)
+            activations = samples * bytes_per_sample(self.objective, views, self.hardware)
+        will_be_split = self.settings.micro_batch == "auto" and activations > MOST_FOR_ACTIVATIONS * free
+        return _MOST_FOR_A_COHORT * free if will_be_split else min(_MOST_FOR_A_COHORT * free, free - 2 * activations)
 
     def __call__(self, state: TrainState, views: Tensor, rows: list[int]) -> None:
         objective = self.objective
         settings = self.settings
-        if not state.step:
+        if settings.micro_batch != "auto":
             state.micro_batch = settings.micro_batch
-            if settings.micro_batch == "auto":
-                state.micro_batch = choose_micro_batch(objective, views, self.hardware)
+        elif not self.has_measured:
+            state.micro_batch = choose_micro_batch(objective, views, self.hardware, state.micro_batch)
+            self.has_measured = True
         if settings.compile and "encode" not in vars(objective):  # only now, since measuring a chunk copies it
             self._compile(is_chunked=number_of_chunks(len(rows), state.micro_batch) > 1)
         if settings.compile == "cudagraphs":

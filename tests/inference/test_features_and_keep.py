@@ -207,13 +207,15 @@ def test_harmonised_features_are_neurocombats(finished, elsewhere, kept):
 
 
 def test_one_site_is_moved_to_the_training_scans_and_a_tiny_one_is_refused(finished, elsewhere):
-    files = sorted(elsewhere.glob("scans/*"))[:16]
+    files = table_of(elsewhere).assign(path=lambda table: elsewhere / table["path"])[:16]
     trained = Features.load(finished / "fits/all-sites/embedding.safetensors").values.mean(0)
     tables = [medkdu.features(finished, files, harmonise=asked).filter(like="feature") for asked in (False, True)]
     before, after = (np.linalg.norm(table.mean() - trained) for table in tables)
     assert after < 0.7 * before
     with pytest.raises(InputError, match="at least 5 scans of each site"):
         medkdu.features(finished, files[:4], harmonise=True)
+    with pytest.raises(InputError, match="needs every scan's site"):
+        medkdu.features(finished, files.drop(columns="site"), harmonise=True)
 
 
 @pytest.mark.parametrize(("kept", "cause"), [([], "Not every site is unseen"), (["age"], "carries its own label")])

@@ -3,17 +3,19 @@
 import copy
 import pickle
 import re
+import shutil
 
 import layouts
 import monai.transforms as mt
 import nibabel as nib
 import numpy as np
 import pandas as pd
+import PIL.ExifTags
 import PIL.Image
 import pytest
 import torch
 import torchio as tio
-from monai.data import DataLoader, Dataset, MetaTensor
+from monai.data import CacheDataset, DataLoader, Dataset, MetaTensor
 from support import BARE, QUICK, TINY, dotted, run_tiny, same_tensors, small, table_of, write_cohort
 
 import medkdu
@@ -80,8 +82,10 @@ def test_a_bare_volume_is_taken_only_on_the_models_grid(run, scan, clean_root):
     with pytest.warns(UserWarning, match="no affine"):
         features = medkdu.Embedder(run).transform(medkdu.read_image(path)[None])
     np.testing.assert_allclose(features, medkdu.Embedder(run).transform([path]), atol=1e-5)
-    with pytest.raises(InputError, match=r"X\[0\] has no affine"):
-        medkdu.Embedder(run).transform([medkdu.read_image(scan)])
+    bare = medkdu.read_image(scan)
+    for volume in (bare, MetaTensor(bare), tio.ScalarImage(tensor=bare)):
+        with pytest.raises(InputError, match=r"X\[0\] has no affine"):
+            medkdu.Embedder(run).transform([volume])
 
 
 def test_it_is_a_plain_module_that_can_be_trained_copied_and_composed(run, scan):
@@ -94,6 +98,13 @@ def test_it_is_a_plain_module_that_can_be_trained_copied_and_composed(run, scan)
     assert [each.shape[2] for each in maps] == [4, 2, 1]
     maps[-1].sum().backward()
     assert all(parameter.grad is not None for parameter in encoder.parameters())
+
+
+def test_monai_caches_a_prepared_scan(run, scan, tmp_path):
+    copied = shutil.copy(scan, tmp_path / "scan.nii.gz")
+    dataset = CacheDataset([copied], mt.Compose([medkdu.load_encoder(run).preprocess]), progress=False)
+    copied.unlink()
+    assert dataset[0].shape == (1, 8, 8, 8)
 
 
 def test_a_segmentation_follows_its_scan(run, clean_root, tmp_path):
@@ -123,11 +134,20 @@ def test_every_form_of_a_picture_gives_the_features_of_its_file(of_radiographs, 
     path = tmp_path / "wide.png"
     PIL.Image.open(next(root.rglob("*.png"))).resize((41, 29)).save(path)
     pixels = np.array(PIL.Image.open(path))
-    forms = [path, medkdu.read_image(path), PIL.Image.open(path), pixels, torch.tensor(pixels), loaded(path)]
+    forms = [path, medkdu.read_image(path), PIL.Image.open(path), pixels, torch.tensor(pixels), loaded(path) / 255]
     features = medkdu.Embedder(run).transform(forms)
     np.testing.assert_allclose(features, features[[0] * len(forms)], atol=1e-5)
     with pytest.raises(InputError, match="unnormalised"):
         medkdu.Embedder(run).transform([medkdu.read_image(path) - 0.5])
+
+    exif = PIL.Image.Exif()
+    exif[PIL.ExifTags.Base.Orientation] = 6
+    PIL.Image.open(path).save(turned := tmp_path / "turned.jpg", exif=exif)
+    unswapped = mt.LoadImage(reader="PILReader", reverse_indexing=False)(turned)
+    features = medkdu.Embedder(run).transform([turned, PIL.Image.open(turned), loaded(turned), unswapped])
+    np.testing.assert_allclose(features, features[[0] * 4], atol=1e-5)
+    with pytest.raises(InputError, match="ignored the palette or the orientation"):
+        medkdu.Embedder(run).transform([loaded(turned) / 255])
 
     left_half = np.tile(np.arange(41) < 20.5, (29, 1))
     label = medkdu.load_encoder(run).preprocess({"image": path, "label": left_half})["label"]
@@ -147,6 +167,9 @@ def test_a_study_of_a_dataset_is_that_of_its_files_and_is_audited(clean_root, tm
         medkdu.run(TINY, tmp_path / "memory", keys | {"data.scans": [dataset[at] + 1 for at in range(36)]})
     with pytest.raises(InputError, match="36 scans, and the table 35 rows"):
         medkdu.run(TINY, tmp_path / "refused", keys | {"data.table": table[1:]})
+    paths = clean_root / table_of(clean_root)["path"]
+    with pytest.raises(InputError, match="different indexes"):
+        medkdu.run(TINY, tmp_path / "refused", keys | {"data.scans": paths, "data.table": table.sort_values("age")})
     with pytest.raises(InputError, match="several sites"):
         medkdu.run(TINY, tmp_path / "refused", keys | {"data.table": table.assign(patient_id=np.arange(36) % 18)})
     assert not (tmp_path / "refused").exists()

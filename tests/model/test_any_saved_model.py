@@ -48,7 +48,7 @@ def test_predict_gives_what_was_scored(root, tmp_path, keys):
     "keys",
     [
         {"eval__save": "prior"},
-        {"eval__save": "prior", "prior__kind": "vae", "prior__whiten": True, "prior__remove": "site"},
+        {"eval__save": "prior", "prior__kind": "vae", "prior__whiten": True},
         {"eval__save": "stack", "eval__stack": "encoder,prior", "prior__standardise": True},
         {"eval__save": "encoder@12", "eval__label_counts": 12, "eval__label_draws": 2},
         {"eval__save": "stack@50%", "eval__stack": True, "eval__label_shares": 0.5, "eval__label_draws": 2},
@@ -63,6 +63,17 @@ def test_a_prior_and_a_model_of_few_labels_are_saved_like_any_other(root, tmp_pa
     assert load_model(tmp_path / "run").info.scans["probes"] == (12 if "@" in keys["eval__save"] else 24)
     assert medkdu.validate(tmp_path / "run", root / "new.csv", tmp_path / "validation")["scores"]
     assert "kdu" in medkdu.compare([tmp_path / "run"])
+
+
+def test_a_prior_without_its_sites_is_saved_only_for_new_sites(root, tmp_path):
+    keys = {"eval__save": "prior", "prior__remove": "site", "prior__standardise": True, "eval__skip": "random,raw"}
+    with pytest.raises(medkdu.InputError, match="needs more than a prepared scan"):
+        study(root, tmp_path / "refused", **keys)
+    run_bare(root, tmp_path / "all", **keys, data__table=root / "participants.tsv", eval__folds="site")
+    table_of(root)[:24].to_csv(tmp_path / "two.csv", index=False)
+    run_bare(root, tmp_path / "two", **keys, data__table=tmp_path / "two.csv")
+    scored = pd.read_csv(tmp_path / "all/predictions.csv").query("model == 'prior' and site == 'gamma'")["prediction"]
+    np.testing.assert_allclose(medkdu.predict(tmp_path / "two", root / "new.csv")["age"], scored, atol=2e-3)
 
 
 def test_few_labels_are_drawn_anew_for_the_model_of_a_cross_validation(clean_root, tmp_path):

@@ -90,6 +90,21 @@ def test_clip_from_a_folder_gives_its_image_embedding(pictures, tmp_path):
 
 
 @torch.no_grad()
+def test_a_masked_autoencoder_sees_every_patch(pictures, tmp_path):
+    from transformers import ViTImageProcessor, ViTMAEConfig, ViTMAEModel
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    model = ViTMAEModel(ViTMAEConfig(image_size=24, patch_size=8, initializer_range=0.5, **sizes)).eval()
+    processor = ViTImageProcessor(size={"height": 24, "width": 24})
+    model.save_pretrained(tmp_path / "mae")
+    processor.save_pretrained(tmp_path / "mae")
+    model.config.mask_ratio = 0
+    expected = model(**processor(originals(pictures), return_tensors="pt")).last_hidden_state[:, 0]
+    options = small("natural", pictures, prior__kind="hub", prior__path=tmp_path / "mae")
+    np.testing.assert_allclose(training_prior(tmp_path, **options).values[:3], expected, atol=1e-4)
+
+
+@torch.no_grad()
 def test_gloria_takes_either_input_and_the_cache_keeps_them_apart(tmp_path):
     network = layouts.write_gloria(tmp_path / "gloria.ckpt")
     root = layouts.write_chexpert(tmp_path / "data", patients=(4, 8))

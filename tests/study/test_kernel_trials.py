@@ -107,3 +107,13 @@ def test_what_has_no_strength_to_choose_is_refused(clean_root):
         tiny(loss__share="auto", loss__sigma=10)
     with pytest.raises(InputError, match="may choose no kernel, which method=yaware needs"):
         build_tiny(clean_root, **AUTO, method="yaware")
+
+
+def test_a_prior_that_holds_the_labels_is_tried_without_the_judges(tmp_path):
+    root = write_cohort(tmp_path / "data", dict.fromkeys(["alpha", "beta", "gamma"], (16, 16)))
+    keys = {"prior__kind": "columns", "prior__columns": "age", "prior__supervised": True, "train__epochs": 20}
+    study = build_tiny(root, **keys, loss__share="auto")
+    judges = kernel_trials.judges_of_trials(study.pretraining, study.fits[0])
+    _, trial = kernel_trials._shortened(study.pretraining, study.fits[0], judges)
+    assert (len(judges.scans), len(trial.train)) == (21, 43)
+    assert set(trial.train.cohort.ids).isdisjoint(judges.scans.cohort.ids)

@@ -2,23 +2,17 @@
 
 import errno
 import os
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 from filelock import FileLock
-from launching import free_port, torchrun
-from support import TINY, command, same_tensors
-from tiny_training import set_up, untrained
+from support import TINY, command, run_bare, same_tensors
 from toy_objectives import CHECKPOINT
 
-from medkdu.data.feature_matrix import Features
-from medkdu.training import embedding
-from medkdu.training.checkpoints import load_weights, read_log
+import medkdu
+from medkdu.training import distributed, memory
 
 TESTS = Path(__file__).parents[1]
 
@@ -34,49 +28,6 @@ def undisturbed(study, tmp_path_factory):
     out = tmp_path_factory.mktemp("undisturbed")
     assert command(*study, "--out", out) == 0
     return out
-
-
-@pytest.mark.slow
-def test_a_slurm_job_saves_on_its_warning_and_the_next_one_finishes(clean_root, tmp_path):
-    stand_ins = {
-        "srun": f'echo $$ > {tmp_path}/pid; exec "$@"',
-        "scancel": f"kill -TERM $(cat {tmp_path}/pid)",
-        "scontrol": f'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > {tmp_path}/asked; fi',
-        "torchrun": f'exec {sys.executable} -m torch.distributed.run --local-addr 127.0.0.1 "$@"',
-    }
-    for name, text in stand_ins.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
-        (tmp_path / name).chmod(0o755)
-    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n", "SLURM_NNODES": "1", "SLURM_GPUS_PER_NODE": "2"}
-    job |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "MASTER_PORT": free_port()}
-    out = tmp_path / "run"
-    words = [
-        "run",
-        TINY,
-        f"data.root={clean_root}",
-        "train.epochs=12",
-        "eval.folds=2",
-        "eval.targets=age",
-        "--out",
-        out,
-    ]
-    with subprocess.Popen(
-        [TESTS.parent / "examples/slurm.sh", *words], env=os.environ | job, stderr=subprocess.PIPE, text=True
-    ) as batch:
-        while batch.poll() is None and not (out / "fits/fold-0/kdu/metrics.csv").exists():
-            time.sleep(0.01)
-        batch.send_signal(signal.SIGUSR1)
-        assert "stopped by a signal, and saved at step" in batch.communicate(timeout=120)[1]
-    assert (tmp_path / "asked").read_text() == "requeue 7\n"
-
-    assert torchrun("-m", "medkdu", *words).stdout.count("Report, with") == 1
-    assert [row["processes"] for row in read_log(out / "fits/fold-0/kdu")] == [2] * 12
-    config, scans, *_ = set_up(clean_root)
-    encoder = untrained(config)
-    load_weights(out / "model/encoder.safetensors", encoder)
-    stored = Features.load(out / "fits/all-sites/embedding.safetensors")
-    assert stored.ids == scans.cohort.ids.tolist()
-    np.testing.assert_allclose(stored.values, embedding.embed(encoder, scans, config.train, ""), atol=1e-5)
 
 
 def test_a_full_disk_loses_nothing(study, undisturbed, tmp_path, monkeypatch, capsys):
@@ -117,3 +68,34 @@ def test_twenty_kills_at_random_moments_change_nothing(clean_root, tmp_path):
     for killed in tmp_path.glob("killed-*/run"):
         assert same_tensors(killed / "model/encoder.safetensors", tmp_path / "alone/run/model/encoder.safetensors")
         assert (killed / "predictions.csv").read_text() == (tmp_path / "alone/run/predictions.csv").read_text()
+
+
+def test_a_run_says_when_memory_has_split_its_batch(clean_root, tmp_path, monkeypatch):
+    def warnings(name):
+        return " ".join(run_bare(clean_root, tmp_path / name, train__micro_batch="auto")["warnings"])
+
+    assert "batch norm" not in warnings("whole")
+    monkeypatch.setattr(memory, "activation_budget", lambda device: 1)
+    assert "batch norm saw at most 2 samples" in warnings("split")
+
+
+def test_another_node_waits_for_a_file_that_it_cannot_see_yet(monkeypatch):
+    monkeypatch.setattr(distributed, "rank", lambda: 1)
+    monkeypatch.setattr(distributed.time, "sleep", lambda seconds: None)
+    looks = iter([False, False, True, "never asked"])
+    distributed.wait_for_files(looks.__next__)
+    assert next(looks) == "never asked"
+    monkeypatch.setattr(distributed, "_SECONDS_FOR_A_NEW_FILE", 0)
+    with pytest.raises(medkdu.TrainingError, match="all nodes share"):
+        distributed.wait_for_files(lambda: False)
+
+
+def test_a_run_without_a_report_is_finished_and_gets_one_later(clean_root, tmp_path):
+    results = run_bare(clean_root, tmp_path / "run", eval__report=False)
+    assert not any((tmp_path / "run" / name).exists() for name in ("report.html", "figures"))
+    before = (tmp_path / "run/results.json").stat().st_mtime_ns
+    assert run_bare(clean_root, tmp_path / "run", eval__report=False) == results
+    assert (tmp_path / "run/results.json").stat().st_mtime_ns == before
+    assert medkdu.report(tmp_path / "run", tmp_path / "report").is_file()
+    run_bare(clean_root, tmp_path / "run")
+    assert (tmp_path / "run/report.html").is_file()

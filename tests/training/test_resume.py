@@ -61,6 +61,11 @@ def test_the_chunk_size_follows_free_memory_and_is_kept_on_resuming(batches, tmp
         row["micro_batch"] for row in train(contrastive(), batches, settings(micro_batch="auto", epochs=2), tmp_path)
     ] == [4, 4]
 
+    monkeypatch.setattr(memory, "free_memory", lambda: 4.5 * each)
+    monkeypatch.setattr(memory, "activation_budget", lambda _: 2.25 * each)
+    on_a_smaller_machine = train(contrastive(), batches, settings(micro_batch="auto", epochs=3), tmp_path)
+    assert [row["micro_batch"] for row in on_a_smaller_machine] == [4, 4, 2]
+
 
 def test_chunks_move_the_running_mean_as_one_batch_does():
     views = torch.randn(12, 2, 1, 8, 8, 8)

@@ -1,0 +1,1 @@
+"""`medkdu submit` and `medkdu status`: a study or a sweep as Slurm's jobs."""
