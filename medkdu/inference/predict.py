@@ -20,7 +20,6 @@ from medkdu.inference.encoding import Reading, Readings, read_for, stacked_input
 from medkdu.inference.new_scans import Source, find_sources, kept_names
 from medkdu.inference.output import ScanTable, TableWithNotes, require_usable
 from medkdu.inference.table_inputs import given_columns
-from medkdu.model.info import ModelInfo
 from medkdu.model.predictor import ENCODER
 from medkdu.model.saved import Model, SavedModel, load_model
 from medkdu.reports.findings import model_alerts
@@ -69,7 +68,8 @@ def predict(
             "Only a model on an encoder's features alone can adapt, and with no covariate removed or kept."
         )
     scores = {target for member in members for target in card.scores_only(member.info, adapt)}
-    headers = {target: _headers(model.info, target, target in scores) for target in model.info.targets}
+    margins = {target: _margin(members, target, adapt) for target in model.info.targets}
+    headers = {target: _headers(target, target in scores, margin) for target, margin in margins.items()}
     taken = [name for own in headers.values() for name in own if name not in headers]
     kept = kept_names(keep, output_columns=["path", *taken, *map(_true_name, headers), _GAP, _GAP_Z, "flag"])
     sources = find_sources(model, files, kept, given_columns(model))
@@ -82,8 +82,7 @@ def predict(
     require_usable(readings, skip_bad)
     columns: dict[str, Sequence[object]] = {}
     for target, values in predictions.items():
-        margin = _margin(members, target, adapt)
-        own = _columns(model.info.classes(target), values[possible], target in scores, margin)
+        own = _columns(model.info.classes(target), values[possible], target in scores, margins[target])
         columns |= zip(headers[target], own, strict=True)
     answered = [source for source, reading in zip(sources, readings, strict=True) if isinstance(reading, Reading)]
     gaps, gap_notes = _age_gaps(members, answered, columns, adapt)
@@ -150,8 +149,8 @@ def _adapted(model: SavedModel, features: np.ndarray) -> np.ndarray:
     return harmonise(features, one_site)
 
 
-def _headers(info: ModelInfo, target: str, is_score: bool) -> list[str]:
-    if not info.classes(target):
+def _headers(target: str, is_score: bool, margin: float | None) -> list[str]:
+    if margin is not None:
         return [target, f"{target}_low", f"{target}_high"]
     return [card.score_name(target) if is_score else target]
 
@@ -161,19 +160,23 @@ def _true_name(target: str) -> str:
     return f"{target}_true"
 
 
-def _margin(members: Sequence[Model], target: str, adapt: bool) -> float:
-    """Return half the width of a value's interval, or NaN. An ensemble takes its members' mean."""
+def _margin(members: Sequence[Model], target: str, adapt: bool) -> float | None:
+    """Return half the width of a value's interval, if it has one. An ensemble takes its members' mean."""
     margins = [member.info.margins_if_adapted if adapt else member.info.margins for member in members]
-    return float(np.mean([own.get(target, np.nan) for own in margins]))
+    return float(np.mean([own[target] for own in margins])) if all(target in own for own in margins) else None
 
 
-def _columns(classes: list[str], predicted: np.ndarray, is_score: bool, margin: float) -> list[Sequence[object]]:
-    """Return the likeliest of many classes, the probability or log odds of the second of two, or a value's three."""
+def _columns(classes: list[str], predicted: np.ndarray, is_score: bool, margin: float | None) -> list[Sequence[object]]:
+    """Return the likeliest of many classes, the probability or log odds of the second of two, or the value.
+
+    A value is followed by the ends of its interval.
+    """
     if len(classes) > 2:
         return [[classes[index] for index in predicted.argmax(1)]]
     if classes:
         return [(predicted[:, 1] if is_score else expit(predicted[:, 1])).tolist()]
-    return [(predicted + shift).tolist() for shift in (0, -margin, margin)]
+    shifts = [0] if margin is None else [0, -margin, margin]
+    return [(predicted + shift).tolist() for shift in shifts]
 
 
 def _age_gaps(

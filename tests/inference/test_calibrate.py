@@ -134,12 +134,12 @@ def test_a_target_that_is_left_out_stays_and_eight_people_keep_the_studys_interv
     np.testing.assert_allclose(before["age_high"] - before["age"], after["age_high"] - after["age"])
 
 
-def test_a_model_without_stored_errors_has_empty_intervals(run, east, tmp_path):
+def test_a_model_without_stored_errors_has_no_interval_until_it_is_calibrated(run, east, tmp_path):
     model = shutil.copytree(run / "model", tmp_path / "model")
     info = json.loads((model / "model.json").read_text())
     (model / "model.json").write_text(json.dumps({key: info[key] for key in info if "margins" not in key}))
-    medkdu.predict(model, east[:2], tmp_path / "out.csv")
-    assert pd.read_csv(tmp_path / "out.csv", keep_default_na=False)["age_low"].tolist() == ["", ""]
+    assert "age_low" not in medkdu.predict(model, east[:2])
+    assert "age_low" in medkdu.predict(medkdu.calibrate(model, east[2:22], tmp_path / "east"), east[:2])
 
 
 def test_brain_age_gives_the_gap_and_then_its_z_score(study, east, tmp_path):

@@ -144,9 +144,9 @@ def test_a_readers_note_is_a_warning_at_the_callers_line(finished, new):
         ("scan.nii", "X is one str"),
         (nib.Nifti1Image(np.ones((2, 2, 2)), np.eye(4)), "X is one Nifti1Image"),
         ([], "X is empty"),
-        ([["a.nii", "b.nii"]], r"X\[0\] has 2 entries"),
+        ([["a.nii", "b.nii"]], r"a\.nii \+ b\.nii has 2 entries"),
         (pd.Series(["a.nii", np.nan]), r"X\[1\] holds a float"),
-        (np.zeros((2, 8, 8, 8)), r"X\[0\] holds a ndarray"),
+        (np.zeros((2, 8, 8)), r"X\[0\] has the shape \(8, 8\)"),
     ],
 )
 def test_what_is_no_list_of_scans_is_refused(finished, scans, message):

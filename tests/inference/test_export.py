@@ -96,7 +96,7 @@ def test_given_weights_are_scored_frozen_and_the_model_outlives_them(radiographs
     np.testing.assert_allclose(features, network(model.inputs([model.prepare(picture)])).detach(), atol=1e-4)
 
     card = check_export(tmp_path / "run", tmp_path / "export")
-    for fact in ("not pretrained here", r"hub\_model", "leak audit cannot cover", "repeated into three channels"):
+    for fact in ("not pretrained here", r"hub\_model", "leak audit cannot cover", "(batch, 3, 16, 16)"):
         assert fact in card
     assert str(tmp_path) not in card + (tmp_path / "export/model.json").read_text()
 

@@ -136,7 +136,7 @@ def test_without_a_path_column_each_row_keeps_its_own_cells(finished, root):
 @pytest.mark.parametrize(
     ("keep", "message"),
     [
-        (["Age"], 'the output has a column "Age" of its own'),
+        (["Age_low"], 'the output has a column "Age_low" of its own'),
         (["path"], 'the output has a column "path" of its own'),
         (["volum"], r'participants\.tsv: there is no column "volum" \(--keep\)\. Did you mean "volume"'),
         (["session"], r"participants\.tsv: no column gives the session"),

@@ -42,7 +42,7 @@ def predicted(model, *files, out):
 
 def test_predictions_follow_the_training_features_in_any_format(model, finished, clean_root, tmp_path, capsys):
     found = predicted(model, clean_root / "participants.tsv", out=tmp_path / "all.csv")
-    assert list(found) == ["path", "diagnosis", "age", "flag"]
+    assert list(found) == ["path", "diagnosis", "age", "age_low", "age_high", "flag"]
     assert found["path"].tolist() == table_of(clean_root)["path"].tolist()
     features = Features.load(finished / "fits/all-sites/embedding.safetensors")
     probes = {target: own["encoder"] for target, own in load_model(model).predictor.probes.items()}

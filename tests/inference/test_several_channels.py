@@ -81,7 +81,9 @@ def test_one_file_where_two_are_needed_is_refused(two_files, tmp_path):
         predict(run, [scan(root, 0, "T1w")], None)
     with pytest.raises(InputError, match="the channel FLAIR has no file"):
         explain(run, [scan(root, 0, "T1w")], tmp_path / "maps", None, ["gradcam"])
-    with pytest.raises(InputError, match=r"X\[0\] has 1 file\(s\), and the model takes one for each of the channels"):
+    with pytest.raises(
+        InputError, match=r"T1w\.nii\.gz has 1 file\(s\), and the model takes one for each of the channels"
+    ):
         Embedder(run).transform([scan(root, 0, "T1w")])
     pd.DataFrame({"path": [scan(root, 0, "T1w")]}).to_csv(tmp_path / "one.csv", index=False)
     with pytest.raises(InputError, match=r"one\.csv: it lists one file a scan.*path_T1w, path_FLAIR"):

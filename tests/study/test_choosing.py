@@ -181,7 +181,7 @@ def test_select_is_written_as_a_sweep_is(tmp_path):
         ({"eval__stack": "false", "eval__save": "stack"}, "Add eval.save=encoder"),
         ({"eval__stack": "raw"}, "two models or more"),
         ({"eval__stack": "raw,region"}, "no model of this study"),
-        ({"eval__save": "prior"}, "not stored in a form"),
+        ({"eval__save": "prior", "prior__with_columns": "volume"}, "needs more than a prepared scan"),
         ({"eval__probe": "sklearn.svm:SVC"}, 'no regressor, which the target "age" needs'),
         ({"eval__probe": "sklearn.svm:SVR", "eval__probe_options": {"C": -1}, "eval__targets": "age"}, "Correct eval"),
         ({"eval__probe": "json:JSONDecoder"}, "no scikit-learn estimator"),
