@@ -63,7 +63,13 @@ def from_commands(file: Path, home: Path) -> list[dict]:
     found = []
     for site, rows in large_sites(table):
         others = table[table["site"].map(hospitals) != hospitals[site]]
-        keys = {"data.table": others, "eval.targets": "age", "eval.folds": 5, "eval.report": False, "data.skip_bad": True}
+        keys = {
+            "data.table": others,
+            "eval.targets": "age",
+            "eval.folds": 5,
+            "eval.report": False,
+            "data.skip_bad": True,
+        }
         medkdu.run("table", home / site, keys)
         before = medkdu.predict(home / site, rows)["age"].to_numpy()
         for draw in range(10):

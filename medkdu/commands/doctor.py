@@ -1,7 +1,7 @@
 """`medkdu doctor`: whether this machine trains correctly, and how fast.
 
 It checks the driver and shared memory, holds one training step's gradient against that of the plain network on the CPU,
-and times two recipes. For the check of two GPUs, torchrun starts this module.
+and times a few recipes. For the check of two GPUs, torchrun starts this module.
 """
 
 import platform
@@ -36,9 +36,9 @@ from medkdu.training.hardware import choose_hardware, why_unusable
 from medkdu.training.memory import free_memory
 
 _STYLES = {"warning": "yellow", "failed": "red"}
-# Recipes to time, with batches that keep the whole command within minutes.
+# Recipes to time, each with its batch. On a GPU they are the paper's own steps.
 _TIMED_ON_A_CPU = {"cifar10-cpu": 128, "ixi-best": 32}
-_TIMED_ON_A_GPU = {"cifar10": 256, "bipolar": 4}
+_TIMED_ON_A_GPU = {"cifar10": 256, "bipolar": 64, "chexpert": 1024}
 
 _LIBRARIES = ("torch", "torchvision", "monai", "torchio", "numpy", "scikit-learn")
 # Eight loaders hold two batches each, of 256 pictures of 3 × 256 × 256 bytes.
@@ -100,10 +100,13 @@ def _checks() -> Iterator[tuple[str, Callable[[], Finding]]]:
 
 
 def _check_speed(recipe: str, batch_size: int) -> Finding:
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     figures = bench(load_recipe(recipe, {"train.batch_size": batch_size}), steps=5, warmup=2)
     message = (
         f"{figures['views_per_second']:,.1f} views a second in {figures['precision']} at a batch of {batch_size}, "
-        f"which is {figures['share_of_matmul_rate']:.2f} of the matmul rate."
+        f"which is {figures['share_of_matmul_rate']:.2f} of the matmul rate, in {figures['peak_memory_gib']:.1f} GiB."
     )
     return Finding("passed", message, figures)
 

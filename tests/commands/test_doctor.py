@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -91,3 +93,17 @@ def test_a_check_that_raises_does_not_stop_the_others(tmp_path, monkeypatch):
     monkeypatch.setattr(doctor, "_TIMED_ON_A_CPU", {})
     found = statuses(medkdu.doctor(tmp_path / "doctor.json"))
     assert (found["Driver"], found["Shared memory"]) == ("failed", "warning")
+
+
+def test_the_papers_steps_are_timed_without_the_large_libraries():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["SimpleITK", "deepbet", "nilearn", "onnx", "onnxruntime", "onnxscript"]))
+from medkdu.commands import bench, doctor
+bench.matmul_rate = lambda hardware: 100.0
+for name in ("bipolar", "chexpert"):
+    small = {"image.shape": 32, "image.resize": None, "train.batch_size": 2, "model.encoder": "convnet"}
+    print(bench.bench(doctor.load_recipe(name, small), steps=1, warmup=0)["input"])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "[1, 32, 32, 32]\n[1, 32, 32]\n", done.stderr

@@ -6,7 +6,6 @@ There are two corrections of the bias field. `flatten` needs no mask. N4 (Tustis
 from dataclasses import replace
 
 import numpy as np
-import SimpleITK as sitk
 from scipy.ndimage import gaussian_filter
 
 from medkdu.data.preprocessing import Channel
@@ -49,6 +48,8 @@ def log_bias_field(image: Channel, mask: Channel, matrix: np.ndarray) -> np.ndar
 
     The spline then lies on the brain's own axes, and a head gives the same field however it is turned.
     """
+    import SimpleITK as sitk
+
     grid = template_grid(_N4_SPACING_MM)
     voxels = resampled(image, grid, matrix)
     inside = (resampled(mask, grid, matrix) > 0.99) & (voxels > 0)
@@ -64,6 +65,8 @@ def log_bias_field(image: Channel, mask: Channel, matrix: np.ndarray) -> np.ndar
 
 def without_bias_field(image: Channel, log_field: np.ndarray, matrix: np.ndarray) -> Channel:
     """Divide an image by the field of `log_bias_field`, which is continued outward from its edge."""
+    import SimpleITK as sitk
+
     field = to_itk(log_field, matrix @ template_grid(_N4_SPACING_MM)[1])
     on_own_voxels = sitk.Resample(field, to_itk(image.values, image.affine), useNearestNeighborExtrapolator=True)
     return replace(image, values=image.values / np.exp(from_itk(on_own_voxels)))

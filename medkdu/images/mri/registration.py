@@ -3,13 +3,15 @@
 A transform leads from the template to the scan, as ITK's do. A `brain` is zero outside its mask.
 """
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
-import SimpleITK as sitk
 from nibabel.affines import apply_affine, from_matvec
 from scipy.ndimage import binary_dilation, center_of_mass
 from scipy.spatial.transform import Rotation
@@ -19,6 +21,9 @@ from medkdu.errors import InputError
 from medkdu.images.mri import intensity
 from medkdu.images.mri.resampling import from_itk, resampled, smoothed, to_itk, to_matrix, to_transform, volume_ml
 from medkdu.images.mri.template import FINE_MM, MIDDLE, in_field_of_view, template, template_grid
+
+if TYPE_CHECKING:  # each function imports it, so that `doctor` and `bench` run without it
+    import SimpleITK as sitk
 
 _COARSE_MM = 8.0
 # Shading would pull a brain toward its bright side, so both images are flattened at this width.
@@ -47,6 +52,8 @@ def affine_to_template(brain: Channel, precise: bool = True) -> np.ndarray:
 
 def displacement_to_template(brain: Channel, matrix: np.ndarray) -> np.ndarray:
     """Return the smooth (X, Y, Z, 3) shifts that come before `matrix`, in mm on `template_grid(FINE_MM)`."""
+    import SimpleITK as sitk
+
     flat = _flattened(brain, matrix)
     field = None
     for spacing, iterations in _DEMONS:
@@ -111,6 +118,8 @@ def _by_centre_and_size(brain: Channel) -> np.ndarray:
 
 def _refined(brain: Channel, matrix: np.ndarray, spacing: float, seen: np.ndarray) -> np.ndarray:
     """Raise the correlation with the `seen` part of the template, by gradient descent on all twelve parameters."""
+    import SimpleITK as sitk
+
     # The optimiser's steps have one length in all parameters. In this unit, each then moves a voxel about equally far.
     to_levers = np.diag([1 / _LEVER_MM] * 3 + [1])
     affine = to_levers @ template_grid(spacing)[1]
@@ -167,6 +176,8 @@ def _correlation(first: np.ndarray, second: np.ndarray) -> float:
 
 def to_template(channel: Channel, warp: Warp, grid: Grid) -> np.ndarray:
     """Return a scan's volume on a grid in the template's space, smoothed first where it shrinks."""
+    import SimpleITK as sitk
+
     transforms = [to_transform(warp.matrix)]
     if warp.shifts is not None:
         transforms.append(sitk.DisplacementFieldTransform(_field(warp.shifts)))
@@ -178,6 +189,8 @@ def to_template(channel: Channel, warp: Warp, grid: Grid) -> np.ndarray:
 
 def to_scan(channel: Channel, warp: Warp, grid: Grid) -> np.ndarray:
     """Return a volume of the template's space on a grid in the scan's."""
+    import SimpleITK as sitk
+
     transforms = [to_transform(np.linalg.inv(warp.matrix))]
     if warp.shifts is not None:
         inverse = sitk.InvertDisplacementField(_field(warp.shifts), maximumNumberOfIterations=50)
@@ -187,6 +200,8 @@ def to_scan(channel: Channel, warp: Warp, grid: Grid) -> np.ndarray:
 
 def jacobian(warp: Warp, grid: Grid) -> np.ndarray:
     """Return how many ml of the scan each ml of the grid stands for."""
+    import SimpleITK as sitk
+
     scale = np.float32(np.linalg.det(warp.matrix))
     if warp.shifts is None:
         return np.full(grid[0], scale)

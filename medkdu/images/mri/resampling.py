@@ -3,14 +3,19 @@
 ITK does not care which way its axes point, so positions stay in nibabel's RAS millimetres throughout.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-import SimpleITK as sitk
 from nibabel.affines import from_matvec, voxel_sizes
 from scipy.ndimage import gaussian_filter
 
 from medkdu.data.preprocessing import Channel, Grid
+
+if TYPE_CHECKING:  # each function imports it, so that `doctor` and `bench` run without it
+    import SimpleITK as sitk
 
 SIGMAS_IN_A_FWHM = 2.355
 
@@ -30,6 +35,8 @@ def resampled_antialiased(channel: Channel, grid: Grid) -> np.ndarray:
 
     The result is that of TorchIO's `Resample` with `antialias`, which takes seconds to import.
     """
+    import SimpleITK as sitk
+
     image = to_itk(channel.values, channel.affine)
     own_mm = voxel_sizes(channel.affine)
     new_mm = voxel_sizes(grid[1])
@@ -43,6 +50,8 @@ def resampled_antialiased(channel: Channel, grid: Grid) -> np.ndarray:
 
 
 def _interpolated(image: sitk.Image, grid: Grid, transform: sitk.Transform | None = None) -> sitk.Image:
+    import SimpleITK as sitk
+
     shape, affine = grid
     reference = to_itk(np.zeros(shape, np.float32), affine)
     return sitk.Resample(image, reference, transform or sitk.Transform())
@@ -63,6 +72,8 @@ def volume_ml(share: Channel) -> float:
 
 def to_itk(values: np.ndarray, affine: np.ndarray) -> sitk.Image:
     """Return (X, Y, Z) voxels as a float32 image, or (X, Y, Z, 3) vectors as a float64 one."""
+    import SimpleITK as sitk
+
     if values.ndim == 4:
         image = sitk.GetImageFromArray(values.transpose(2, 1, 0, 3).astype(float), isVector=True)
     else:
@@ -75,10 +86,14 @@ def to_itk(values: np.ndarray, affine: np.ndarray) -> sitk.Image:
 
 
 def from_itk(image: sitk.Image) -> np.ndarray:
+    import SimpleITK as sitk
+
     return np.ascontiguousarray(sitk.GetArrayFromImage(image).swapaxes(0, 2))
 
 
 def to_transform(matrix: np.ndarray) -> sitk.AffineTransform:
+    import SimpleITK as sitk
+
     return sitk.AffineTransform(matrix[:3, :3].ravel().tolist(), matrix[:3, 3].tolist())
 
 
