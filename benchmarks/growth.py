@@ -34,6 +34,7 @@ PRIORS = {
     "imagenet-at-32px": IMAGENET | {"prior.size": 32},
     "imagenet-at-64px": IMAGENET | {"prior.size": 64},
 }
+KNOWS_THE_BITS = "vae-of-20-epochs"
 METHODS = {"kdu": "Kernel", "distill": "Distillation"}
 
 
@@ -52,7 +53,7 @@ def accuracies(cifar: Path, home: Path, prior: str, method: str, epochs: int) ->
     out = home / f"{prior}-{method}-{epochs}"
     stored = home / f"{out.name}.json"
     if stored.exists():
-        return read_json(stored)
+        return {name: read_json(stored)[name] for name in ("encoder", "prior")}
     keys = {"data.root": str(cifar), "data.table": str(home / "images.csv"), "method": method, "train.epochs": epochs}
     config = load_recipe("randbits-small", keys | PRIORS[prior])
     with_this_prior = [RunFolder(path.with_suffix("")) for path in home.glob(f"{prior}-kdu-*.json")]
@@ -72,8 +73,11 @@ def plot(by_prior: pd.DataFrame, by_length: pd.DataFrame) -> Figure:
     figure = Figure((2 * canvas.COLUMN, 2.8))
     left, right = figure.subplots(1, 2, sharey=True)
     for (method, name), marker in zip(METHODS.items(), "os", strict=True):
-        rows = by_prior[by_prior["method"] == method].sort_values("prior")
-        left.plot(rows["prior"], rows["encoder"], marker=marker, label=name)
+        rows = by_prior[by_prior["method"] == method].set_index("name").sort_values("prior")
+        apart = rows.loc[KNOWS_THE_BITS]
+        (line,) = left.plot("prior", "encoder", data=rows.drop(KNOWS_THE_BITS), marker=marker, label=name)
+        left.plot(apart["prior"], apart["encoder"], marker, color=line.get_color(), fillstyle="none")
+    left.plot([], [], "o", color=canvas.GREY, fillstyle="none", label="A VAE that has learned the bits")
     left.axline((40, 40), slope=1, color=canvas.GREY, linestyle="--", label="The prior alone")
     left.set(xlabel="The prior's accuracy, %", ylabel="The encoder's accuracy, %", title=f"{USUAL_LENGTH} epochs")
     right.plot(by_length["epochs"], by_length["encoder"], marker="o")
@@ -81,7 +85,8 @@ def plot(by_prior: pd.DataFrame, by_length: pd.DataFrame) -> Figure:
     right.set(xscale="log", xlabel="Epochs", title="The VAE as the prior")
     right.set_xticks(LENGTHS, map(str, LENGTHS))
     right.minorticks_off()
-    canvas.add_legend(figure, left)
+    left.set_ylim(30, 70)
+    figure.legend(loc="outside upper center", ncols=4)
     return figure
 
 

@@ -59,7 +59,7 @@ def test_every_situation_gives_a_valid_kernel_pretraining(modality, images):
                 config = recipe_of(modality, replace(case, size=size))
                 assert (config.method, config.prior.is_none, config.prior.supervised) == ("kdu", False, False)
                 assert (config.prior.kind == "frozen") == bool(downloads)
-                assert bool(config.select) == bool(downloads and labels and size is None)
+                assert bool(config.select) == bool(modality != "mri" and labels and size is None)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_neighbours_that_are_searched_in_blocks_are_scikit_learns(monkeypatch):
     monkeypatch.setattr(linear_models, "_VALUES_AT_ONCE", 30 * 65)
     voters = KNeighborsClassifier(20, weights=lambda distances: np.exp(-(distances**2) / 0.14))
     expected = voters.fit(normalize(features[2:202]), truth[2:202]).predict_proba(normalize(features[202:]))
-    found = nonlinear_probes._log_votes(features[2:202], truth[2:202], 3, features[202:])
+    found = nonlinear_probes.NeighbourVotes(features[2:202], truth[2:202], 3)(features[202:])
     np.testing.assert_allclose(np.exp(found) - 0.025, expected, atol=1e-9)
 
 

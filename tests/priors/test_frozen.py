@@ -6,12 +6,11 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from support import build_tiny, run_tiny, small
+from support import run_tiny, small
 from tiny_training import prior_values, set_up
 from torch.nn.functional import interpolate
 
 import medkdu
-from medkdu import InputError
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +28,9 @@ def test_it_gets_the_prepared_picture_at_its_own_size_and_normalisation(keys, tm
     np.testing.assert_allclose(prior_values(setup, rows, tmp_path), network((pictures - 0.5) / 0.5), atol=1e-4)
 
 
-@pytest.mark.parametrize("saved", ["prior", "stack"])
-def test_the_saved_model_predicts_what_the_run_did(keys, tmp_path, saved):
-    results = run_tiny(out=tmp_path / "run", eval__save=saved, eval__folds=None, **keys)
+@pytest.mark.parametrize(("saved", "whiten"), [("prior", True), ("stack", False)])
+def test_the_saved_model_predicts_what_the_run_did(keys, tmp_path, saved, whiten):
+    results = run_tiny(out=tmp_path / "run", eval__save=saved, eval__folds=None, prior__whiten=whiten, **keys)
     assert results["headline"] == saved
     assert (tmp_path / "run/model/input-prior.safetensors").is_file()
     scored = pd.read_csv(tmp_path / "run/predictions.csv").query("model == @saved")
@@ -41,8 +40,3 @@ def test_the_saved_model_predicts_what_the_run_did(keys, tmp_path, saved):
     if saved == "stack":
         medkdu.export(tmp_path / "run", tmp_path / "exported")
         assert (tmp_path / "exported/model.onnx").is_file()
-
-
-def test_a_refined_prior_is_not_saved(keys):
-    with pytest.raises(InputError, match="do not refine it"):
-        build_tiny(**keys, prior__whiten=True, eval__save="prior")

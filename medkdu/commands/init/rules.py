@@ -290,8 +290,8 @@ RULES: list[tuple[list[Callable[[Situation], bool]], dict[str, Choice]]] = [
         "loss.sigma": Choice("auto", "the paper's value belongs to the paper's own prior"),
         "train.micro_batch": Choice("auto", "the batch is split if it does not fit on the card"),
     }),
-    ([as_in_the_paper, labelled, lambda case: case.prior_model is not None], {
-        "select.method": Choice(["kdu", "distill"], "from scratch, copying a strong prior can beat the kernel"),
+    ([as_in_the_paper, pictures, labelled], {
+        "select.method": Choice(["kdu", "distill"], "from scratch, copying the prior can beat the kernel"),
     }),
     # Scoring
     ([with_images, labelled], {
