@@ -339,7 +339,7 @@ class _Pooled(nn.Module):
         # A masked autoencoder hides patches at random, and shuffles the others, also in evaluation mode.
         self.is_masked = hasattr(model.config, "mask_ratio")
         if self.is_masked:
-            model.config.mask_ratio = 0
+            model.config.mask_ratio = 0.0
 
     def forward(self, images: Tensor) -> Tensor:
         if hasattr(self.model, "get_image_features"):  # CLIP and its kin: the space that they share with text

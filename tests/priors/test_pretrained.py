@@ -98,7 +98,7 @@ def test_a_masked_autoencoder_sees_every_patch(pictures, tmp_path):
     processor = ViTImageProcessor(size={"height": 24, "width": 24})
     model.save_pretrained(tmp_path / "mae")
     processor.save_pretrained(tmp_path / "mae")
-    model.config.mask_ratio = 0
+    model.config.mask_ratio = 0.0
     expected = model(**processor(originals(pictures), return_tensors="pt")).last_hidden_state[:, 0]
     options = small("natural", pictures, prior__kind="hub", prior__path=tmp_path / "mae")
     np.testing.assert_allclose(training_prior(tmp_path, **options).values[:3], expected, atol=1e-4)
