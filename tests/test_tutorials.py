@@ -138,6 +138,6 @@ def test_pytorch():
         save(f"HEADS/images/h{number:02d}_T1w.nii.gz", np.float32(5 * brain + random.random(brain.shape)), affine)
         save(f"HEADS/masks/h{number:02d}_mask.nii.gz", np.uint8(brain), affine)
     code = "\n".join(blocks("tutorials/pytorch.md", "python"))
-    exec(code.replace("48, 30, 150", "16, 1, 30").replace("range(3)", "range(1)"), names := {})
+    exec(code.replace("48, 30, 150", "16, 1, 100").replace("range(3)", "range(1)"), names := {})
     assert set(names["tested"]).isdisjoint(names["unlabelled"])
     assert min(names["dice"].values()) > 0.6
