@@ -84,6 +84,8 @@ class _StandInReader(CohortReader):
     """Prepares a few scans, and gives them to all rows in turn."""
 
     def read_scans(self) -> None:
+        if not self.config.traits.has_images:
+            return
         for cohort in self.cohorts:
             with self.problems.noting("Unusable scans"):
                 few = prepare(cohort.sample(STAND_INS), modality_named(self.config.modality), self.config)

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import slurm_cluster
 from slurm_cluster import wait_for
-from support import BARE, TINY, build_tiny, command, dotted, editing
+from support import BARE, TINY, build_tiny, command, dotted, editing, table_of
 
 import medkdu
 from medkdu import InputError
@@ -92,6 +92,16 @@ def test_a_dry_run_writes_nothing_and_keeps_the_cache_out_of_the_home(clean_root
     assert "GPU-hours. It is a guess" in said
     assert f"The cache takes 1 MiB in {tmp_path / '.medkdu-cache'}" in said
     assert (asked, list(tmp_path.iterdir())) == ([], [])
+
+
+def test_a_study_of_a_table_needs_no_training_and_no_gpu(clean_root, tmp_path, asked):
+    table = table_of(clean_root)[["participant_id", "site", "age"]]
+    table[["a", "b", "c"]] = np.random.default_rng(0).random((len(table), 3))
+    (tmp_path / "data").mkdir()
+    table.to_csv(tmp_path / "data/table.csv", index=False)
+    out = medkdu.submit("table", tmp_path / "run", {"data.table": tmp_path / "data/table.csv", "eval.targets": "age"})
+    assert [task["job"] for task in medkdu.status(out)["tasks"]] == ["prepare", "evaluation"]
+    assert not any(option.startswith("--gres") for options in asked for option in options)
 
 
 def test_without_slurm_there_is_a_clear_error(clean_root, tmp_path, monkeypatch):
