@@ -124,13 +124,14 @@ def rotate(features: Matrix, mean: np.ndarray, factor: np.ndarray) -> Rotated:
     if count > max(LARGE, width):
         return _through_the_covariance(features, mean, factor)
     rows = (features[:] - mean) * factor
-    if width > count:  # through the rows' inner products, which a read-out's thousands of features make far cheaper
-        spectrum, left = np.linalg.eigh(rows @ rows.T)
-        kept = spectrum >= 1e-12 * spectrum[-1]
-        left, singular = left[:, kept], np.sqrt(spectrum[kept].clip(1e-300))
-        basis = (left / singular).T @ rows
-    else:
-        left, singular, basis = np.linalg.svd(rows, full_matrices=False)
+    # The inner products along the shorter side give the axes in a fraction of an SVD's time.
+    if width <= count:
+        spectrum, axes = np.linalg.eigh(rows.T @ rows)
+        return Rotated(count, (rows @ axes).__getitem__, spectrum.clip(0) / count, axes.T)
+    spectrum, left = np.linalg.eigh(rows @ rows.T)
+    kept = spectrum >= 1e-12 * spectrum[-1]
+    left, singular = left[:, kept], np.sqrt(spectrum[kept].clip(1e-300))
+    basis = (left / singular).T @ rows
     return Rotated(count, (left * singular).__getitem__, singular**2 / count, basis)
 
 
