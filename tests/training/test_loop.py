@@ -4,16 +4,19 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 import torch
-from support import same_tensors
+from support import same_tensors, tiny
 from tiny_training import set_up
 from torch import nn
 from toy_objectives import CHECKPOINT, contrastive, generative, gradient, interrupt, settings, spoil
 
 from medkdu import InputError, KernelDecoupledUniformity, TrainingError
+from medkdu.commands import bench
 from medkdu.data.augmentation import Augmentation
 from medkdu.files import read_tensors
+from medkdu.images.modalities import modality_named
 from medkdu.methods.contrastive import Contrastive
 from medkdu.seeds import seeded
+from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import read_log
 from medkdu.training.hardware import choose_hardware
 from medkdu.training.loop import train
@@ -143,7 +146,10 @@ def test_fp16_trains_through_its_overflows(tmp_path, batches):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available() and not torch.backends.mps.is_available(), reason="no GPU")
-def test_the_accelerator_agrees_with_the_cpu_and_trains(tmp_path, batches):
+def test_the_accelerator_agrees_with_the_cpu_and_trains(tmp_path):
+    """On noise, since preparing scans needs SimpleITK, which a plain PyTorch container lacks."""
+    config = tiny(train__batch_size=36)
+    batches = Batches(bench._noise(config, tmp_path), 16, 0, 2, modality_named("mri").augmentation(config))
     views, prior = torch.randn(8, 2, 1, 8, 8, 8), torch.randn(8, 2)
     cpu = gradient(contrastive(), views, prior)[1]
     gpu = gradient(contrastive(), views, prior, device="auto", precision="fp32")[1]
