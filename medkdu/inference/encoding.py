@@ -149,6 +149,10 @@ def usable(readings: Iterable[Reading | InputError]) -> list[Reading]:
     return [reading for reading in readings if isinstance(reading, Reading)]
 
 
+def usable_rows(readings: Iterable[Reading | InputError]) -> list[int]:
+    return [row for row, reading in enumerate(readings) if isinstance(reading, Reading)]
+
+
 def require_all(readings: Sequence[Reading | InputError], ending: str = "") -> list[Reading]:
     """Return the readings, or raise one error that lists every unusable scan and closes with `ending`."""
     causes = dict.fromkeys(str(reading) for reading in readings if isinstance(reading, InputError))
@@ -181,7 +185,7 @@ def for_probes(model: Model, sources: Sequence[Source], readings: Readings) -> R
 
 
 def _with_table_inputs(model: Model, sources: Sequence[Source], readings: Readings) -> Readings:
-    rows = [row for row, reading in enumerate(readings) if isinstance(reading, Reading)]
+    rows = usable_rows(readings)
     sound = usable(readings)
     if not model.predictor.encodings or not rows:
         return readings

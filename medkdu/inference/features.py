@@ -14,7 +14,7 @@ from medkdu.data.tables.values import encode_columns, parse_columns
 from medkdu.errors import InputError, listing
 from medkdu.evaluation.confounds import FEWEST_SCANS, Harmoniser, harmonised
 from medkdu.files import require_new
-from medkdu.inference.encoding import Reading, read_all, usable, with_seen_ids
+from medkdu.inference.encoding import Reading, read_all, usable, usable_rows, with_seen_ids
 from medkdu.inference.new_scans import Source, find_sources, kept_names
 from medkdu.inference.output import ScanTable, TableWithNotes, require_usable
 from medkdu.model.encoder import Encoder
@@ -59,7 +59,7 @@ def features(
 
     values = np.stack([reading.features for reading in usable(readings)])
     if harmonise:
-        answered = [source for source, reading in zip(sources, readings, strict=True) if isinstance(reading, Reading)]
+        answered = [sources[row] for row in usable_rows(readings)]
         values = _harmonised(encoder, values, answered, covariates).astype(np.float32)
         flags = [HARMONISED, *([HARMONISED_WITH + listing(covariates, 100)] if covariates else [])]
         readings = [replace(x, notes=[*x.notes, *flags]) if isinstance(x, Reading) else x for x in readings]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from medkdu.errors import InputError
 from medkdu.files import write_csv
-from medkdu.inference.encoding import Reading, flag_summary, require_all, usable
+from medkdu.inference.encoding import Reading, flag_summary, require_all, usable, usable_rows
 from medkdu.inference.new_scans import Source
 
 NOT_SCORED = "not scored"
@@ -74,8 +74,7 @@ class ScanTable:
     def _frame(self) -> pd.DataFrame:
         text_rows = [[source.name, *source.kept] for source in self.sources]
         text = pd.DataFrame(text_rows, columns=["path", *self.kept_names])
-        usable_rows = [row for row, reading in enumerate(self.readings) if isinstance(reading, Reading)]
-        values = self.values.set_axis(usable_rows).reindex(text.index)
+        values = self.values.set_axis(usable_rows(self.readings)).reindex(text.index)
         flags = pd.Series([self._flag_cell(reading) for reading in self.readings], name="flag")
         return pd.concat([text, values, flags], axis=1)
 

@@ -16,7 +16,7 @@ from medkdu.evaluation.failures import saturated
 from medkdu.evaluation.log_odds import of_mean_probability
 from medkdu.files import require_new
 from medkdu.inference import card
-from medkdu.inference.encoding import Reading, Readings, read_for, stacked_inputs, usable, with_seen_ids
+from medkdu.inference.encoding import Reading, Readings, read_for, stacked_inputs, usable, usable_rows, with_seen_ids
 from medkdu.inference.new_scans import Source, find_sources, kept_names
 from medkdu.inference.output import ScanTable, TableWithNotes, require_usable
 from medkdu.inference.table_inputs import given_columns
@@ -84,7 +84,7 @@ def predict(
     for target, values in predictions.items():
         own = _columns(model.info.classes(target), values[possible], target in scores, margins[target])
         columns |= zip(headers[target], own, strict=True)
-    answered = [source for source, reading in zip(sources, readings, strict=True) if isinstance(reading, Reading)]
+    answered = [sources[row] for row in usable_rows(readings)]
     gaps, gap_notes = _age_gaps(members, answered, columns, adapt)
 
     targets = {header_key(target): target for target in headers}
@@ -236,7 +236,7 @@ def _judged(
     Return the readings, and a mask of the predictions that are left.
     """
     judged = list(readings)
-    rows = [row for row, reading in enumerate(readings) if isinstance(reading, Reading)]
+    rows = usable_rows(readings)
     flags = [[_ANOTHER_SITE] if model.info.is_calibrated_elsewhere(sources[row].site) else [] for row in rows]
     possible = np.ones(len(rows), bool)
     for target, values in predictions.items():
