@@ -214,9 +214,12 @@ class CohortReader:
             return
         for position, cohort in enumerate(self.cohorts):
             with self.problems.noting("Unusable scans"):
-                scans = prepare(cohort, modality_named(self.config.modality), self.config)
+                scans = self.prepare_scans(cohort)
                 self.scans.append(scans)
                 self.cohorts[position] = scans.cohort
+
+    def prepare_scans(self, cohort: Cohort) -> Scans:
+        return prepare(cohort, modality_named(self.config.modality), self.config)
 
     def check_scans(self, data: LabelledCohort) -> None:
         """Look for samples that are copies of each other, and for scans that were processed differently."""

@@ -21,6 +21,7 @@ from medkdu.cohort.targets import with_listed_findings
 from medkdu.console import say
 from medkdu.data.cache import prepare
 from medkdu.data.cohort import Cohort
+from medkdu.data.scans import Scans
 from medkdu.errors import InputError, listing, with_private
 from medkdu.images.modalities import modality_named
 from medkdu.methods import method_of
@@ -83,14 +84,10 @@ def build_for_forecast(config: Config) -> Study:
 class _StandInReader(CohortReader):
     """Prepares a few scans, and gives them to all rows in turn."""
 
-    def read_scans(self) -> None:
-        if not self.config.traits.has_images:
-            return
-        for cohort in self.cohorts:
-            with self.problems.noting("Unusable scans"):
-                few = prepare(cohort.sample(STAND_INS), modality_named(self.config.modality), self.config)
-                repeated = few.take(np.arange(len(cohort)) % len(few))
-                self.scans.append(replace(repeated, cohort=cohort))
+    def prepare_scans(self, cohort: Cohort) -> Scans:
+        few = super().prepare_scans(cohort.sample(STAND_INS))
+        repeated = few.take(np.arange(len(cohort)) % len(few))
+        return replace(repeated, cohort=cohort)
 
     def check_scans(self, data: LabelledCohort) -> None:
         """They are copies of each other."""
