@@ -359,7 +359,9 @@ def _prevalence(words: list[str] | None) -> float | dict[str, float] | None:
             shares[target] = float(share)
         except ValueError:
             raise InputError(f"--prevalence {word}: give a share, as in 0.05 or diagnosis=0.05.") from None
-    return shares[""] if list(shares) == [""] else shares or None
+    if list(shares) == [""]:  # one share, without a target's name
+        return shares[""]
+    return shares or None
 
 
 def _is_main_process() -> bool:

@@ -170,9 +170,10 @@ def _fit_value(info: ModelInfo, people: _LocalPeople) -> _Calibrated:
     if not (info.age_controls and header_key(people.target.name) == "age"):
         return calibrated
     # Few controls, or controls of one age, cannot show how the gap falls with age. The study's controls did.
-    keeps_slope = info.age_gap is not None and not new_site.has_a_slope(predicted, truth)
-    slope = info.age_gap["slope"] if keeps_slope and info.age_gap else None
-    if slope is None and not np.ptp(truth):
+    slope = None
+    if info.age_gap and not new_site.has_a_slope(predicted, truth):
+        slope = info.age_gap["slope"]
+    elif not np.ptp(truth):
         slope = 0.0
     gap = new_site.fit_line(truth, line.slope * predicted + line.intercept - truth, slope)
     spread = float(np.sqrt(np.mean(gap.errors**2)))

@@ -153,8 +153,11 @@ class ModelInfo(EncoderInfo):
 
     def is_calibrated_elsewhere(self, site: str) -> bool:
         """Return whether the model was calibrated for one named site, and this is another."""
-        names = {self.calibration["site"] if self.calibration else "", site}
-        return names.isdisjoint({"", NO_SITE}) and len(set(map(site_key, names))) > 1
+        own_site = self.calibration["site"] if self.calibration else ""
+        unnamed = ("", NO_SITE)
+        if own_site in unnamed or site in unnamed:
+            return False
+        return site_key(own_site) != site_key(site)
 
 
 def read_info(folder: Path) -> EncoderInfo:

@@ -50,8 +50,9 @@ def stored_inputs(
         new_folders = [path for path in (folder, out) if not path.exists()]
         try:
             with distributed.main_process_first():
-                for root, held in scans.items() if distributed.is_main_process() else ():
-                    _write_scans(root, held, configs[0])
+                if distributed.is_main_process():
+                    for root, held in scans.items():
+                        _write_scans(root, held, configs[0])
                 _write(tables, arrays, configs, out)
             yield
         except InputError:

@@ -58,7 +58,7 @@ class Stage:
     costs: Callable[[Timings], Iterable[Cost]] = lambda timings: ()
     images: int = 0
     heading: str = ""
-    is_a_candidates: bool = False
+    belongs_to_candidate: bool = False
 
     @property
     def key(self) -> str:
@@ -71,7 +71,7 @@ class Stage:
         if self.phase in ("choice", "evaluation"):
             return ""
         output = self.outputs[0]
-        home = output.run.path.parents[1] if self.is_a_candidates else output.run.path
+        home = output.run.path.parents[1] if self.belongs_to_candidate else output.run.path
         return output.folder.relative_to(home).as_posix()
 
 
@@ -213,7 +213,7 @@ def _encoder_stages(
     assert study.pretraining is not None
 
     def conditional(stage: Stage) -> Stage:
-        return replace(stage, is_done=lambda: stage.is_done() or unless(), heading=heading, is_a_candidates=True)
+        return replace(stage, is_done=lambda: stage.is_done() or unless(), heading=heading, belongs_to_candidate=True)
 
     stages = fit_stages(study, study.pretraining.fit_of(split.fold), run)
     return [conditional(stage) for stage in stages if "embed" in stage.steps]

@@ -43,12 +43,14 @@ def choose_micro_batch(objective: Objective, views: Tensor, hardware: Hardware, 
     all, and so is on a GPU the whole of `views`.
     """
     device = hardware.device
-    each = bytes_per_sample(objective, views, hardware)
+    sample_bytes = bytes_per_sample(objective, views, hardware)
     preferred = before or (distributed.all_reduce_max(len(views)) if device.type == "cuda" else 0)
     free = free_gpu_memory(device) if device.type == "cuda" else free_memory() / distributed.local_world_size()
-    if distributed.all_reduce_min(int(0 < min(preferred, len(views)) * each <= MOST_FOR_ACTIVATIONS * free)):
+    activations = min(preferred, len(views)) * sample_bytes
+    fits_here = 0 < activations <= MOST_FOR_ACTIVATIONS * free
+    if distributed.all_reduce_min(int(fits_here)):  # in every process
         return preferred
-    return distributed.all_reduce_min(max(2, int(activation_budget(device) / each)))
+    return distributed.all_reduce_min(max(2, int(activation_budget(device) / sample_bytes)))
 
 
 def bytes_per_sample(objective: Objective, views: Tensor, hardware: Hardware) -> float:

@@ -233,10 +233,11 @@ def _job(
 ) -> Job:
     """Return what to ask Slurm for. `seconds` are each task's on this machine."""
     cluster, trains = config.cluster, phase in TRAINING_PHASES
-    name = (cluster.partition if trains or fine_tunes else cluster.cpu_partition) or ""
+    may_use_gpus = trains or fine_tunes
+    name = (cluster.partition if may_use_gpus else cluster.cpu_partition) or ""
     limits = next((each for each in partitions if each.name == name), Partition(name))
-    gpus = str(cluster.gpus) if trains or fine_tunes else "0"
-    if fine_tunes and _count(gpus):  # which one process does
+    gpus = str(cluster.gpus) if may_use_gpus else "0"
+    if fine_tunes and _count(gpus):  # fine-tuning is one process, so it gets one GPU of that type
         gpus = gpus.removesuffix(str(_count(gpus))) + "1"
     nodes, processes = cluster.nodes if trains else 1, max(1, _count(gpus))
     cpus = cluster.cpus or int(min(_CPUS * processes, limits.cpus))
