@@ -74,10 +74,12 @@ def embedding(recipe: str, count: int) -> dict[str, dict]:
     config = load_recipe(recipe, {"model.weights": None})
     plain = random_network(config).eval().to(DEVICE)
     tuned = random_network(config).eval()
-    choose_hardware(config.train.model_copy(update={"precision": "fp32"})).place(tuned)
+    hardware = choose_hardware(config.train.model_copy(update={"precision": "fp32"}))
+    hardware.place(tuned)
     images = torch.randn(count, *config.input_shape, device=DEVICE)
-    torch.testing.assert_close(tuned(images), plain(images), atol=1e-3, rtol=1e-3)
-    return race(count, medkdu=lambda: tuned(images), peer=lambda: plain(images))
+    with hardware.inference(tuned):
+        torch.testing.assert_close(tuned(images), plain(images), atol=1e-3, rtol=1e-3)
+        return race(count, medkdu=lambda: tuned(images), peer=lambda: plain(images))
 
 
 def main() -> None:
@@ -101,6 +103,8 @@ def main() -> None:
             "embedding, convnet at 32 px": embedding("cifar10-cpu", 256),
             "embedding, convnet at 40×48×40": embedding("ixi-cpu", 54),
             "embedding, ResNet18 at 224 px": embedding("chexpert", 32),
+            "embedding, ResNet18 at 32 px": embedding("cifar10", 256),
+            "embedding, DenseNet121 at 128³": embedding("bipolar", 2),
         }
     print(json.dumps(found))
 

@@ -1,6 +1,6 @@
 """Measures what each speed patch gains by itself on a CPU: the same work with all patches, and with all but that one.
 
-python benchmarks/patches.py [CASE ...] [--rounds N] [--samples N]
+python benchmarks/patches.py [CASE ...] [--rounds N] [--samples N] [--compile]
 """
 
 import argparse
@@ -8,18 +8,15 @@ import copy
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool3d
 
 from medkdu import KernelDecoupledUniformity
 from medkdu.methods.contrastive import Contrastive
-from medkdu.networks import cpu_patches
 from medkdu.networks.encoders import build_encoder
 from medkdu.networks.heads import projection_head
 from medkdu.networks.layout import layout_of
@@ -28,56 +25,41 @@ from medkdu.training.gradients import backpropagate
 from medkdu.training.hardware import choose_hardware, cpu_has_bf16
 from medkdu.training.memory import bytes_per_sample, reusing_memory
 from medkdu.training.stepper import build_optimiser
+from medkdu.training.tuning import compile_encoder
 
 
 class Case(NamedTuple):
-    """`patches` are those that may apply to it, beside channels-last and the allocator."""
-
     model: Model
     shape: tuple[int, ...]
     samples: int
-    patches: tuple[str, ...] = ()
 
 
-# The part of "pooling first" that torch's own pooling could stand in for.
-OWN_POOLING = "own pooling"
-OF_A_DENSENET = ("Winograd", "folded stem", "dense block", "pooling first", OWN_POOLING)
 CASES = {
     "convnet-32": Case(Model(encoder="convnet"), (3, 32, 32), 256),
-    "convnet-3d": Case(Model(encoder="convnet"), (1, 40, 48, 40), 16, ("Winograd",)),
-    "resnet18-32": Case(Model(encoder="resnet18", stem="small"), (3, 32, 32), 32, ("Winograd",)),
-    "resnet18-224": Case(Model(encoder="resnet18"), (1, 224, 224), 4, ("Winograd", "folded stem")),
-    "densenet-64": Case(Model(), (1, 64, 64, 64), 2, OF_A_DENSENET),
+    "convnet-3d": Case(Model(encoder="convnet"), (1, 40, 48, 40), 16),
+    "resnet18-32": Case(Model(encoder="resnet18", stem="small"), (3, 32, 32), 32),
+    "resnet18-224": Case(Model(encoder="resnet18"), (1, 224, 224), 8),
+    "densenet-64": Case(Model(), (1, 64, 64, 64), 4),
 }
-IN_TRAINING_ONLY = ("Winograd", "dense block")
 STEPS_FOR_THE_HEAP_TO_SETTLE = 4
 
 
 class Side:
-    """A copy of an objective with every patch but one. Calling it does a training step or an embedding."""
+    """A copy of an objective with every patch but those left out. Calling it does a training step."""
 
-    def __init__(self, left_out: str | None, plain: Contrastive, views: Tensor, task: str, precision: str) -> None:
-        self.left_out = left_out
+    def __init__(self, left_out: tuple[str, ...], plain: Contrastive, views: Tensor, precision: str) -> None:
         self.views = views
-        self.objective = copy.deepcopy(plain).train(task == "training")
+        self.objective = copy.deepcopy(plain)
         settings = Train(device="cpu", precision=precision)
-        self.hardware = choose_hardware(settings)
-        others = {name: patch for name, patch in cpu_patches.PATCHES.items() if name != left_out}
-        with mock.patch.object(cpu_patches, "PATCHES", others):
-            self.hardware.place(self.objective)
+        self.hardware = replace(choose_hardware(settings), slow_patches=left_out)
+        self.patches = self.hardware.place(self.objective)
         self.optimiser = build_optimiser(self.objective, settings, self.hardware.device)
         self.scaler = torch.GradScaler("cpu", enabled=False)
 
     def __call__(self) -> None:
-        torchs_pooling = mock.patch.object(cpu_patches._Halve, "apply", partial(avg_pool3d, kernel_size=2))
-        with torchs_pooling if self.left_out == OWN_POOLING else nullcontext():
-            if self.objective.training:
-                self.optimiser.zero_grad()
-                backpropagate(self.objective, self.views, None, None, self.hardware, self.scaler)
-                self.optimiser.step()
-            else:
-                with torch.no_grad():
-                    self.objective.encoder(self.views.flatten(0, 1))
+        self.optimiser.zero_grad()
+        backpropagate(self.objective, self.views, None, None, self.hardware, self.scaler)
+        self.optimiser.step()
 
     def activation_mib(self) -> float:
         return bytes_per_sample(self.objective, self.views, self.hardware) / 2**20
@@ -95,20 +77,23 @@ def print_gain(patch: str, without: list[float], with_all: list[float]) -> None:
     print(f"  {patch}: {median:.2f} ({low:.2f} to {high:.2f}), {np.median(with_all):.3f} s with all", flush=True)
 
 
-def measure(case: Case, task: str, precision: str, rounds: int) -> None:
-    patches = [name for name in ("channels-last", *case.patches) if task == "training" or name not in IN_TRAINING_ONLY]
-    if precision != "fp32" and "Winograd" in patches:
-        patches.remove("Winograd")
+def measure(case: Case, precision: str, rounds: int, compiles: bool) -> None:
     encoder = build_encoder(case.model, case.shape)
     plain = Contrastive(encoder, projection_head(layout_of(encoder).width, 512, 128), KernelDecoupledUniformity())
     views = torch.randn(case.samples, 2, *case.shape)
-    with_all = Side(None, plain, views, task, precision)
-    without = {name: Side(name, plain, views, task, precision) for name in patches}
+    with_all = Side((), plain, views, precision)
+    without = {name: Side((name,), plain, views, precision) for name in with_all.patches}
 
     with reusing_memory():
         _warm_up, *timed = [{side: seconds(side) for side in (with_all, *without.values())} for _ in range(1 + rounds)]
     for name, side in without.items():
         print_gain(name, [row[side] for row in timed], [row[with_all] for row in timed])
+    if compiles:
+        compiled = Side((), plain, views, precision)
+        compile_encoder(compiled.objective)
+        with reusing_memory():
+            first, *later = [(seconds(with_all), seconds(compiled)) for _ in range(1 + rounds)]
+        print_gain(f"torch.compile, after {first[1]:.0f} s", *zip(*later, strict=True))
     if "dense block" in without:
         plain_mib = without["dense block"].activation_mib()
         print(
@@ -131,16 +116,16 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--samples", type=int)
+    parser.add_argument("--compile", action="store_true")
     given = parser.parse_args()
-    works = [("training", "fp32"), ("embedding", "fp32")]
-    if cpu_has_bf16():  # where it is only emulated, its timings would say nothing
-        works.append(("training", "bf16"))
+    # Where bf16 is only emulated, its timings would say nothing.
+    precisions = ["fp32", "bf16"] if cpu_has_bf16() else ["fp32"]
     torch.manual_seed(0)
     for name in given.cases:
         case = CASES[name]._replace(samples=given.samples or CASES[name].samples)
-        for task, precision in works:
-            print(f"{name}, {task} in {precision}")
-            measure(case, task, precision, given.rounds)
+        for precision in precisions:
+            print(f"{name} in {precision}")
+            measure(case, precision, given.rounds, given.compile)
 
 
 if __name__ == "__main__":

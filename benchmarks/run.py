@@ -21,6 +21,9 @@ from medkdu.training.hardware import cpu_has_bf16
 
 WARMUP, STEPS = 2, 9
 LIKE_LIGHTLY = "model.head_hidden=512 augment=all train.momentum=0.9 train.weight_decay=1e-4"
+ON_A_STACK = "data.orientation=LAS data.voxel_mm=1.5 train.micro_batch=null"
+# So medkdu first times its patches. The peers are not compiled, and so neither is it.
+AS_A_LONG_TRAINING = ("train.epochs=10000", "train.compile=false")
 # Name -> peer, batch, side, and medkdu's recipe.
 TRAINING = {
     "convnet-32": (
@@ -31,8 +34,8 @@ TRAINING = {
     ),
     "resnet18-32": ("lightly", 128, 32, f"cifar10 data.layout=npz {LIKE_LIGHTLY}"),
     "resnet18-224": ("plain_torchvision", 16, 224, "chexpert model.head_hidden=512"),
-    "densenet-64": ("nidl", 4, 64, "bipolar image.shape=64 train.micro_batch=null"),
-    "densenet-128": ("nidl", 2, 128, "bipolar train.micro_batch=null"),
+    "densenet-64": ("nidl", 4, 64, f"bipolar image.shape=64 {ON_A_STACK}"),
+    "densenet-128": ("nidl", 2, 128, f"bipolar {ON_A_STACK}"),
 }
 
 
@@ -74,7 +77,7 @@ def training(peer: str, batch: int, side: int, recipe: str) -> dict[str, dict]:
         write_noise(root, peer, batch, side)
         for precision in precisions():
             keys = [f"data.root={root}", "data.simulated=true", f"cache={scratch}/cache"]
-            keys += [f"train.batch_size={batch}", f"train.precision={precision}"]
+            keys += [f"train.batch_size={batch}", f"train.precision={precision}", *AS_A_LONG_TRAINING]
             script = [sys.executable, str(Path(__file__).resolve())]
             commands = {
                 f"medkdu {precision}": [*script, "--medkdu", *recipe.split(), *keys],
@@ -127,6 +130,7 @@ def main(out: Path, cases: list[str]) -> None:
                 print(
                     f"{name}, {side}: {x['views_per_second']:.4g}/s ({x['spread'][0]:.4g} to {x['spread'][1]:.4g})",
                     *extra,
+                    *(f"without {patch}" for patch in x.get("patches_left_out", ())),
                     flush=True,
                 )
             print_ratio(name, sides)

@@ -1,6 +1,5 @@
 """`medkdu bench`: times full training steps of a recipe, reading and augmenting included."""
 
-import platform
 import statistics
 import sys
 import tempfile
@@ -30,7 +29,7 @@ from medkdu.study.initial_weights import initial_network
 from medkdu.study.recipe_checks import require_images
 from medkdu.training import distributed
 from medkdu.training.checkpoints import TrainState
-from medkdu.training.hardware import Hardware
+from medkdu.training.hardware import Hardware, device_name
 from medkdu.training.memory import reusing_memory
 from medkdu.training.stepper import Stepper
 
@@ -77,7 +76,9 @@ def bench(config: Config, steps: int, warmup: int, after_step: Callable[[], None
         "matmul_gflop_per_second": rate,
         "share_of_matmul_rate": found["views_per_second"] * work / rate / distributed.world_size(),
         "precision": hardware.precision,
-        "device": torch.cuda.get_device_name(hardware.device) if hardware.device.type == "cuda" else processor(),
+        "device": device_name(hardware.device),
+        "patches_left_out": list(hardware.slow_patches),
+        "compiled": bool(step.compile),
         "processes": distributed.world_size(),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
@@ -120,15 +121,6 @@ def matmul_rate(hardware: Hardware) -> float:
         (matrix @ other)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * side**3 / min(times) / 1e9
-
-
-def processor() -> str:
-    """Return the CPU's name."""
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else []:
-        if "model name" in line:
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def _images(config: Config, modality: Modality) -> Scans:

@@ -19,7 +19,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from medkdu.commands.bench import bench, processor
+from medkdu.commands.bench import bench
 from medkdu.console import say
 from medkdu.files import FORMAT, read_tensors, require_new, write_json, write_tensors
 from medkdu.losses.uniformity import KernelDecoupledUniformity
@@ -32,7 +32,7 @@ from medkdu.seeds import seeded
 from medkdu.training import distributed, memory
 from medkdu.training import distributed as cores
 from medkdu.training.gradients import backpropagate
-from medkdu.training.hardware import choose_hardware, why_unusable
+from medkdu.training.hardware import choose_hardware, device_name, why_unusable
 from medkdu.training.memory import free_memory
 
 _STYLES = {"warning": "yellow", "failed": "red"}
@@ -119,7 +119,7 @@ def _describe_machine() -> dict[str, Any]:
         **{name: version(name) for name in _LIBRARIES},
         "built_for_cuda": torch.version.cuda,
         "system": platform.platform(),
-        "processor": processor(),
+        "processor": device_name(torch.device("cpu")),
         "cores": cores.available_cores(),
         "threads": torch.get_num_threads(),
         "free_memory_gib": round(free_memory() / 2**30, 1),

@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 import torch
+from torch import nn
 
 from medkdu.console import progress
 from medkdu.data.preprocessing import Prepared, read_each, unfamiliar
@@ -102,14 +103,13 @@ def prepare_each(encoder: Encoder, sources: Iterable[Source]) -> Iterator[Prepar
 def encode_all(encoders: Sequence[Encoder], scans: Iterator[Prepared | InputError], total: int) -> list[Readings]:
     """Return each encoder's readings of the same `total` scans. An unusable scan's error stays in its place."""
     hardware = choose_hardware(Train(precision="fp32"))
-    for encoder in encoders:
-        for module in {encoder.network, *encoder.readers.values()}:
-            hardware.place(module)
+    networks = nn.ModuleList(module for encoder in encoders for module in (encoder.network, *encoder.readers.values()))
+    hardware.place(networks)
     batch_size = _VALUES_IN_A_BATCH // encoders[0].reference["template"].size
     batch_size = min(_LARGEST_BATCH, max(2, batch_size))
 
     by_encoder: list[Readings] = [[] for _ in encoders]
-    with progress(f"Reading {total} scans", total) as advance:
+    with progress(f"Reading {total} scans", total) as advance, hardware.inference(networks):
         while batch := list(islice(scans, batch_size)):
             for encoder, readings in zip(encoders, by_encoder, strict=True):
                 readings += _encode_batch(encoder, batch, hardware.device)

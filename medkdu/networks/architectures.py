@@ -28,7 +28,7 @@ def conv_stack(axes: int, inputs: int, channels: Sequence[int], strides: Sequenc
     from monai.networks.nets import AutoEncoder
 
     stack = AutoEncoder(axes, inputs, 1, channels, strides, act="relu", norm="batch", bias=False).encode
-    declare(stack, Layout(channels[-1], stages=child_names(stack), blocks=child_names(stack)))
+    declare(stack, Layout(channels[-1], stages=child_names(stack), blocks=child_names(stack), is_conv_stack=True))
     return stack
 
 
@@ -61,7 +61,7 @@ def densenet121(axes: int, inputs: int, final_norm: bool = True) -> nn.Module:
     transitions = tuple(f"features.transition{number}" for number in (1, 2, 3))
     dense_layers = [name for block in dense_blocks for name in child_names(encoder, block)]
     stages = (*child_names(encoder, "features"), "class_layers.relu")
-    declare(encoder, Layout(1024, stages, (*dense_layers, *transitions), dense_blocks, transitions))
+    declare(encoder, Layout(1024, stages, (*dense_layers, *transitions), dense_blocks, transitions, has_stem=True))
     return encoder
 
 
@@ -85,7 +85,7 @@ def resnet(axes: int, inputs: int, small_stem: bool = False, *, depth: int) -> n
         encoder.maxpool = nn.Identity()
     stages = ("conv1", "bn1", "act", "maxpool", *_RESNET_LAYERS)
     blocks = tuple(name for layer in _RESNET_LAYERS for name in child_names(encoder, layer))
-    declare(encoder, Layout(512 if block == "basic" else 2048, stages, blocks))
+    declare(encoder, Layout(512 if block == "basic" else 2048, stages, blocks, has_stem=True))
     return encoder
 
 

@@ -19,6 +19,9 @@ class Layout:
         stages: Run in turn, they give the last feature map.
         blocks: The repeating units, which checkpointing runs again and Grad-CAM reads.
         dense_blocks, transitions: A DenseNet's, for which there are faster ways to run.
+        has_stem: The first stages are a convolution, batch norm, an activation and pooling, and the features are the
+            means of the last maps.
+        is_conv_stack: Each stage is a convolution, batch norm and ReLU.
         foreign: The network is somebody else's. Its layers are not patched, and its inner maps are not read.
     """
 
@@ -27,6 +30,8 @@ class Layout:
     blocks: tuple[str, ...] = ()
     dense_blocks: tuple[str, ...] = ()
     transitions: tuple[str, ...] = ()
+    has_stem: bool = False
+    is_conv_stack: bool = False
     foreign: bool = False
 
 

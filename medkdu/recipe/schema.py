@@ -284,7 +284,7 @@ class Config(Section):
 
 
 # What runs a training, and what it logs, may change between a stop and a resume.
-FREE_TRAIN = {"device", "workers", "save_minutes", "tensorboard", "cpu_patches"}
+FREE_TRAIN = {"device", "workers", "save_minutes", "tensorboard", "cpu_patches", "compile"}
 # So may the checks that the data must pass, and where things are. The data's fingerprint guards what files hold.
 _CHECKS = {"allow_near_copies", "allow_mixed_processing", "allow_shared_ids"}
 _FREE_DATA = {"root", "table", "join", "stack", "sites", *_CHECKS}

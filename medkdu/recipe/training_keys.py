@@ -170,9 +170,8 @@ class Train(Section):
     """Samples that one process encodes at once, or `auto`. See [Hardware](hardware.md#memory)."""
     checkpointing: bool = False
     """Recompute activations in the backward pass."""
-    compile: Annotated[bool | Literal["cudagraphs"], expecting('true, false or "cudagraphs"')] = False
-    """Compile the encoder with `torch.compile`, which needs a C++ compiler. `cudagraphs` adds [CUDA
-    graphs](hardware.md#speed)."""
+    compile: Annotated[bool | Literal["auto", "cudagraphs"], expecting('true, false, "auto" or "cudagraphs"')] = "auto"
+    """Use `torch.compile`. With `auto`, a training of two hours or more does if that is [faster](hardware.md#speed)."""
     cpu_patches: bool = True
     """Use the [faster CPU layers](hardware.md) in medkdu's own networks."""
     tensorboard: bool = False

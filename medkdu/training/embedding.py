@@ -44,11 +44,12 @@ def features_of(
 ) -> np.ndarray:
     """Return what a module that lies on this hardware already gives for each scan. Every process calls this."""
     parts = []
-    for rows in _own_batches(scans):
-        images = view(rows.tolist()).to(hardware.device) if view else scans.plain(rows.numpy(), hardware.device)
-        with hardware.autocast():
-            parts.append(module(images).float().cpu())
-        after_batch()
+    with hardware.inference(module):
+        for rows in _own_batches(scans):
+            images = view(rows.tolist()).to(hardware.device) if view else scans.plain(rows.numpy(), hardware.device)
+            with hardware.autocast():
+                parts.append(module(images).float().cpu())
+            after_batch()
     return distributed.all_gather_batches(parts).numpy()
 
 

@@ -1,14 +1,18 @@
 """The device, precision and memory format that a recipe resolves to on this machine, and why a GPU may be unusable."""
 
+import platform
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from medkdu.console import warn_once
 from medkdu.errors import InputError
-from medkdu.networks.cpu_patches import speed_up
+from medkdu.networks.folding import with_norms_folded
+from medkdu.networks.patches import speed_up
 from medkdu.recipe.training_keys import Train
 from medkdu.training import distributed
 
@@ -21,23 +25,36 @@ _BUILDS = "pytorch.org/get-started/locally lists the builds"
 
 @dataclass(frozen=True)
 class Hardware:
-    """Where and how a network computes. `workers` is the number of loader processes."""
+    """Where and how a network computes.
+
+    Attributes:
+        workers: The number of loader processes.
+        slow_patches: The patches that were found to lose here, and are left out.
+    """
 
     device: torch.device
     precision: str
     workers: int
     cpu_patches: bool = True
+    slow_patches: tuple[str, ...] = ()
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, _DTYPES.get(self.precision), enabled=self.precision != "fp32")
 
-    def place(self, module: nn.Module) -> None:
-        """Move a module here, and tune those of its layers that are medkdu's own."""
+    def place(self, module: nn.Module) -> list[str]:
+        """Move a module here, and patch those of its layers that are medkdu's own. Return the patches' names."""
         if self.device.type == "cuda" and distributed.world_size() > 1:
             use_sync_batch_norm(module)
         module.to(self.device)
-        if self.cpu_patches or self.device.type != "cpu":
-            speed_up(module, self.device, self.precision)
+        if self.device.type == "cpu" and not self.cpu_patches:
+            return []
+        return speed_up(module, self.device, self.precision, self.slow_patches)
+
+    def inference(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Return a context in which a placed module embeds faster. It must not train there, nor take gradients."""
+        if self.device.type == "cpu" and self.cpu_patches and self.precision == "fp32":
+            return with_norms_folded(module)
+        return nullcontext()
 
 
 def choose_hardware(train: Train) -> Hardware:
@@ -49,6 +66,17 @@ def choose_hardware(train: Train) -> Hardware:
     precision = _best_precision(device) if train.precision == "auto" else train.precision
     workers = _default_workers(device) if train.workers is None else train.workers
     return Hardware(device, precision, workers, train.cpu_patches)
+
+
+def device_name(device: torch.device) -> str:
+    """Return the name of a GPU, or of this machine's CPU."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else []:
+        if "model name" in line:
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
 
 
 def _choose_device(name: str) -> torch.device:

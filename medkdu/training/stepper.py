@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from medkdu.console import say
-from medkdu.networks.cpu_patches import is_faulty_in_bf16
 from medkdu.networks.layout import own_layers
+from medkdu.networks.patches import is_faulty_in_bf16
 from medkdu.recipe.training_keys import Train
 from medkdu.seeds import seeded, seeded_on
 from medkdu.training import distributed
@@ -28,6 +28,7 @@ from medkdu.training.memory import (
     recompute_activations,
 )
 from medkdu.training.objectives import Objective
+from medkdu.training.tuning import compile_encoder, tune
 
 # The share of a GPU's free memory that a cohort may take.
 _MOST_FOR_A_COHORT = 0.25
@@ -47,11 +48,13 @@ class Stepper:
         self.hardware = choose_hardware(settings)
         if settings.checkpointing:
             recompute_activations(objective)
-        self.hardware.place(objective.train())
         if self.hardware.device.type == "cuda":
             torch.backends.cudnn.benchmark = True  # every step has the same shapes, so timing the algorithms pays
             if len(batches.scans.image.shape) == 3:
                 warn_of_slow_3d_convolutions(self.hardware)
+        objective.train()
+        self.hardware, self.compile = tune(objective, batches, settings, self.hardware)
+        self.hardware.place(objective)
         if _has_faulty_bf16_convolution(objective, batches, self.hardware):
             self.hardware = replace(self.hardware, precision="fp32")
             if settings.precision == "bf16":
@@ -89,7 +92,7 @@ class Stepper:
         elif not self.has_measured:
             state.micro_batch = choose_micro_batch(objective, views, self.hardware, state.micro_batch)
             self.has_measured = True
-        if settings.compile and "encode" not in vars(objective):  # only now, since measuring a chunk copies it
+        if self.compile and "encode" not in vars(objective):  # only now, since measuring a chunk copies it
             self._compile(is_chunked=number_of_chunks(len(rows), state.micro_batch) > 1)
         if settings.compile == "cudagraphs":
             torch.compiler.cudagraph_mark_step_begin()
@@ -111,8 +114,7 @@ class Stepper:
         if as_graphs and is_chunked:  # a replay overwrites the outputs and gradients of the chunk before it
             say("Warning: CUDA graphs need the batch in one chunk, so it is compiled without them.", style="yellow")
             as_graphs = False
-        compiled = torch.compile(self.objective.encode, mode="reduce-overhead" if as_graphs else None)
-        self.objective.encode = compiled  # type: ignore[method-assign]
+        compile_encoder(self.objective, mode="reduce-overhead" if as_graphs else None)
 
 
 def build_optimiser(module: nn.Module, train: Train, device: torch.device) -> torch.optim.Optimizer:

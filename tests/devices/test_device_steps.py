@@ -108,7 +108,7 @@ def test_cudnn_tunes_itself_and_keeps_fp32_whole(pictures):
 @pytest.mark.parametrize(("micro_batch", "mode"), [(None, "reduce-overhead"), (2, None)])
 def test_cuda_graphs_are_asked_for_unless_the_batch_is_in_chunks(pictures, monkeypatch, micro_batch, mode):
     modes = []
-    monkeypatch.setattr(torch, "compile", lambda function, mode: modes.append(mode) or function)
+    monkeypatch.setattr(torch, "compile", lambda function, mode, dynamic: modes.append(mode) or function)
     with pretending():
         two_steps(stepper(pictures, "du", compile="cudagraphs", micro_batch=micro_batch))
     assert modes == [mode]

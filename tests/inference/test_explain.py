@@ -18,9 +18,9 @@ from medkdu.images import pictures
 from medkdu.inference.explain import ALL_AGAINST, EMPTY, FAINT, UNDEFINED, explain, map_note
 from medkdu.model.encoder import Encoder
 from medkdu.model.saved import load_model
-from medkdu.networks.cpu_patches import speed_up
 from medkdu.networks.encoders import build_encoder
 from medkdu.networks.heads import Head, Scorer
+from medkdu.networks.patches import speed_up
 from medkdu.networks.saliency import grad_cam
 from medkdu.recipe.training_keys import Model
 

@@ -1,79 +1,117 @@
-"""Faster ways to run the layers of medkdu's own networks on a CPU. They leave weights and results as they are.
+"""Faster ways to run the layers of medkdu's own networks. They leave weights and results as they are.
 
-`benchmarks/patches.py` measures what each of `PATCHES` gains by itself, and docs/speed.md has the figures.
+A long training times each of `PATCHES` on its machine, and goes without those that lose: see `training.tuning`.
 """
 
+import math
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.functional import batch_norm, conv2d, conv3d, pad
 
 from medkdu.networks import winograd
-from medkdu.networks.layout import layout_of, own_layers, submodules
+from medkdu.networks.layout import layout_of, own_layers, stages, submodules
 
 # So many values of a dense block stay in the CPU's cache.
 _VALUES_AT_ONCE = 2**19
+# cuDNN and several of torch's CUDA kernels index with 32 bits. Beyond that they fail, or take a slow way.
+_TOO_MANY_VALUES_FOR_CUDA = 2**31 - 1
+_CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def speed_up(module: nn.Module, device: torch.device, precision: str) -> None:
-    """Patch the layers of `module` that are medkdu's own. A foreign network is left as it is."""
+class _PatchedForward(partial):
+    """A `forward` that a patch has set, as opposed to that of checkpointing."""
+
+
+def speed_up(module: nn.Module, device: torch.device, precision: str, without: Collection[str] = ()) -> list[str]:
+    """Patch the layers of `module` that are medkdu's own, and return the names of the patches that changed any.
+
+    Earlier patches are taken off first. A foreign network is left as it is.
+    """
     if device.type == "mps":  # which has no channels-last in 3D
-        return
-    patches = PATCHES.values() if device.type == "cpu" else [_use_channels_last]
-    for layer in own_layers(module):
-        for patch in patches:
-            patch(layer, precision)
+        return []
+    layers = list(own_layers(module))
+    for layer in layers:
+        _take_patches_off(layer)
+        if device.type == "cpu" and precision == "bf16" and isinstance(layer, nn.Conv3d):
+            _replace_forward(layer, _guarded_convolution)
+        if device.type == "cuda" and layout_of(layer).has_stem:
+            _replace_forward(layer, _with_stem_in_parts)
+
+    applied = []
+    for name, patch in PATCHES.items():
+        is_for_this_device = device.type == "cpu" or name not in _FOR_THE_CPU_ALONE
+        if is_for_this_device and name not in without and sum(patch(layer, precision) for layer in layers):
+            applied.append(name)
+    return applied
 
 
-def _use_channels_last(layer: Any, precision: str) -> None:
-    if isinstance(layer, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d):
-        # Channels-last weights make every activation channels-last too.
-        layer.weight.data = layer.weight.data.to(memory_format=_channels_last(layer.weight))
+def _take_patches_off(layer: Any) -> None:
+    if isinstance(vars(layer).get("forward"), _PatchedForward):
+        del layer.forward
+    if isinstance(layer, _CONVOLUTIONS):
+        layer.weight.data = layer.weight.data.clone(memory_format=torch.contiguous_format)
 
 
-def _guard_bf16(layer: Any, precision: str) -> None:
-    """Keep a convolution out of a fault of torch's. This one is for right gradients, and not for speed."""
-    if isinstance(layer, nn.Conv3d) and precision == "bf16":
-        layer.forward = partial(_guarded_convolution, layer)  # type: ignore[method-assign]
+def _replace_forward(layer: Any, forward: Any) -> None:
+    layer.forward = _PatchedForward(forward, layer)
 
 
-def _use_winograd(layer: Any, precision: str) -> None:
-    if winograd.suits(layer) and precision == "fp32":
-        layer.forward = partial(winograd.convolve, layer)
+def _use_channels_last(layer: Any, precision: str) -> bool:
+    if not isinstance(layer, _CONVOLUTIONS):
+        return False
+    # Channels-last weights make every activation channels-last too.
+    layer.weight.data = layer.weight.data.to(memory_format=_channels_last(layer.weight))
+    return True
 
 
-def _fold_grey_stem(layer: Any, precision: str) -> None:
+def _use_winograd(layer: Any, precision: str) -> bool:
+    if precision != "fp32" or not winograd.suits(layer):
+        return False
+    _replace_forward(layer, winograd.convolve)
+    return True
+
+
+def _fold_grey_stem(layer: Any, precision: str) -> bool:
     if isinstance(layer, nn.Conv3d) and precision == "fp32":  # where it gains nothing
-        return
+        return False
     is_grey = isinstance(layer, nn.Conv2d | nn.Conv3d) and layer.in_channels == 1
-    if is_grey and (layer.kernel_size[0], layer.stride[0], layer.padding[0]) == (7, 2, 3):
-        layer.forward = partial(_folded_stem, layer)
+    if not is_grey or (layer.kernel_size[0], layer.stride[0], layer.padding[0]) != (7, 2, 3):
+        return False
+    _replace_forward(layer, _folded_stem)
+    return True
 
 
-def _pool_before_transitions(network: Any, precision: str) -> None:
-    for transition in submodules(network, layout_of(network).transitions):
-        transition.forward = partial(_pool_first, transition)
+def _pool_before_transitions(network: Any, precision: str) -> bool:
+    transitions: list[Any] = submodules(network, layout_of(network).transitions)
+    for transition in transitions:
+        _replace_forward(transition.conv, _pool_and_convolve)
+        _replace_forward(transition.pool, nn.Identity.forward)
+    return bool(transitions)
 
 
-def _share_dense_statistics(network: Any, precision: str) -> None:
-    for block in submodules(network, layout_of(network).dense_blocks):
-        # Layers that are checkpointed have a `forward` of their own, which must be called.
-        is_checkpointed = "forward" in vars(next(block.children()))
-        if not is_checkpointed:
-            block.forward = partial(_dense_block, block)
+def _share_dense_statistics(network: Any, precision: str) -> bool:
+    blocks = submodules(network, layout_of(network).dense_blocks)
+    # Layers that are checkpointed have a `forward` of their own, which must be called.
+    plain_blocks = [block for block in blocks if "forward" not in vars(next(block.children()))]
+    for block in plain_blocks:
+        _replace_forward(block, _dense_block)
+    return bool(plain_blocks)
 
 
-# Each is given every layer, and changes those that it is for. Where two replace one `forward`, the later one holds.
+# Each is given every layer, and says whether it has changed it. Where two replace one `forward`, the later one holds.
 PATCHES = {
     "channels-last": _use_channels_last,
-    "bf16 guard": _guard_bf16,
     "Winograd": _use_winograd,
     "folded stem": _fold_grey_stem,
     "pooling first": _pool_before_transitions,
     "dense block": _share_dense_statistics,
 }
+_FOR_THE_CPU_ALONE = ("Winograd", "dense block")
 
 
 def _channels_last(like: Tensor) -> torch.memory_format:
@@ -89,16 +127,49 @@ def is_faulty_in_bf16(images: Tensor, weight: Tensor) -> bool:
 
 
 def _guarded_convolution(layer: nn.Conv3d, images: Tensor) -> Tensor:
+    """Keep a convolution out of that fault. This is for right gradients, and so is never left out."""
     if not is_faulty_in_bf16(images, layer.weight):
         return nn.Conv3d.forward(layer, images)
     with torch.autocast("cpu", enabled=False):
         return nn.Conv3d.forward(layer, images.float())
 
 
+def _with_stem_in_parts(network: nn.Module, images: Tensor) -> Tensor:
+    """Run a network whose stem's maps may be too large for CUDA, as those of 128 views at 128³ are.
+
+    They are then made a few channels at a time, and joined after the pooling. Batch norm treats each channel by itself,
+    so it still sees the whole batch.
+    """
+    all_stages: list[Any] = stages(network)
+    convolution, norm, activation, pooling, *rest = all_stages
+    sides = [math.ceil(side / stride) for side, stride in zip(images.shape[2:], convolution.stride, strict=True)]
+    values = len(images) * convolution.out_channels * math.prod(sides)
+    if values < _TOO_MANY_VALUES_FOR_CUDA:
+        return type(network).forward(network, images)
+
+    width = max(1, convolution.out_channels // (values // _TOO_MANY_VALUES_FOR_CUDA + 1))
+    parts = []
+    for first in range(0, convolution.out_channels, width):
+        channels = slice(first, first + width)
+        maps = _for_channels(norm, channels, _for_channels(convolution, channels, images))
+        parts.append(pooling(activation(maps)))
+    maps = torch.cat(parts, dim=1)
+    for stage in rest:
+        maps = stage(maps)
+    return maps.mean(dim=tuple(range(2, maps.ndim)))
+
+
+def _for_channels(layer: nn.Module, channels: slice, images: Tensor) -> Tensor:
+    """Run a convolution or a batch norm for some of its output channels."""
+    parameters = {name: tensor[channels] for name, tensor in layer.named_parameters()}
+    statistics = {name: tensor.data[channels] for name, tensor in layer.named_buffers() if tensor.ndim}
+    return functional_call(layer, parameters | statistics, images)
+
+
 def _folded_stem(layer: nn.Conv2d | nn.Conv3d, images: Tensor) -> Tensor:
     """Run a stem of stride 2 at stride 1, with each 2×2(×2) cell as channels. One channel wastes a vector register."""
-    if torch.is_autocast_enabled("cpu"):
-        images = images.to(torch.get_autocast_dtype("cpu"))
+    if torch.is_autocast_enabled(images.device.type):
+        images = images.to(torch.get_autocast_dtype(images.device.type))
     margins = [margin for side in reversed(images.shape[2:]) for margin in (4, 2 + side % 2)]
     images = pad(images, margins)
     weight = pad(layer.weight, (1, 0) * (images.ndim - 2))
@@ -115,9 +186,9 @@ def _fold(x: Tensor) -> Tensor:
     return cells.permute(0, *between_cells, *within_cells).flatten(axes + 1).movedim(-1, 1)
 
 
-def _pool_first(transition: Any, images: Tensor) -> Tensor:
-    """Run DenseNet's transition with its pooling first. That commutes with the 1×1 convolution, and shrinks it."""
-    return transition.conv(_Halve.apply(transition.relu(transition.norm(images))))
+def _pool_and_convolve(layer: Any, images: Tensor) -> Tensor:
+    """Do the pooling of DenseNet's transition before its 1×1 convolution. The two commute, and that shrinks it."""
+    return type(layer).forward(layer, _Halve.apply(images))
 
 
 class _Halve(torch.autograd.Function):
@@ -133,7 +204,9 @@ class _Halve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        whole = torch.empty(ctx.shape, dtype=gradient.dtype, memory_format=_channels_last(gradient))
+        whole = torch.empty(
+            ctx.shape, dtype=gradient.dtype, device=gradient.device, memory_format=_channels_last(gradient)
+        )
         if any(side % 2 for side in ctx.shape[2:]):  # the far edge is in no cell
             whole.zero_()
         cells = whole
