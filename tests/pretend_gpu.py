@@ -283,6 +283,7 @@ def pretending(kind="cuda", index=0, gib=16, capability=(8, 0)):
         answers |= {
             "device_count": lambda: index + 1,
             "current_device": lambda: index,
+            "reset_peak_memory_stats": lambda device=None: None,
             "set_device": lambda device: None,
             "get_device_capability": lambda device=None: capability,
             "get_device_name": lambda device=None: "pretend GPU",

@@ -53,6 +53,8 @@ def bench(config: Config, steps: int, warmup: int, after_step: Callable[[], None
         step = Stepper(objective, batches, config.train, guidance)
         state = TrainState()
         hardware = step.hardware
+        if hardware.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(hardware.device)  # which the trials of the patches have raised
         seconds = []
         started = time.perf_counter()
         for views, rows in step.load(range(warmup + steps)):

@@ -4,6 +4,7 @@ It checks the driver and shared memory, holds one training step's gradient again
 and times a few recipes. For the check of two GPUs, torchrun starts this module.
 """
 
+import copy
 import platform
 import shutil
 import subprocess
@@ -45,6 +46,7 @@ _LIBRARIES = ("torch", "torchvision", "monai", "torchio", "numpy", "scikit-learn
 _ENOUGH_SHARED_MEMORY = 2**30
 
 SHAPES = {"2D": (3, 32, 32), "3D": (1, 48, 48, 48)}
+_DENSENET_SHAPES = {"2D": (1, 64, 64), "3D": (1, 32, 32, 32)}
 # Relative to the length of a layer's gradient. Rounding flips some ReLUs, so they lie far above a type's precision.
 _MOST_ERROR = {"fp32": 0.02, "fp16": 0.2, "bf16": 0.5}
 _SAMPLES = 8
@@ -89,6 +91,7 @@ def _checks() -> Iterator[tuple[str, Callable[[], Finding]]]:
         precisions.append("bf16")
     for precision in precisions:
         yield f"Gradient on {device} in {precision}", partial(check_gradients, device, precision)
+    yield "Faster layers", partial(check_patches, device)
 
     if device == "cuda" and torch.cuda.device_count() > 1:
         yield "Gradient on two GPUs", partial(check_two_processes, device)
@@ -100,10 +103,11 @@ def _checks() -> Iterator[tuple[str, Callable[[], Finding]]]:
 
 
 def _check_speed(recipe: str, batch_size: int) -> Finding:
+    keys = {"train.batch_size": batch_size, "train.compile": False}
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    figures = bench(load_recipe(recipe, {"train.batch_size": batch_size}), steps=5, warmup=2)
+        keys["train.epochs"] = 10**4  # a long training, so that each patch is timed first
+    figures = bench(load_recipe(recipe, keys), steps=5, warmup=2)
     message = (
         f"{figures['views_per_second']:,.1f} views a second in {figures['precision']} at a batch of {batch_size}, "
         f"which is {figures['share_of_matmul_rate']:.2f} of the matmul rate, in {figures['peak_memory_gib']:.1f} GiB."
@@ -179,11 +183,12 @@ def gradient(shape: tuple[int, ...], settings: Train) -> dict[str, Tensor]:
     hardware.place(objective.train())
     scaler = torch.GradScaler(hardware.device.type, _LOSS_SCALE, enabled=hardware.precision == "fp16")
     backpropagate(objective, views[distributed.local_shard(_SAMPLES)], prior, None, hardware, scaler, _SAMPLES)
-    return {
-        name: weight.grad.cpu() / scaler.get_scale()
-        for name, weight in objective.named_parameters()
-        if weight.grad is not None and weight.ndim > 1
-    }
+    return {name: values / scaler.get_scale() for name, values in _gradients(objective).items()}
+
+
+def _gradients(module: torch.nn.Module) -> dict[str, Tensor]:
+    weights = module.named_parameters()
+    return {name: weight.grad.cpu() for name, weight in weights if weight.grad is not None and weight.ndim > 1}
 
 
 def check_gradients(device: str, precision: str) -> Finding:
@@ -191,6 +196,27 @@ def check_gradients(device: str, precision: str) -> Finding:
     errors = {name: _relative_error(gradient(shape, settings), shape) for name, shape in SHAPES.items()}
     remedy = "Try another build of torch." if precision == "fp32" else "Set train.precision=fp32."
     return _judge_errors(errors, precision, remedy)
+
+
+def check_patches(device: str) -> Finding:
+    """Check the layers that medkdu rewrites in a DenseNet, against torch's own on the same device.
+
+    It is in eval mode, since batch norm over a few samples amplifies rounding until it would hide a fault.
+    """
+    hardware = choose_hardware(Train(device=device))
+    errors = {}
+    for name, shape in _DENSENET_SHAPES.items():
+        with seeded(0):
+            plain = build_encoder(Model(encoder="densenet121"), shape).eval().to(hardware.device)
+            images = torch.randn(2, *shape).to(hardware.device)
+        patched = copy.deepcopy(plain)
+        hardware.place(patched)
+        with hardware.autocast():
+            features = patched(images).float()
+        for found in (plain(images), features):
+            (_LOSS_SCALE * found.square().mean()).backward()
+        errors[name] = _worst_layer(_gradients(patched), _gradients(plain))
+    return _judge_errors(errors, hardware.precision, "Set train.cpu_patches=false.")
 
 
 def check_two_processes(device: str) -> Finding:
@@ -216,8 +242,11 @@ def check_two_processes(device: str) -> Finding:
 
 
 def _relative_error(found: dict[str, Tensor], shape: tuple[int, ...]) -> float:
-    """Return the error of the worst layer. That of the whole gradient would hide a small layer's."""
-    expected = gradient(shape, Train(device="cpu", precision="fp32", cpu_patches=False))
+    return _worst_layer(found, gradient(shape, Train(device="cpu", precision="fp32", cpu_patches=False)))
+
+
+def _worst_layer(found: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
+    """Return the largest relative error of a layer. That of the whole gradient would hide a small layer's."""
     errors = [(found[name] - right).norm() / right.norm() for name, right in expected.items()]
     return float(torch.stack(errors).max())
 
@@ -225,7 +254,7 @@ def _relative_error(found: dict[str, Tensor], shape: tuple[int, ...]) -> float:
 def _judge_errors(errors: dict[str, float], precision: str, remedy: str) -> Finding:
     limit = _MOST_ERROR[precision]
     listed = " and ".join(f"{error:.2g} in {name}" for name, error in errors.items())
-    message = f"It differs from the CPU's in fp32 by {listed}, where {limit} is allowed."
+    message = f"It differs from plain fp32 by {listed}, where {limit} is allowed."
     figures = {"relative_error": {name: f"{error:.3g}" for name, error in errors.items()}}  # as text, for NaN's sake
     if all(error <= limit for error in errors.values()):
         return Finding("passed", message, figures)

@@ -45,7 +45,7 @@ def _forwards_within_blocks(network: nn.Module) -> dict[nn.Module, _Forward]:
             if isinstance(first, nn.Conv2d | nn.Conv3d) and isinstance(second, nn.BatchNorm2d | nn.BatchNorm3d):
                 weight, bias = _fold(first, second)
                 forwards[first] = partial(first._conv_forward, weight=weight, bias=bias)
-                forwards[second] = partial(nn.Identity.forward, second)
+                forwards[second] = nn.Identity().forward
     return forwards
 
 

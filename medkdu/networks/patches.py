@@ -111,6 +111,7 @@ PATCHES = {
     "pooling first": _pool_before_transitions,
     "dense block": _share_dense_statistics,
 }
+SAVES_MEMORY = "dense block"
 _FOR_THE_CPU_ALONE = ("Winograd", "dense block")
 
 
@@ -144,7 +145,7 @@ def _with_stem_in_parts(network: nn.Module, images: Tensor) -> Tensor:
     convolution, norm, activation, pooling, *rest = all_stages
     sides = [math.ceil(side / stride) for side, stride in zip(images.shape[2:], convolution.stride, strict=True)]
     values = len(images) * convolution.out_channels * math.prod(sides)
-    if values < _TOO_MANY_VALUES_FOR_CUDA:
+    if values < _TOO_MANY_VALUES_FOR_CUDA or torch.compiler.is_compiling():  # whose own kernels take 64 bits
         return type(network).forward(network, images)
 
     width = max(1, convolution.out_channels // (values // _TOO_MANY_VALUES_FOR_CUDA + 1))

@@ -14,7 +14,7 @@ from medkdu.data.scans import Scans
 from medkdu.data.seen import Seen
 from medkdu.errors import InputError
 from medkdu.files import safe_name
-from medkdu.recipe.schema import Config
+from medkdu.recipe.schema import FREE_TRAIN, Config
 from medkdu.recipe.training_keys import Train
 from medkdu.training.hardware import choose_hardware
 
@@ -24,7 +24,7 @@ Transform = Callable[[Scans], np.ndarray]
 # The keys that say what is done with a prior's values, and not how they are learned.
 _APPLIED_LATER = {"standardise", "whiten", "remove", "supervised", "with_columns", "column_share"}
 # The keys of `train` that hold for the training of a prior too.
-_SHARED_WITH_THE_ENCODER = {"micro_batch", "checkpointing", "save_minutes", "device", "workers", "tensorboard"}
+_SHARED_WITH_THE_ENCODER = {"micro_batch", "checkpointing", *FREE_TRAIN}
 
 
 class Prior:

@@ -173,7 +173,7 @@ class Train(Section):
     compile: Annotated[bool | Literal["auto", "cudagraphs"], expecting('true, false, "auto" or "cudagraphs"')] = "auto"
     """Use `torch.compile`. With `auto`, a training of two hours or more does if that is [faster](hardware.md#speed)."""
     cpu_patches: bool = True
-    """Use the [faster CPU layers](hardware.md) in medkdu's own networks."""
+    """Use the [faster layers](hardware.md#speed) in medkdu's own networks, on a GPU too."""
     tensorboard: bool = False
     """Log every step to `tensorboard/` beside each checkpoint. It needs `pip install tensorboard`."""
     save_minutes: NonNegativeFloat = 15.0

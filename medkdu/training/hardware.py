@@ -12,7 +12,7 @@ from torch import nn
 from medkdu.console import warn_once
 from medkdu.errors import InputError
 from medkdu.networks.folding import with_norms_folded
-from medkdu.networks.patches import speed_up
+from medkdu.networks.patches import PATCHES, speed_up
 from medkdu.recipe.training_keys import Train
 from medkdu.training import distributed
 
@@ -48,7 +48,8 @@ class Hardware:
         module.to(self.device)
         if self.device.type == "cpu" and not self.cpu_patches:
             return []
-        return speed_up(module, self.device, self.precision, self.slow_patches)
+        rewrites = [name for name in PATCHES if name != "channels-last"]
+        return speed_up(module, self.device, self.precision, self.slow_patches if self.cpu_patches else rewrites)
 
     def inference(self, module: nn.Module) -> AbstractContextManager[None]:
         """Return a context in which a placed module embeds faster. It must not train there, nor take gradients."""

@@ -18,7 +18,7 @@ from medkdu.errors import InputError, TrainingError
 from medkdu.recipe.training_keys import Train
 from medkdu.training import distributed
 from medkdu.training.batches import STOP_SIGNALS, Batches
-from medkdu.training.checkpoints import Checkpoints, History, TrainState
+from medkdu.training.checkpoints import Checkpoints, History, TrainState, read_log
 from medkdu.training.hardware import Hardware
 from medkdu.training.memory import reusing_memory
 from medkdu.training.objectives import Objective
@@ -60,7 +60,8 @@ def train(
     A finished checkpoint is continued if `settings.epochs` is now higher. That equals one longer training, unless the
     schedule or the objective follows the number of epochs.
     """
-    stepper = Stepper(objective, batches, settings, guidance)
+    is_finished = distributed.broadcast(len(read_log(folder)) >= settings.epochs)
+    stepper = Stepper(objective, batches, settings, guidance, is_finished)
     checkpoints = Checkpoints(folder, objective, stepper.optimiser, stepper.scaler)
     if distributed.broadcast(checkpoints.paths[0].exists()):  # it may have been copied here a moment ago
         distributed.wait_for_files(checkpoints.paths[0].exists)

@@ -38,9 +38,17 @@ class Stepper:
     """Takes one optimisation step each time that it is called.
 
     It places `objective` on its device. `guidance` has a row for each scan: its prior, or its labels.
+    A training that `is_finished` is only loaded, so nothing is timed for it.
     """
 
-    def __init__(self, objective: Objective, batches: Batches, settings: Train, guidance: Tensor | None) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        batches: Batches,
+        settings: Train,
+        guidance: Tensor | None,
+        is_finished: bool = False,
+    ) -> None:
         self.objective = objective
         self.batches = batches
         self.settings = settings
@@ -53,7 +61,9 @@ class Stepper:
             if len(batches.scans.image.shape) == 3:
                 warn_of_slow_3d_convolutions(self.hardware)
         objective.train()
-        self.hardware, self.compile = tune(objective, batches, settings, self.hardware)
+        self.compile = False
+        if not is_finished:
+            self.hardware, self.compile = tune(objective, batches, settings, self.hardware)
         self.hardware.place(objective)
         if _has_faulty_bf16_convolution(objective, batches, self.hardware):
             self.hardware = replace(self.hardware, precision="fp32")

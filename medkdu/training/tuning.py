@@ -7,16 +7,20 @@ rounds alike.
 import copy
 import math
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
 
 from medkdu.console import log, say
-from medkdu.data.cache import cache_key, cached_arrays
-from medkdu.networks.patches import PATCHES
+from medkdu.data.cache import cache_key, cached_arrays, if_writable
+from medkdu.networks.patches import PATCHES, SAVES_MEMORY
 from medkdu.recipe.training_keys import Train
 from medkdu.seeds import seeded_on
 from medkdu.training import distributed
@@ -54,11 +58,12 @@ def tune(objective: Objective, batches: Batches, settings: Train, hardware: Hard
         may_compile = settings.compile == "auto" and distributed.world_size() == 1
         chunk = min(share, settings.micro_batch) if isinstance(settings.micro_batch, int) else share
         with distributed.single_process(), reusing_memory(), seeded_on(hardware.device, "tuning"):
-            trials = _Trials(objective, batches, chunk, hardware)
+            trials = _Trials(objective, batches, chunk, hardware, settings.checkpointing)
             passes = samples / len(trials.views)
             if passes >= _PASSES_IN_A_LONG_TRAINING:
-                slow_patches = trials.slow_patches()
-                compiles = compiles or (may_compile and trials.compiling_pays(passes, slow_patches))
+                with trials.locked():
+                    slow_patches = trials.slow_patches()
+                    compiles = compiles or (may_compile and trials.compiling_pays(passes, slow_patches))
     slow_patches = tuple(name for name in PATCHES if distributed.broadcast(name in slow_patches))
     return replace(hardware, slow_patches=slow_patches), compiles
 
@@ -72,7 +77,9 @@ def compile_encoder(objective: Objective, mode: str | None = None) -> None:
 class _Trials:
     """Times forward and backward passes of copies of an objective, on part of a chunk."""
 
-    def __init__(self, objective: Objective, batches: Batches, chunk: int, hardware: Hardware) -> None:
+    def __init__(
+        self, objective: Objective, batches: Batches, chunk: int, hardware: Hardware, checkpointing: bool
+    ) -> None:
         self.objective = objective
         self.chunk = chunk
         self.hardware = hardware
@@ -85,60 +92,70 @@ class _Trials:
 
         machine = [device_name(hardware.device), torch.get_num_threads(), torch.__version__, hardware.precision]
         weights = [(name, each.shape, each.requires_grad) for name, each in objective.named_parameters()]
-        self.key = cache_key(machine, type(objective).__name__, weights, self.patches, self.views.shape)
+        work = [type(objective).__name__, weights, self.patches, self.views.shape, checkpointing]
+        self.key = cache_key(version("medkdu"), machine, work)
         self.cache = Path(batches.scans.files[0]).parent / "timings"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Let only one job of a cluster make these trials. The others wait, and take its timings."""
+        with ExitStack() as held:
+            with if_writable(self.cache):
+                self.cache.mkdir(exist_ok=True)
+                held.enter_context(FileLock(self.cache / f"{self.key}.lock"))
+            yield
 
     def slow_patches(self) -> tuple[str, ...]:
         """Return the patches without which a pass is clearly faster, each timed without those before it."""
         slow: tuple[str, ...] = ()
         for name in self.patches:
-            timings = cached_arrays(self.cache, cache_key(self.key, slow, name), partial(self._without, name, slow))
-            has_room = timings["more_memory"] < _CLEAR_GAIN or self._fits(float(timings["sample_bytes"]))
-            if has_room and _is_clearly_faster(timings["seconds"]):
+            if name == SAVES_MEMORY and not self._fits_without(name):
+                continue
+            if _is_clearly_faster(self._timings(slow, name, partial(self._without, slow, name))):
                 log(f"  The patch {name} is slower than torch's own layers here, and is left out")
                 slow = (*slow, name)
         return slow
 
     def compiling_pays(self, passes: float, slow: tuple[str, ...]) -> bool:
         """Say whether a training of so many passes is long enough to try compiling, and is clearly faster with it."""
-        key = cache_key(self.key, slow)
-        seconds = cached_arrays(self.cache, key, lambda: {"seconds": self._race(self._copy(slow))})["seconds"]
+        seconds = self._timings(slow, "alone", lambda: [self._copy(slow)])
         if passes * np.median(seconds) < _SECONDS_WORTH_COMPILING:
             return False
-        timings = cached_arrays(self.cache, cache_key(key, "compiled"), partial(self._compiled, slow))
-        pays = _is_clearly_faster(timings["seconds"])
-        log(f"  torch.compile {'is used' if pays else 'is not used'}")
+        if SAVES_MEMORY in self.patches and not self._fits_without(SAVES_MEMORY):  # as a compiled network runs
+            return False
+        try:
+            pays = _is_clearly_faster(self._timings(slow, "compiled", partial(self._compiled, slow)))
+        except Exception as error:  # there is no compiler, or it cannot take this network
+            say(f"Warning: torch.compile fails here, so training goes without it: {error}", style="yellow")
+            return False
+        log(f"  torch.compile {'is used' if pays else 'gains nothing here'}")
         return pays
 
-    def _fits(self, sample_bytes: float) -> bool:
+    def _fits_without(self, patch: str) -> bool:
+        sample_bytes = bytes_per_sample(self._copy((patch,)), self.views, self.hardware)
         return self.chunk * sample_bytes <= activation_budget(self.hardware.device)
 
-    def _without(self, name: str, slow: tuple[str, ...]) -> dict[str, np.ndarray]:
-        sides = self._copy(slow), self._copy((*slow, name))
-        patched_bytes, plain_bytes = (bytes_per_sample(side, self.views, self.hardware) for side in sides)
-        return {
-            "seconds": self._race(*sides),
-            "sample_bytes": np.array(plain_bytes),
-            "more_memory": np.array(plain_bytes / patched_bytes),
-        }
+    def _timings(self, slow: tuple[str, ...], name: str, sides: Callable[[], list[Objective]]) -> np.ndarray:
+        """Return (rounds, sides) seconds, from the cache if they have been taken before."""
+        key = cache_key(self.key, slow, name)
+        return cached_arrays(self.cache, key, lambda: {"seconds": self._race(sides())})["seconds"]
 
-    def _compiled(self, slow: tuple[str, ...]) -> dict[str, np.ndarray]:
+    def _without(self, slow: tuple[str, ...], patch: str) -> list[Objective]:
+        return [self._copy(slow), self._copy((*slow, patch))]
+
+    def _compiled(self, slow: tuple[str, ...]) -> list[Objective]:
         say("Trying torch.compile, which can take a few minutes")
-        eager, compiled = self._copy(slow), self._copy(slow)
-        try:
-            compile_encoder(compiled)
-            return {"seconds": self._race(eager, compiled)}
-        except Exception as error:  # there is no compiler, or it cannot take this network
-            log(f"  torch.compile fails here: {error}")
-            return {"seconds": np.array([[1.0, np.inf]])}
+        compiled = self._copy(slow)
+        compile_encoder(compiled)
+        return [self._copy(slow), compiled]
 
     def _copy(self, without: tuple[str, ...]) -> Objective:
         objective = copy.deepcopy(self.objective)
         replace(self.hardware, slow_patches=without).place(objective)
         return objective
 
-    def _race(self, *sides: Objective) -> np.ndarray:
-        """Return (rounds, sides) seconds. The sides take turns, so that a slow moment of the machine falls on all."""
+    def _race(self, sides: list[Objective]) -> np.ndarray:
+        """Time the sides in turns, so that a slow moment of the machine falls on all."""
         rounds = [[self._seconds(side) for side in sides] for _ in range(1 + _ROUNDS)]
         return np.array(rounds[1:])
 

@@ -13,6 +13,7 @@ from support import command
 
 import medkdu
 from medkdu.commands import bench, doctor
+from medkdu.networks import patches
 from medkdu.training import memory
 
 
@@ -20,6 +21,7 @@ from medkdu.training import memory
 def _small_work(monkeypatch):
     monkeypatch.setattr(doctor, "SHAPES", {"2D": (3, 32, 32), "3D": (1, 32, 32, 32)})
     monkeypatch.setattr(doctor, "Model", partial(doctor.Model, options={"width": 8}))
+    monkeypatch.setattr(doctor, "check_patches", lambda device: doctor.Finding("skipped", "It has its own test."))
     monkeypatch.setattr(bench, "matmul_rate", lambda hardware: 100.0)
     monkeypatch.setattr(doctor, "_TIMED_ON_A_CPU", {"cifar10-cpu": 4})
     monkeypatch.setattr(doctor, "_TIMED_ON_A_GPU", {})
@@ -68,12 +70,19 @@ def test_a_wrong_gradient_on_the_device_fails(tmp_path, monkeypatch, wrong):
     assert statuses(report)["Gradient on cuda in fp32"] == statuses(report)["Gradient on cuda in fp16"] == "failed"
 
 
+def test_a_faster_layer_that_is_wrong_fails(monkeypatch):
+    monkeypatch.undo()
+    assert doctor.check_patches("cpu").status == "passed"
+    monkeypatch.setattr(patches._Halve, "apply", lambda maps: maps[(..., *[slice(1, None, 2)] * (maps.ndim - 2))])
+    assert doctor.check_patches("cpu").status == "failed"
+
+
 def test_two_processes_that_keep_their_own_batch_statistics_fail(monkeypatch):
     """As those on a CPU do."""
     monkeypatch.undo()  # the two processes build the network at its own size
     finding = doctor.check_two_processes("cpu")
     assert finding.status == "failed"
-    assert "It differs from the CPU's" in finding.message
+    assert "It differs from plain fp32" in finding.message
 
 
 def test_a_gpu_beside_a_build_for_cpus_is_found(tmp_path, monkeypatch):

@@ -74,9 +74,12 @@ def test_a_short_training_times_nothing(start, clock):
 
 def test_a_patch_that_saves_memory_stays_where_the_chunk_needs_it(start, clock, monkeypatch):
     clock(lambda objective: 2.0 if is_channels_last(objective) else 1.0)
+    monkeypatch.setattr(tuning, "SAVES_MEMORY", "channels-last")
     monkeypatch.setattr(tuning, "bytes_per_sample", lambda side, views, hardware: 1 if is_channels_last(side) else 2)
     monkeypatch.setattr(tuning, "activation_budget", lambda device: 8)
-    assert start(LONG, compile=False).hardware.slow_patches == ()
+    monkeypatch.setattr(torch, "compile", lambda function, **options: pytest.fail("it would need that memory too"))
+    stepper = start(LONG)
+    assert (stepper.hardware.slow_patches, stepper.compile) == ((), False)
     monkeypatch.setattr(tuning, "activation_budget", lambda device: 12)
     assert start(LONG, compile=False).hardware.slow_patches == ("channels-last",)
 
@@ -98,3 +101,7 @@ def test_a_training_goes_on_where_nothing_can_be_compiled(start, clock, monkeypa
     clock(lambda objective: 1.0)
     assert not start(LONG).compile
     assert "no C++ compiler" in capsys.readouterr().err
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    clock(lambda objective: 0.5 if "encode" in vars(objective) else 1.0)
+    assert start(LONG).compile, "the failure is not remembered"
