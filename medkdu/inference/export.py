@@ -138,7 +138,7 @@ def write_onnx(whole: WholeModel, examples: list[Tensor], path: Path, outputs: l
     onnxruntime.disable_telemetry_events()
     traced = [example[:2] for example in examples]
     checked = [example[2:] for example in examples]
-    batch = torch.export.Dim("batch")
+    batch = torch.export.Dim("batch", max=2**31)  # torch 2.7 cannot trace attention for a size without a bound
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the exporter's own internals
