@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from medkdu.data.channels import as_files, without_extension
@@ -15,6 +16,8 @@ from medkdu.recipe.data_keys import Data
 # Files that often share an image's stem: its notes and labels, and the second file of a format that has two.
 _NOTES_AND_LABELS = (".txt", ".json", ".xml", ".csv", ".tsv", ".html", ".mat", ".bval", ".bvec", ".md5", ".npz")
 _BESIDE_AN_IMAGE = (*_NOTES_AND_LABELS, ".raw", ".raw.gz", ".zraw", ".rec", ".brik", ".brik.gz")
+# An archive's table often keeps the extension from before its pictures were converted.
+_PICTURES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".dcm", ".dicom")
 
 
 def require_folder(section: str, data: Data) -> None:
@@ -106,6 +109,11 @@ def _at_paths(cohort: Cohort, listed: Mapping[str, Iterable[str]]) -> Cohort:
                 text = f"the file {listed_path(root, name)}{of_channel} does not exist. {remedy}"
             problems.append(([where], f"{where}: {text}"))
         files.append(candidates)
+        pairs = ((name, paths[0]) for name, paths in zip(names, candidates, strict=True) if paths)
+        name, path = next(pairs, ("", root))
+        if name.lower().endswith(_PICTURES) and not path.name.endswith(Path(name).suffix):
+            note = f"The table lists {Path(name).suffix} files. The {path.suffix} files of the same names are used."
+            cohort = cohort.warn(note)
     refuse_rows("Missing files", problems)
     return cohort.at([as_files([paths[0] for paths in sample]) for sample in zip(*files, strict=True)])
 
@@ -127,36 +135,48 @@ class FileFinder:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._by_name: dict[str, list[str]] | None = None
+        self._by_depth: dict[int, dict[str, list[str]]] = {}
 
     def candidates(self, names: Sequence[str]) -> list[list[Path]]:
         """Return the files that each cell of a column could name.
 
-        Where most are paths, the rest are not searched for: a file of the same name elsewhere may be a mask.
+        Where most are paths, the rest are not searched for: a file of the same name elsewhere may be a mask. For
+        the same reason, pictures are taken in another format only where no cell names a file as it is written.
         """
         paths = [listed_path(self.root, name) for name in names]
         found = [[path] if name and is_there(path) else [] for name, path in zip(names, paths, strict=True)]
         if sum(map(len, found)) >= sum(map(bool, names)) / 2:
             return found
-        return [files or self._search(name) for name, files in zip(names, found, strict=True)]
+        found = [files or self._search(name) for name, files in zip(names, found, strict=True)]
+        return found if any(found) else list(map(self._in_another_format, names))
+
+    def _in_another_format(self, listed: str) -> list[Path]:
+        if not listed.lower().endswith(_PICTURES):
+            return []
+        return [path for path in self._search(listed.rpartition(".")[0]) if path.suffix.lower() in _PICTURES]
 
     def _search(self, listed: str) -> list[Path]:
         """Return the files whose paths end in `listed`, with or without their extension."""
-        folders, _, name = listed.replace("\\", "/").removeprefix("./").rpartition("/")
-        ending = f"/{folders}" if folders else ""
-        paths = map(Path, self._index().get(name, ()))
-        return [path for path in paths if path.parent.as_posix().endswith(ending)]
+        tail = listed.replace("\\", "/").removeprefix("./")
+        return list(map(Path, self._by_tail(tail.count("/")).get(tail, ())))
 
-    def _index(self) -> dict[str, list[str]]:
-        if self._by_name is None:
-            self._by_name = defaultdict(list)
-            for folder, _, names in walk(self.root):
+    def _by_tail(self, depth: int) -> dict[str, list[str]]:
+        """Return the files under their last `depth` folders and their name, and under the same with their stem."""
+        if depth not in self._by_depth:
+            index = self._by_depth[depth] = defaultdict(list)
+            for folder, names in self._folders:
+                parts = Path(folder).parts
+                start = "".join(f"{part}/" for part in parts[max(0, len(parts) - depth) :])
                 headers = {name[:-4] for name in names if name.lower().endswith(".hdr")}
                 for name in names:
                     path = f"{folder}/{name}"
-                    self._by_name[name].append(path)
+                    index[start + name].append(path)
                     stem = without_extension(name)
                     is_second_file = name.lower().endswith(".img") and stem in headers
                     if stem != name and not is_second_file and not name.lower().endswith(_BESIDE_AN_IMAGE):
-                        self._by_name[stem].append(path)
-        return self._by_name
+                        index[start + stem].append(path)
+        return self._by_depth[depth]
+
+    @cached_property
+    def _folders(self) -> list[tuple[str, list[str]]]:
+        return [(folder, names) for folder, _, names in walk(self.root)]

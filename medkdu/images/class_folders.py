@@ -1,5 +1,6 @@
 """Lists pictures that lie in a folder for each class, as ImageNet's do, and makes a cohort of such a listing."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,10 +13,20 @@ from medkdu.data.file_search import list_folder
 from medkdu.data.tables.headers import need_column
 from medkdu.data.tables.reader import read_cells
 from medkdu.errors import InputError, listing, with_private
+from medkdu.files import read_text
 from medkdu.recipe.data_keys import Data
 
 # Where Kaggle's download of ImageNet has its splits.
 IMAGENET_HOME = "ILSVRC/Data/CLS-LOC"
+# Where Tiny ImageNet has the classes of its validation images.
+TINY_IMAGENET_LABELS = "val/val_annotations.txt"
+# The split that each of Hugging Face's names stands for.
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("unlabelled", "unlabeled"), "unlabelled"),
+}
 
 _IsImage = Callable[[Path], bool]
 
@@ -50,7 +61,7 @@ def list_class_folders(root: Path, is_image: _IsImage, classes: Sequence[str], n
     imagenet = root / IMAGENET_HOME
     home = imagenet if imagenet.is_dir() else root
     inner = _subfolders(home)
-    splits = [path for path in inner if path.name.lower() in SPLIT_FOLDERS]
+    splits = _split_folders(inner)
     others = [path.name for path in inner if path not in splits]
     warnings = []
     if splits and others:
@@ -62,16 +73,21 @@ def list_class_folders(root: Path, is_image: _IsImage, classes: Sequence[str], n
 
     rows = []
     unused: list[Path] = []
-    for folder in splits or [home]:
-        split = folder.name.lower() if splits else ""
+    for folder, split in (splits or {home: ""}).items():
         labelled = [path for path in _subfolders(folder) if not classes or path.name in classes]
         found = [(file, path.name) for path in labelled for file in _pictures(path, is_image)]
         loose = list(filter(is_image, list_folder(folder)))
+        if split and [path.name for path in _subfolders(folder)] == ["images"]:  # which is no class's name
+            loose += filter(is_image, list_folder(folder / "images"))
+            found = [(file, label) for file, label in found if file.parent != folder / "images"]
         if split.startswith("unlabel"):
             found = [(file, "") for file in _pictures(folder, is_image)]
-        elif loose and split == "val" and (root / "LOC_val_solution.csv").exists():
-            labels = _imagenet_labels(root / "LOC_val_solution.csv")
+        elif loose and split == "val" and (labels := _validation_labels(root)):
             found += [(file, labels.get(file.stem, "")) for file in loose]
+            absent = sorted(set(labels) - {file.stem for file, _ in found})
+            if absent and not classes:
+                note = f"{len(absent)} validation image(s) have a label and no file. Check that the download is whole."
+                warnings.append(with_private(note, f"{listing(absent, 3)}."))
         elif not needs_labels and not classes:
             found += [(file, "") for file in loose]
         else:
@@ -89,6 +105,20 @@ def list_class_folders(root: Path, is_image: _IsImage, classes: Sequence[str], n
     if absent := sorted(set(classes) - set(table["label"])):
         raise InputError(f"{home}: there are no images of the class(es) {listing(absent)}. Check data.classes.")
     return Listing(table, warnings=tuple(warnings))
+
+
+def split_in_name(path: str) -> str:
+    """Return the split that a word in a path stands for, as in `data/my_train_files`, or nothing."""
+    return next((SPLIT_NAMES[word] for word in re.split(r"[-._ 0-9/]+", path.lower()) if word in SPLIT_NAMES), "")
+
+
+def _split_folders(folders: Sequence[Path]) -> dict[Path, str]:
+    """Return the folders that are splits. `dev` and `eval` count beside a training split that has no usual partner."""
+    splits = {path: path.name.lower() for path in folders if path.name.lower() in SPLIT_FOLDERS}
+    if {SPLIT_NAMES.get(name) for name in splits.values()} - {"unlabelled"} == {"train"}:
+        others = [path for path in folders if path not in splits and path.name.lower() in SPLIT_NAMES]
+        splits |= {path: SPLIT_NAMES[path.name.lower()] for path in others}
+    return splits
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -116,8 +146,14 @@ def _pictures(folder: Path, is_image: _IsImage) -> list[Path]:
     return pictures
 
 
-def _imagenet_labels(path: Path) -> dict[str, str]:
-    """Return the class of each validation image, which ImageNet keeps in a table and not in folders."""
+def _validation_labels(root: Path) -> dict[str, str]:
+    """Return the class of each validation image by its stem, where a file gives them, as in both ImageNets."""
+    if (root / TINY_IMAGENET_LABELS).exists():
+        rows = [line.split() for line in read_text(root / TINY_IMAGENET_LABELS).splitlines()]
+        return {Path(row[0]).stem: row[1] for row in rows if len(row) > 1}
+    path = root / "LOC_val_solution.csv"
+    if not path.exists():
+        return {}
     cells = read_cells(path)
     names, answers = (cells[need_column(cells, name, path, "ImageNet's")] for name in ("ImageId", "PredictionString"))
     return {name: answer.partition(" ")[0] for name, answer in zip(names, answers, strict=True)}

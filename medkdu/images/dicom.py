@@ -67,10 +67,17 @@ def open_dicom(path: Path) -> Any:
     for element in file.group_dataset(_IMAGE_PIXEL_GROUP):
         if element.is_empty:  # an empty tag is an absent one
             del file[element.tag]
+    for keyword in ("ModalityLUTSequence", "VOILUTSequence"):
+        if keyword in file:
+            file[keyword].value = list(filter(_is_filled, file[keyword].value))
     sides = [int(file.get(keyword) or 1) for keyword in ("Columns", "Rows", "SamplesPerPixel", "NumberOfFrames")]
     limits.check_image(path, sides[:2], limits.PIXELS)
     limits.check_image(path, sides, limits.VOXELS)
     return file
+
+
+def _is_filled(table: Any) -> bool:
+    return all(keyword in table and not table[keyword].is_empty for keyword in ("LUTDescriptor", "LUTData"))
 
 
 def _check_deflated(path: Path) -> None:

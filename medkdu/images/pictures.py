@@ -3,6 +3,7 @@
 An image of more than 8 bits is scaled by its own range, in which padding and burnt-in markers do not count.
 """
 
+import io
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,11 +37,14 @@ def is_picture(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
 
 
-def read_picture(path: Path) -> np.ndarray:
-    """Return an upright float32 picture in 0..1: (1, H, W) if it is grey, however it is stored, and else (3, H, W)."""
+def read_picture(path: Path, content: bytes | None = None) -> np.ndarray:
+    """Return an upright float32 picture in 0..1: (1, H, W) if it is grey, however it is stored, and else (3, H, W).
+
+    If the file's `content` is given, `path` only names it in messages.
+    """
     require_fetched(path)
     try:
-        return _read_with_itk(path) if itk_files.is_itk_file(path) else _read_with_pillow(path)
+        return _read_with_itk(path) if itk_files.is_itk_file(path) else _read_with_pillow(path, content)
     except InputError:
         raise
     except UnidentifiedImageError as error:
@@ -49,9 +53,9 @@ def read_picture(path: Path) -> np.ndarray:
         raise InputError(f"{path}: not a whole picture ({error}). Export or copy it again.") from error
 
 
-def _read_with_pillow(path: Path) -> np.ndarray:
+def _read_with_pillow(path: Path, content: bytes | None) -> np.ndarray:
     """Read a file by its content, whatever its suffix says."""
-    with no_warnings, PIL.Image.open(path, formats=_FORMATS) as file:
+    with no_warnings, PIL.Image.open(path if content is None else io.BytesIO(content), formats=_FORMATS) as file:
         limits.check_image(path, file.size, limits.PIXELS)
         if file.format == "TIFF" and getattr(file, "n_frames", 1) > 1:
             raise ValueError("it has several pages")

@@ -174,6 +174,13 @@ def test_an_empty_tag_is_an_absent_one(tmp_path, tag):
     assert_reads(dicom(tmp_path / "a.dcm", RAMP, **tags), UNIT)
 
 
+@pytest.mark.parametrize("sequence", ["VOILUTSequence", "ModalityLUTSequence"])
+@pytest.mark.parametrize("item", [pydicom.Dataset(), table(None, np.zeros(0)), table([4096, 0, 12], np.zeros(0))])
+def test_an_empty_lookup_table_leaves_the_picture_to_its_window(tmp_path, sequence, item):
+    path = dicom(tmp_path / "a.dcm", RAMP, WindowCenter=1024, WindowWidth=2048, **{sequence: [item]})
+    assert_reads(path, (2 * UNIT).clip(0, 1))
+
+
 def test_a_radiograph_may_be_called_img(tmp_path):
     assert_reads(dicom(tmp_path / "chest.img", RAMP), UNIT)
 

@@ -28,16 +28,19 @@ from medkdu.data.file_search import (
     require_all_fetched,
     require_folder,
     tables_in,
+    walk,
 )
 from medkdu.data.people import person_in_path
-from medkdu.data.tables.file_formats import SUFFIXES
-from medkdu.data.tables.headers import ROLES, Archive, archive_of, find_column
+from medkdu.data.tables.file_formats import SUFFIXES, is_table
+from medkdu.data.tables.headers import ROLES, Archive, archive_of, find_column, is_age, looks_like_an_id
 from medkdu.data.tables.reader import read_cells
 from medkdu.data.tables.spelling import without_missing
 from medkdu.data.tables.values import plain_matrix
 from medkdu.errors import InputError, listing
 from medkdu.files import open_array
+from medkdu.images import hugging_face
 from medkdu.images.class_folders import IMAGENET_HOME
+from medkdu.images.dicom import is_dicom
 from medkdu.images.modalities import modality_of_file, read_image
 from medkdu.images.mri import volume_files
 from medkdu.images.mri.dicom_series import sites_in_tags
@@ -46,7 +49,7 @@ from medkdu.images.mri.volume_files import IncompleteHeaderError
 from medkdu.images.mri.volumes import load
 from medkdu.images.natural.datasets import DATASETS
 from medkdu.images.xray import chexpert
-from medkdu.images.xray.modality import radiographs_under
+from medkdu.images.xray.modality import is_radiograph, radiographs_under
 from medkdu.recipe.data_keys import Data, Image
 from medkdu.recipe.loading import load_recipe
 from medkdu.recipe.schema import TRAITS, Traits
@@ -120,14 +123,14 @@ def guess_folder(root: Path, table: Path | None) -> Guess:
         return Guess(root, "xray", table, targets=targets, unmentioned="negative", is_chexpert=True)
     if (root / IMAGENET_HOME).is_dir() and not table:
         return Guess(root, "natural", targets=[TargetGuess("label")], layout="folders")
+    if from_hugging_face := _hugging_face(data):
+        return from_hugging_face
     table_paths = _find_tables(data)
     if not table_paths:
         return _without_table(root)
 
     guess = _with_cells(root, table_paths)
-    site_column = guess.column("site")
-    if site_column:
-        guess.sites = sorted(present_values(guess.cells[site_column]).unique())
+    _note_sites(guess)
     paths = _all_scans(guess)
     if not paths:
         return _without_listed_scans(guess)
@@ -138,6 +141,36 @@ def guess_folder(root: Path, table: Path | None) -> Guess:
         _guess_about_volumes(guess, paths)
     _guess_outcomes(guess)
     return guess
+
+
+def _hugging_face(data: Data) -> Guess | None:
+    """Guess about pictures in either of Hugging Face's layouts. Return None for any other folder."""
+    root = data.folder
+    files = hugging_face.find_files(data)
+    if not files:
+        return None
+    tables = hugging_face.read_tables(root, files)
+    guess = Guess(root, cells=pd.concat([table.cells for table in tables], ignore_index=True).fillna(""))
+    if hugging_face.holds_pictures(files[0]):
+        guess.scans = [(files[0], item) for item in range(min(SCANS_SAMPLED, len(tables[0].cells)))]
+    else:
+        guess.scans = _sample(_all_scans(guess))
+        if not guess.scans or _modality(guess.scans, of_patients=True) == "mri":
+            return None
+    guess.modality = "xray" if _are_radiographs(guess.scans) else "natural"
+    # Each picture is known by its path, so no other column has to tell the rows apart.
+    guessed = guess_columns(root, guess.cells, {"id": "path"})
+    guess.columns = {role: names for role, names in guessed.items() if role != "id"}
+    _note_sites(guess)
+    _guess_outcomes(guess, hugging_face.class_columns(files[0]))
+    if not guess.targets and guess.scans[0][1] < 0 and (in_folders := _without_table(root)).targets:
+        return in_folders
+    return guess
+
+
+def _note_sites(guess: Guess) -> None:
+    if column := guess.column("site"):
+        guess.sites = sorted(present_values(guess.cells[column]).unique())
 
 
 def _find_tables(data: Data) -> list[Path]:
@@ -226,12 +259,13 @@ def _unlabelled_volumes(root: Path) -> Guess:
 
 
 def _are_radiographs(sample: Sequence[tuple[Path, int]]) -> bool:
-    """Return whether most pictures are grey, and larger than digits are."""
-    shapes = []
-    for path, _ in sample:
+    """Return whether most pictures are DICOM files, or are grey and larger than digits are."""
+    votes = []
+    for path, item in sample:
         with suppress(InputError):
-            shapes.append(read_image(path).shape)
-    return sum(colours == 1 and min(sides) >= _SMALLEST_RADIOGRAPH for colours, *sides in shapes) > len(shapes) / 2
+            colours, *sides = (read_image(path) if item < 0 else hugging_face.picture_at(path, item)).shape
+            votes.append(is_dicom(path) or (colours == 1 and min(sides) >= _SMALLEST_RADIOGRAPH))
+    return sum(votes) > len(votes) / 2
 
 
 def _lie_in_class_folders(paths: Sequence[Path]) -> bool:
@@ -265,7 +299,30 @@ def _all_scans(guess: Guess) -> list[Path]:
         paths = find_scans("data", Data(root=guess.root, pattern=guess.keys.get("pattern"))).files[""]
         if not paths and guess.keys.pop("pattern", None):
             return _all_scans(guess)
+        if not _are_volumes(paths):
+            column = _column_of_pictures(guess)
+            if not column:
+                return []
+            guess.columns["path"] = [column]
+            return _all_scans(guess)
     return [path for path in paths if path.exists()]
+
+
+def _are_volumes(paths: Sequence[Path]) -> bool:
+    """Return whether these are volumes. A folder of DICOM files may as well hold radiographs as a series."""
+    files = [next(iter(radiographs_under(path)), path) if path.is_dir() else path for path, _ in _sample(paths)]
+    return bool(files) and _modality(_sample(files), of_patients=True) == "mri"
+
+
+def _column_of_pictures(guess: Guess) -> str | None:
+    """Return a column of ids of which most are the name of a picture, as `patientId` is in RSNA's challenges."""
+    finder = FileFinder(guess.root)
+    for name in filter(looks_like_an_id, guess.cells):
+        ids = present_values(guess.cells[name]).unique()
+        found = finder.candidates(list(ids[:: max(1, len(ids) // SCANS_SAMPLED)]))
+        if sum(any(map(is_radiograph, files)) for files in found) > len(found) / 2:
+            return name
+    return None
 
 
 def _without_listed_scans(guess: Guess) -> Guess:
@@ -273,16 +330,26 @@ def _without_listed_scans(guess: Guess) -> Guess:
     root = guess.root
     require_all_fetched(root)
     pictures = radiographs_under(root)
-    if not guess.column("path"):
-        if len(pictures) > len(guess.cells) and (in_folders := _without_table(root)).targets:
-            return in_folders
-        has_numbers = plain_matrix(without_missing(guess.cells))[1].sum() >= _FEWEST_COLUMNS_OF_NUMBERS
-        has_measurements = has_numbers or any(map(holds_measurements, tables_in(root)))
-        if has_measurements and len(pictures) < len(guess.cells) / 2:  # a few are plots
-            guess.modality = "table"
-            _guess_outcomes(guess)
-            return guess
-    raise InputError(f"{root}: no scans found. Give the table a path column, with paths that count from there.")
+    path_column = guess.column("path")
+    if not path_column and len(pictures) > len(guess.cells) and (in_folders := _without_table(root)).targets:
+        return in_folders
+    numbers, is_plain = plain_matrix(without_missing(guess.cells))
+    has_measurements = is_plain.sum() >= _FEWEST_COLUMNS_OF_NUMBERS or any(map(holds_measurements, tables_in(root)))
+    if all(is_table(Path(name)) for _, _, names in walk(root) for name in names):
+        fractional = guess.cells.columns[(numbers % 1 > 0).any(axis=0)]
+        is_a_table_study = has_measurements or not all(map(is_age, fractional))
+    else:
+        is_a_table_study = has_measurements and not path_column and len(pictures) < len(guess.cells) / 2  # a few plots
+    if not is_a_table_study:
+        raise InputError(
+            f"{root}: no scans found. Give the table a path column, with paths that count from there, or columns of "
+            "measurements to predict from."
+        )
+    if path_column:
+        guess.doubts.append(f'None of the files in "{path_column}" is under {root}, so only the table is used.')
+    guess.modality = "table"
+    _guess_outcomes(guess)
+    return guess
 
 
 def _modality(sample: Sequence[tuple[Path, int]], of_patients: bool) -> str:
@@ -318,12 +385,15 @@ def _look_at_headers(guess: Guess) -> None:
                 guess.undescribed |= {"orientation", "voxel_mm"} if _is_array(path) else {"orientation"}
 
 
-def _guess_outcomes(guess: Guess) -> None:
+def _guess_outcomes(guess: Guess, classes: Sequence[str] = ()) -> None:
+    """Guess the covariates and targets. `classes` are the columns that the data set itself declares as its labels."""
     role_columns = {guess.column(role) for role in ROLES}
     cells = guess.cells.drop(columns=[name for name in guess.cells if name in role_columns])
     guess.covariates = guess_covariates(cells, guess.doubts)
     if guess.archive and guess.archive.target:
         guess.targets = [TargetGuess(**guess.archive.target)]
+    elif classes:
+        guess.targets = [TargetGuess(name) for name in classes]
     else:
         guess.targets = guess_targets(cells, guess.traits.findings)
     guess.unmentioned = unmentioned_policy(cells) if guess.traits.findings else None

@@ -1,4 +1,4 @@
-"""Loads a cohort of natural images: from a published data set, class folders such as ImageNet's, an .npz or a table."""
+"""Loads natural images: from a published data set, class folders, Hugging Face's files, an .npz or a table."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -10,7 +10,8 @@ from medkdu.data.file_search import find_table, list_folder, require_folder, tab
 from medkdu.data.people import with_participants_from_paths
 from medkdu.data.tables.file_formats import USUAL_SUFFIXES
 from medkdu.errors import InputError, listing
-from medkdu.images.class_folders import list_class_folders, listed_cohort
+from medkdu.images import hugging_face
+from medkdu.images.class_folders import TINY_IMAGENET_LABELS, list_class_folders, listed_cohort
 from medkdu.images.natural.datasets import DATASETS, download, list_npz
 from medkdu.images.pictures import is_picture
 from medkdu.recipe.data_keys import Data
@@ -28,10 +29,13 @@ def load_cohort(section: str, config: Config) -> Cohort:
     if data.classes and layout != "folders":
         raise InputError(f"{section}.classes chooses among class folders, and {root} holds {layout}. Unset it.")
 
+    if layout in ("table", "folders") and not data.classes and (cohort := hugging_face.load_cohort(section, config)):
+        return cohort
     if layout == "table":
         return cohort_of_pictures(section, data, find_table(section, data, tables_in(root)))
     if layout == "folders":
-        classes, dataset = data.classes, ""
+        classes = data.classes
+        dataset = "tinyimagenet" if (root / TINY_IMAGENET_LABELS).exists() else ""
         if classes == ("imagenet100",):
             classes = tuple((files("medkdu.images.natural") / "imagenet100.txt").read_text().split())
             dataset = "imagenet100"

@@ -12,7 +12,7 @@ from medkdu.data.people import column_of_people, people_in_paths, with_participa
 from medkdu.data.preprocessing import Modality, Scan, Step
 from medkdu.data.tables.spelling import value_key
 from medkdu.errors import InputError, listing
-from medkdu.images import pictures
+from medkdu.images import hugging_face, pictures
 from medkdu.images.class_folders import list_class_folders, listed_cohort
 from medkdu.images.dicom import is_dicom, may_be_an_image
 from medkdu.images.picture_transforms import augmentation
@@ -26,7 +26,7 @@ _VIEW_COLUMNS = ("frontal/lateral", "frontal_lateral", "ap/pa", "ap_pa", "view",
 
 
 def load_cohort(section: str, config: Config) -> Cohort:
-    """Return the radiographs of CheXpert, of a table, of class folders, or of a folder that has no table."""
+    """Return the radiographs of CheXpert, of a table, of class folders, of Hugging Face's files, or of a folder."""
     data: Data = getattr(config, section)
     require_folder(section, data)
     if data.layout not in ("auto", "table", "chexpert", "folders"):
@@ -35,6 +35,8 @@ def load_cohort(section: str, config: Config) -> Cohort:
         return _choose_views(_in_class_folders(section, data, needs_labels=bool(config.eval.targets)))
     if data.layout != "table" and (found := chexpert.find_tables(section, data)):
         return _choose_views(chexpert.read_cohort(section, data, found)).sifted(chexpert.at_their_files)
+    if cohort := hugging_face.load_cohort(section, config):
+        return _choose_views(_warn_of_unnamed_patients(cohort))
     if goes_without_table(data, config):
         return _choose_views(cohort_of_files(section, data, [(path, -1) for path in radiographs_under(data.folder)]))
     cohort = cohort_of_pictures(section, data, find_table(section, data, tables_in(data.folder)))
@@ -49,14 +51,20 @@ def load_cohort(section: str, config: Config) -> Cohort:
 
 def _in_class_folders(section: str, data: Data, needs_labels: bool) -> Cohort:
     found = list_class_folders(data.folder, is_radiograph, (), needs_labels)
-    cohort = listed_cohort(section, data, found)
-    unnamed = people_in_paths(cohort).isna().sum()
-    if unnamed:
-        cohort = cohort.warn(
-            f"The paths of {unnamed} image(s) name no patient, as patient12_1.png does, so each counts as another "
-            "person. If anyone has several images, the scores are too good: list them in a table with a patient_id."
-        )
-    return with_participants_from_paths(cohort)
+    return with_participants_from_paths(_warn_of_unnamed_patients(listed_cohort(section, data, found)))
+
+
+def _warn_of_unnamed_patients(cohort: Cohort) -> Cohort:
+    if cohort.names_subjects:
+        unnamed = (cohort.samples["participant"] == cohort.samples["id"]).sum()
+    else:
+        unnamed = people_in_paths(cohort).isna().sum()
+    if not unnamed:
+        return cohort
+    return cohort.warn(
+        f"The paths of {unnamed} image(s) name no patient, as patient12_1.png does, so each counts as another "
+        "person. If anyone has several images, the scores are too good: list them in a table with a patient_id."
+    )
 
 
 def is_radiograph(path: Path) -> bool:
@@ -93,7 +101,10 @@ def _choose_views(cohort: Cohort) -> Cohort:
 def load(path: Files, item: int, data: Data, image: Image) -> Scan:
     """Read a radiograph as (1, H, W) in 0..1, at the file's own size."""
     (file,) = each_file(path)
-    pixels = read_dicom(file) if is_dicom(file) else pictures.read_picture(file)
+    if item >= 0:
+        pixels = hugging_face.picture_at(file, item)
+    else:
+        pixels = read_dicom(file) if is_dicom(file) else pictures.read_picture(file)
     if len(pixels) > 1:
         pixels = np.tensordot(pictures.LUMA, pixels, 1)[None]
     return pictures.as_scan(file, pixels)
