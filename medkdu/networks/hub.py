@@ -31,7 +31,7 @@ from medkdu.networks.foreign import (
     transformers_options,
     unwrapped,
 )
-from medkdu.networks.state_dicts import is_head, load_tensors
+from medkdu.networks.state_dicts import StateDict, Taken, is_head, load_tensors
 from medkdu.recipe.schema import Config
 
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar", ".p", ".pkl", ".json")
@@ -174,7 +174,7 @@ class HubModel(ABC):
             "image.std": model.std,
         }
 
-    def load(self, encoder: nn.Module, config: Config) -> None:
+    def load(self, encoder: nn.Module, config: Config) -> Taken:
         """Load the model's own network, copy its tensors over, and see that both then give the same features."""
         self._check_preprocessing(config)
         model = self.description
@@ -183,13 +183,14 @@ class HubModel(ABC):
             "model.stem and image.shape, and its own are taken."
         )
         original = self._original(config, remedy).eval()
-        load_tensors(unwrapped(encoder), unwrapped(original).state_dict(), self.files.name, remedy)
+        taken = load_tensors(unwrapped(encoder), StateDict(unwrapped(original).state_dict()), self.files.name, remedy)
         difference = _difference(encoder, original, config.input_shape)
         if not difference <= _TOLERANCE:
             raise InputError(
                 f"{self.files.name}: its tensors fit model.encoder={config.model.encoder}, but that network computes "
                 f"other features from them (they differ by {difference:.0%}). {remedy}"
             )
+        return taken
 
     def _check_preprocessing(self, config: Config) -> None:
         name = self.files.name
@@ -267,7 +268,7 @@ class _TimmModel(HubModel):
         original = build_foreign(self.description.encoder, self.description.options | chosen, config.input_shape)
         classifier = self._trained_with.get("classifier") or []
         heads = classifier if isinstance(classifier, list) else [classifier]
-        load_tensors(original.network, self.files.tensors(), self.files.name, remedy, heads)
+        load_tensors(original.network, StateDict(self.files.tensors()), self.files.name, remedy, heads)
         return original
 
 

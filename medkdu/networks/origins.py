@@ -7,7 +7,7 @@ which no file records. Their weights load into one another, and then give wrong 
 import json
 import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,12 +15,21 @@ from torch import Tensor, nn
 from medkdu import plugins
 from medkdu.errors import InputError
 from medkdu.networks.architectures import RESNET_DEPTHS, medicalnet_shortcut
-from medkdu.networks.state_dicts import StateDict
+from medkdu.networks.state_dicts import LayerTest, StateDict, evaluated_copies, name_by_order
 from medkdu.recipe.schema import Config
 
 _IMAGENET = {"image.mean": [0.485, 0.456, 0.406], "image.std": [0.229, 0.224, 0.225]}
 _IMAGENET_CLASSES = 1000
 _ANY_NETWORK = "Set model.encoder and model.options to the network that was trained, or save its encoder alone."
+# What tells the layers of a ResNet of any depth and width, under whatever names.
+_RESNET_LAYERS: dict[str, LayerTest] = {
+    "conv1": lambda layer: "weight" in layer and layer["weight"].ndim >= 4,
+    "bn1": lambda layer: "running_var" in layer,
+    **{f"layer{number}": lambda layer: "0.conv2.weight" in layer for number in (1, 2, 3, 4)},
+}
+# The backbone's arguments in a config of OpenMMLab, and those of them that change a ResNet but not its shapes.
+_BACKBONE_CONFIG = re.compile(r"backbone=dict\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*")
+_OTHER_STRIDES = re.compile(r"style=.caffe.|\b(?:strides=(?!.1,2,2,2)|dilations=(?!.1,1,1,1)).[\d,]+.")
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,7 @@ class Origin:
         advice: What else to tell a user whose network does not fit.
         stem_stride, dilation: A ResNet's, in its first convolution and its last layer, where they are known.
         has_max_pooling: Its stem is known to end in one.
+        other_strides: The setting, recorded in the file, that gave it other strides or dilations than are usual.
     """
 
     name: str = ""
@@ -42,6 +52,7 @@ class Origin:
     stem_stride: int | None = None
     dilation: int | None = None
     has_max_pooling: bool = False
+    other_strides: str = ""
 
     @property
     def remedy(self) -> str:
@@ -65,19 +76,30 @@ def as_overrides(settings: dict[str, Any]) -> str:
     return shlex.join(words)
 
 
-def recognise(state: StateDict) -> Origin:
-    """Return the network that wrote these tensors, or an empty `Origin` if it is none that medkdu knows."""
+def name_resnets(state: StateDict) -> StateDict:
+    """Give each ResNet's layers their usual names, which it loses in `nn.Sequential(*resnet.children())`."""
+    return name_by_order(state, _RESNET_LAYERS)
+
+
+def recognise(state: StateDict, copy: str | None = None) -> Origin:
+    """Return the network that wrote these tensors, or an empty `Origin` if it is none that medkdu knows.
+
+    `copy` is the prefix of the one that is meant, in a file that holds several.
+    """
+    state = name_resnets(state)
+    found = {}
     for marker, describe in _FAMILIES.items():
-        prefixes = [name.removesuffix(marker) for name in state.tensors if f".{name}".endswith(f".{marker}")]
-        if prefixes:
-            return describe(_below(state, prefixes[0]), prefixes[0])
-    return Origin()
+        found |= {name.removesuffix(marker): describe for name in state.tensors if f".{name}".endswith(f".{marker}")}
+    if not found:
+        return Origin()
+    prefix = copy if copy in found else evaluated_copies(list(found))[0]
+    return found[prefix](_below(state, prefix), prefix)
 
 
 def _below(state: StateDict, prefix: str) -> StateDict:
     tensors = {name.removeprefix(prefix): tensor for name, tensor in state.tensors.items() if name.startswith(prefix)}
     layers = frozenset(name.removeprefix(prefix) for name in state.layers if name.startswith(prefix))
-    return StateDict(tensors, layers, state.key)
+    return replace(state, tensors=tensors, layers=layers)
 
 
 def _count(tensors: dict[str, Tensor], pattern: str) -> int:
@@ -134,16 +156,17 @@ def _resnet(state: StateDict, prefix: str) -> Origin:
     if stem is None or stem.ndim not in (4, 5):
         return Origin()
     resnet = _ResNet.of(tensors)
-    if resnet.has_biased_shortcuts or "act" in state.layers:  # the others call their activation `relu`
+    if resnet.has_biased_shortcuts or state.layers & {"act", "layer1.0.act"}:  # the others call it `relu`
         advice = "Set model.options.conv1_t_stride as it was in training: 1 is MONAI's default, and 2 is usual too."
         return Origin("a MONAI ResNet", resnet.in_monai(), advice, is_resnet=True, dilation=1)
     if stem.ndim == 4:
-        return _torchvision_resnet(resnet, tensors)
+        return _torchvision_resnet(resnet, state)
     if "embedding.weight" in tensors:
         return _nidl_resnet(resnet)
 
     has_decoder = any(name.startswith("conv_seg.") for name in tensors)
-    is_stored_as_published = (state.key, prefix) == ("state_dict", "module.") and "fc.weight" not in tensors
+    has_published_names = (state.key, prefix) == ("state_dict", "module.") and not state.renamed
+    is_stored_as_published = has_published_names and "fc.weight" not in tensors
     is_published_network = resnet.depth is not None and resnet.shortcut == medicalnet_shortcut(resnet.depth)
     if has_decoder or (is_stored_as_published and is_published_network and stem.shape[1:] == (1, 7, 7, 7)):
         settings = {
@@ -163,9 +186,19 @@ def _resnet(state: StateDict, prefix: str) -> Origin:
     return Origin("a 3D ResNet", advice=advice if resnet.depth else "", is_resnet=True)
 
 
-def _torchvision_resnet(resnet: _ResNet, tensors: dict[str, Tensor]) -> Origin:
+def _torchvision_resnet(resnet: _ResNet, state: StateDict) -> Origin:
+    backbone = _BACKBONE_CONFIG.search("".join(state.config.split()))
+    if backbone and (setting := _OTHER_STRIDES.search(backbone[0])):
+        advice = "Give the network that was trained, as model.encoder=package.module:callable."
+        return Origin("a ResNet of OpenMMLab", advice=advice, is_resnet=True, other_strides=setting[0])
+    tensors = state.tensors
+    name = f"a torchvision ResNet{resnet.depth or ''}"
     settings: dict[str, Any] = {}
-    if resnet.depth in (18, 50):
+    if resnet.shortcut != "B":
+        name = "a ResNet with other shortcuts than torchvision's"
+    elif tensors["layer4.0.conv2.weight"].shape[:2] != (512, 512):
+        name = "a ResNeXt, or a ResNet of another width"
+    elif resnet.depth in (18, 50):
         settings["model.encoder"] = f"resnet{resnet.depth}"
         if resnet.stem_size == 3:
             settings["model.stem"] = "small"
@@ -173,7 +206,7 @@ def _torchvision_resnet(resnet: _ResNet, tensors: dict[str, Tensor]) -> Origin:
         settings["model.encoder"] = f"timm/resnet{resnet.depth}"
     colours, advice = _colours(tensors, "conv1.weight", "fc.weight")
     stride = resnet.usual_stride
-    return Origin("a torchvision ResNet", settings | colours, advice, is_resnet=True, stem_stride=stride, dilation=1)
+    return Origin(name, settings | colours, advice if settings else "", is_resnet=True, stem_stride=stride, dilation=1)
 
 
 def _nidl_resnet(resnet: _ResNet) -> Origin:
@@ -222,7 +255,9 @@ def check_architecture(origin: Origin, network: nn.Module, config: Config, sourc
     stride = layers["conv1"].stride[0]
     dilation = layers["layer4.0.conv2"].dilation[0]
     lacks_pooling = isinstance(layers.get("maxpool"), nn.Identity) or getattr(network, "no_max_pool", False)
-    if origin.dilation is not None and (dilation > 1) != (origin.dilation > 1):
+    if origin.other_strides and not plugins.is_own(model.encoder):
+        fault = f"lacks the {origin.other_strides} of the file's config"
+    elif origin.dilation is not None and (dilation > 1) != (origin.dilation > 1):
         fault = "has other dilations"
     elif origin.stem_stride is not None and stride != origin.stem_stride:
         fault = f"has a stem of stride {stride}, and the file's has {origin.stem_stride}"

@@ -17,8 +17,8 @@ from medkdu.errors import InputError
 from medkdu.files import read_tensors
 from medkdu.networks.foreign import unwrapped
 from medkdu.networks.hub import HubModel, is_hub_name, open_hub_model
-from medkdu.networks.origins import as_overrides, check_architecture, recognise
-from medkdu.networks.state_dicts import STATE_DICT_KEYS, StateDict, load_tensors, read_torch_file
+from medkdu.networks.origins import as_overrides, check_architecture, name_resnets, recognise
+from medkdu.networks.state_dicts import StateDict, Taken, find_copies, load_tensors, name_like, read_torch_file
 from medkdu.recipe.data_keys import Image
 from medkdu.recipe.fields import validate
 from medkdu.recipe.schema import Config
@@ -54,7 +54,7 @@ class WeightsFile:
             defaults |= {f"model.options.{name}": value for name, value in model.options.items()}
         return defaults
 
-    def load(self, encoder: nn.Module, config: Config) -> None:
+    def load(self, encoder: nn.Module, config: Config) -> Taken:
         """Load the file into the bare encoder, unless the recipe's network would compute something else with it."""
         state = self._read(shapes_only=False)
         network = unwrapped(encoder)
@@ -62,18 +62,18 @@ class WeightsFile:
             self._check_description(*described, config)
             remedy = "Unset model.options and image.shape, and the file's own are taken."
         else:
-            origin = recognise(state)
+            state = name_like(network, state, name_resnets(state))
+            origin = recognise(state, find_copies(state.tensors, network.state_dict(), str(self.path))[0])
             check_architecture(origin, network, config, str(self.path))
             remedy = origin.remedy
-        load_tensors(network, state.tensors, str(self.path), remedy)
+        return load_tensors(network, state, str(self.path), remedy)
 
     def _read(self, shapes_only: bool) -> StateDict:
         state = self._read_safetensors(shapes_only) if self.is_safetensors else read_torch_file(self.path, shapes_only)
         if not state.tensors:
             raise InputError(
-                f"{self.path}: it has no state dict, at its top level or under {', '.join(STATE_DICT_KEYS)}. A whole "
-                "pickled or scripted model cannot be read without running its code. Save it again, with "
-                "torch.save(model.state_dict(), path)."
+                f"{self.path}: it has no state dict. A whole pickled or scripted model cannot be read without running "
+                "its code. Save it again, with torch.save(model.state_dict(), path)."
             )
         return state
 
@@ -183,8 +183,8 @@ def recipe_defaults(weights: str) -> dict[str, Any]:
     return open_weights(weights).recipe_defaults()
 
 
-def load_pretrained(encoder: nn.Module, config: Config) -> None:
+def load_pretrained(encoder: nn.Module, config: Config) -> Taken:
     """Load `config.model.weights` into the bare encoder, or raise an InputError that says what to set."""
     assert config.model.weights is not None
     with seeded("weights"):  # a network that is built for comparison draws nothing from the caller's generator
-        open_weights(config.model.weights).load(encoder, config)
+        return open_weights(config.model.weights).load(encoder, config)

@@ -13,15 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from medkdu import plugins
+from medkdu.console import say
 from medkdu.data.preprocessing import Appearance
 from medkdu.data.seen import SeenHashes
-from medkdu.errors import InputError
+from medkdu.errors import InputError, listing
 from medkdu.model.encoder import Encoder, folder_of_encoder
 from medkdu.model.history import history_of_weights
 from medkdu.model.info import read_info
 from medkdu.networks.encoders import encoder_of, random_network
 from medkdu.networks.foreign import unwrapped
 from medkdu.networks.freezing import freeze
+from medkdu.networks.state_dicts import Taken
 from medkdu.networks.weights import WeightsFile, load_pretrained, open_weights, recipe_defaults
 from medkdu.recipe.data_keys import Image
 from medkdu.recipe.schema import Config
@@ -36,7 +38,7 @@ class InitialWeights:
     """The weights that a training begins with, and what is known of their own training.
 
     Attributes:
-        name: What a report calls it.
+        name: What a report calls it. It says where the encoder lay in a file that holds more, such as another copy.
         state: The bare encoder's, without any read-out.
         image: The preprocessing of the images that `seen` records, where the recipe's may differ from it.
     """
@@ -99,8 +101,9 @@ def load_initial_weights(config: Config) -> InitialWeights | None:
     if folder is not None:
         return _own_start(config, folder)
     encoder = encoder_of(random_network(config))
+    taken = Taken()
     if weights:
-        load_pretrained(encoder, config)
+        taken = load_pretrained(encoder, config)
         name = Path(weights).name if Path(weights).exists() else weights
         source = open_weights(weights)
         if isinstance(source, WeightsFile) and (seen := history_of_weights(source)) is not None:
@@ -112,6 +115,11 @@ def load_initial_weights(config: Config) -> InitialWeights | None:
         f"The weights of {name} do not record whom they have seen, so the leak audit cannot cover them. If they were "
         "trained on any of the scored scans, people or sites, the scores are too good."
     )
+    if taken.copies or taken.left_out:
+        instead = f", and not its copy under {listing(taken.copies)}" if taken.copies else ""
+        left_out = f" Left out: {listing(taken.left_out)}." if taken.left_out else ""
+        say(f"{name}: took the encoder under {taken.place}{instead}.{left_out}")
+        name = f"{name} ({taken.place})"
     return InitialWeights(name, encoder.state_dict(), SeenHashes(gaps=(gap,)))
 
 

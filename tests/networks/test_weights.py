@@ -1,10 +1,12 @@
 """Files in the formats of other projects, generated here from their networks or from a description of them."""
 
 import argparse
+import copy
+import os
 import re
-from collections import OrderedDict
-from pathlib import Path
+from collections import OrderedDict, deque
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -15,9 +17,13 @@ from torch.nn.functional import avg_pool3d, batch_norm, conv3d, max_pool3d, relu
 
 from medkdu import InputError
 from medkdu.networks.encoders import build_encoder
-from medkdu.networks.state_dicts import HEADS, PREFERRED_COPIES
+from medkdu.networks.state_dicts import StateDict, load_tensors, name_like
 from medkdu.networks.weights import load_pretrained, recipe_defaults
 from medkdu.recipe.loading import load_recipes
+from medkdu.study.initial_weights import load_initial_weights
+from medkdu.study.results import describe_start
+
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing it asks its makers' server for the newest version
 
 
 def started(path, modality="mri", **keys):
@@ -116,7 +122,8 @@ def test_a_lightning_checkpoint_gives_its_backbone(resnet, tmp_path):
 
 
 def test_two_copies_with_unknown_names_are_not_guessed_between(resnet, tmp_path):
-    path = saved(prefixed("left.", resnet.state_dict()) | prefixed("right.", resnet.state_dict()), tmp_path)
+    other = resnet.state_dict() | {"bn1.bias": torch.ones(64)}
+    path = saved(prefixed("left.", resnet.state_dict()) | prefixed("right.", other), tmp_path)
     with pytest.raises(InputError, match=r"several times, under left\., right\."):
         started(path, "natural")
 
@@ -268,9 +275,197 @@ def test_the_sfcn_authors_file_loads(tmp_path):
     assert_same(encoder(images), extractor(images).mean((2, 3, 4)))
 
 
-def test_the_manual_lists_what_is_left_out():
-    manual = (Path(__file__).parents[2] / "docs/encoders.md").read_text()
-    assert [name for name in (*HEADS, *PREFERRED_COPIES) if f"`{name}`" not in manual] == []
+@pytest.fixture(scope="module")
+def other():
+    return trained(torchvision.models.resnet18())
+
+
+def sequential(network):
+    return nn.Sequential(*list(network.children())[:-1])
+
+
+def states(networks):
+    return {prefix + name: x for prefix, network in networks.items() for name, x in network.state_dict().items()}
+
+
+def assert_gives(path, network):
+    encoder, images = started(path, "natural")
+    assert_same(encoder(images), pooled(network, images))
+
+
+def load(network, tensors):
+    return load_tensors(network, name_like(network, StateDict(tensors)), "file", "")
+
+
+def test_lightlys_moco_gives_its_query_encoder(resnet, other, tmp_path):
+    lightning = pytest.importorskip("pytorch_lightning")
+    loss = pytest.importorskip("lightly.loss")
+    heads = pytest.importorskip("lightly.models.modules")
+    model = lightning.LightningModule()
+    model.backbone_momentum = sequential(other)
+    model.backbone = sequential(resnet)
+    model.projection_head = heads.MoCoProjectionHead(512, 8, 4)
+    model.projection_head_momentum = copy.deepcopy(model.projection_head)
+    model.objective = loss.DINOLoss(output_dim=4)
+    model.online_finetuner = nn.Linear(512, 3)
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
+    trainer.strategy.connect(model)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    assert_gives(tmp_path / "last.ckpt", resnet)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_dinos_teacher_is_taken_and_named(resnet, other, zipped, tmp_path, capsys):
+    head = nn.Linear(512, 4)
+    content = {
+        "student": states({"module.backbone.": other, "module.head.mlp.": head}),
+        "teacher": states({"backbone.": resnet, "head.mlp.": head}),
+        "optimizer": {"state": {0: {"exp_avg": torch.ones(64, 3, 7, 7)}}},
+        "args": argparse.Namespace(arch="resnet18", global_crops_scale=(0.4, 1.0)),
+        "dino_loss": {"center": torch.zeros(1, 4)},
+    }
+    path = saved(content, tmp_path, _use_new_zipfile_serialization=zipped)
+    assert_gives(path, resnet)
+    start = load_initial_weights(
+        load_recipes({"modality": "natural", "model.weights": str(path)}, None, recipe_defaults)
+    )
+    assert describe_start(start)["name"] == "weights.pth (teacher.backbone)"
+    message = " ".join(capsys.readouterr().err.split())
+    assert "took the encoder under teacher.backbone, and not its copy under student.module.backbone." in message
+    assert "optimizer" not in message
+
+
+class History:
+    def __init__(self):
+        self.values = np.arange(3.0)
+        self.recent = deque([np.float32(1)])
+        self.statistics = {"mean": History.mean}
+
+    def mean(self):
+        return self.values.mean()
+
+
+@pytest.mark.parametrize("setting", ["strides=(1, 2, 2, 2)", "strides=(1, 2, 2, 1)", "dilations=[1, 1, 2, 4]"])
+def test_mmselfsups_backbone_is_taken_unless_its_config_has_other_strides(resnet, other, setting, tmp_path):
+    config = f"model = dict(backbone=dict(norm_cfg=dict(type='BN'),\n {setting}), neck=dict(strides=[4, 8]))"
+    content = {
+        "meta": {"cfg": config},
+        "state_dict": states({"backbone.": resnet, "neck.fc0.": nn.Linear(512, 4), "target_net.module.0.": other}),
+        "message_hub": {"log_scalars": OrderedDict(loss=History()), "resumed_keys": {"loss"}},
+    }
+    path = saved(content, tmp_path)
+    if "1, 2, 2, 2" in setting:
+        assert_gives(path, resnet)
+    else:
+        with pytest.raises(InputError, match=r"resnet18 lacks the (strides|dilations)=.1,.* of the file's config"):
+            started(path, "natural", model__encoder="resnet18")
+
+
+@pytest.mark.parametrize(
+    ("taken", "left"),
+    [
+        ("teacher_backbone.", "student_backbone."),  # lightly's DINO
+        ("backbone.", "teacher_backbone."),  # lightly's BYOL
+        ("backbone.", "encoder_k.module.0."),
+        ("module.encoder_q.", "module.encoder_k."),
+        ("module.base_encoder.", "module.momentum_encoder."),
+        ("online_encoder.net.", "target_encoder.net."),
+        ("target_encoder.", "context_encoder."),
+        ("net.", "net_ema.module."),
+        ("", "ema."),
+    ],
+)
+def test_the_copy_that_its_method_evaluates_is_taken(taken, left):
+    network, right, wrong = (nn.Sequential(OrderedDict(layer=nn.Linear(2, 2))) for _ in range(3))
+    for copies in ({taken: right, left: wrong}, {left: wrong, taken: right}):
+        assert load(network, states(copies)).copies == (left[:-1],)
+        assert torch.equal(network.layer.weight, right.layer.weight)
+
+
+def test_a_moving_average_beside_the_state_dict_is_named(resnet, other, tmp_path, capsys):
+    path = saved({"model_ema": other.state_dict(), "model": resnet.state_dict()}, tmp_path)
+    start = load_initial_weights(
+        load_recipes({"modality": "natural", "model.weights": str(path)}, None, recipe_defaults)
+    )
+    assert torch.equal(start.state["conv1.weight"], resnet.conv1.weight)
+    assert "under model, and not its copy under model_ema" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_sorted_file_without_counts_loads_by_its_numbers(resnet, tmp_path):
+    layers = nn.Sequential(*(nn.Identity() for _ in range(5)), *sequential(resnet))  # so that "10" sorts before "5"
+    save_file({name: x for name, x in layers.state_dict().items() if "num_batches" not in name}, tmp_path / "w.bin")
+    assert_gives(tmp_path / "w.bin", resnet)
+
+
+def test_layers_under_other_names_are_found_by_their_order(resnet, tmp_path):
+    names = ["stem", "norm", "relu", "pool", "first", "second", "third", "fourth"]
+    assert_gives(saved(states(dict(zip([f"{x}." for x in names], resnet.children(), strict=False))), tmp_path), resnet)
+
+
+def test_equal_shapes_are_told_apart_only_by_numbers():
+    network, source = (nn.Sequential(OrderedDict((f"layer{n}", nn.Linear(2, 2)) for n in range(12))) for _ in range(2))
+    load(network, dict(sorted(nn.Sequential(*source).state_dict().items())))
+    inputs = torch.randn(3, 2)
+    assert torch.equal(network(inputs), source(inputs))
+    with pytest.raises(InputError, match="24 missing"):
+        load(network, dict(sorted(prefixed("block", nn.Sequential(*source).state_dict()).items())))
+
+
+def test_a_decoder_of_the_same_shapes_is_never_taken():
+    network, encoder, decoder = (nn.Sequential(OrderedDict(layer=nn.Linear(2, 2))) for _ in range(3))
+    assert load(network, states({"decoder.": decoder, "trunk.": encoder})).place == "trunk"
+    with pytest.raises(InputError, match="is a decoder"):
+        load(network, states({"decoder.": decoder}))
+
+
+def test_a_deeper_resnet_is_not_cut_short_or_passed_over(resnet, tmp_path):
+    deeper = trained(torchvision.models.resnet34())
+    path = saved(states({"reference.": resnet, "backbone.": sequential(deeper)}), tmp_path)
+    with pytest.raises(InputError, match=r"ResNet34\. That needs model\.encoder=timm/resnet34"):
+        started(path, "natural", model__encoder="resnet18")
+    assert_gives(path, deeper)
+
+
+def test_a_damaged_teacher_is_not_replaced_by_its_student(resnet, other, tmp_path):
+    state = states({"student.": other, "teacher.": resnet})
+    del state["teacher.bn1.bias"]
+    with pytest.raises(InputError, match=r"1 missing \(bn1.bias\)"):
+        started(saved(state, tmp_path), "natural")
+
+
+def test_a_sequential_without_max_pooling_needs_the_small_stem(resnet, tmp_path):
+    network = copy.deepcopy(resnet)
+    del network.maxpool
+    with pytest.raises(InputError, match=r"1 layer\(s\) between 1 and 3, where the encoder has act, maxpool"):
+        started(saved(sequential(network).state_dict(), tmp_path), "natural")
+    network.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+    assert_gives(saved(sequential(network).state_dict(), tmp_path), network)
+
+
+def test_lightlys_own_resnet_is_not_taken_for_torchvisions(tmp_path):
+    """It has the same shapes, and as a Sequential it loses the ReLU after its stem."""
+    network = pytest.importorskip("lightly.models").ResNetGenerator("resnet-18")
+    keys = {"model__encoder": "resnet18", "model__stem": "small"}
+    with pytest.raises(InputError, match=r"0 layer\(s\) between 1 and 2, where the encoder has act,"):
+        started(saved(sequential(network).state_dict(), tmp_path), "natural", **keys)
+    with pytest.raises(InputError, match="other shortcuts than torchvision's"):
+        started(saved(network.state_dict(), tmp_path), "natural", **keys)
+
+
+def test_a_numbered_3d_resnet_is_not_taken_for_medicalnet(tmp_path):
+    network = nets.resnet10(n_input_channels=1, bias_downsample=False)
+    path = saved({"state_dict": states({"module.": sequential(network)})}, tmp_path)
+    assert recipe_defaults(str(path)) == {}
+    assert recipe_defaults(str(saved(sequential(network).state_dict(), tmp_path)))["model.encoder"] == "monai/resnet10"
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [{"pixel_mean": torch.ones(3)}, {"adapter.weight": torch.ones(3, 1, 1, 1)}, {"0.running_mean": torch.ones(3)}],
+)
+def test_what_may_act_on_the_images_is_not_left_out(resnet, extra, tmp_path):
+    with pytest.raises(InputError, match="may change the images"):
+        started(saved(extra | states({"1.": resnet}), tmp_path), "natural")
 
 
 class Touching:
