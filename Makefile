@@ -29,7 +29,7 @@ lint: install
 	$(BIN)/lint-imports
 
 docs: install
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --clean --strict
 
 reference: install
 	$(BIN)/python scripts/reference.py
