@@ -324,8 +324,8 @@ def doctor(
     raise typer.Exit(0 if passed else 1)
 
 
-def _add_step(name: str, stop_after: "Step", summary: str) -> None:
-    @app.command(name, help=summary)
+def _add_step(name: str, stop_after: "Step", summary: str, hidden: bool = False) -> None:
+    @app.command(name, help=summary, hidden=hidden)
     def step(recipe: Recipe, out: Out, overrides: Overrides = None, fold: Fold = None, reuse: Reuse = None) -> None:
         from medkdu.api import run_until
 
@@ -338,7 +338,7 @@ _add_step("run", "evaluate", "Run a whole study. Run it again to resume.")
 _add_step("prior", "prior", "Go as far as fitting the prior.")
 _add_step("pretrain", "pretrain", "Go as far as pretraining. With eval.targets=null, save one encoder to reuse.")
 _add_step("embed", "embed", "Go as far as embedding the cohort.")
-_add_step("evaluate", "evaluate", "Go on to the scores, model and report.")
+_add_step("evaluate", "evaluate", "The same as run.", hidden=True)
 
 
 def _parsed(overrides: list[str] | None) -> dict[str, Any]:
@@ -389,13 +389,16 @@ def _outcome(out: Path, stop_after: "Step", fold: str | None) -> str:
 
 
 def _findings(folder: Path) -> str:
-    from medkdu.reports.findings import summary
+    from medkdu.files import read_json
+    from medkdu.reports.answers import summary
     from medkdu.runs.folder import RunFolder
 
     run = RunFolder(folder)
     results = run.read_results()
     what, where = ("Report", run.report) if run.report.exists() else ("Scores", run.results)
-    return f"{summary(results)}\n\n{what}, with {len(results['warnings'])} warning(s): {where}"
+    about_the_model = run.model / "model.json"
+    saved = read_json(about_the_model).get("model") if about_the_model.exists() else None
+    return f"{summary(results, saved)}\n\n{what}, with {len(results['warnings'])} warning(s): {where}"
 
 
 def main() -> None:

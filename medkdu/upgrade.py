@@ -5,6 +5,7 @@ release wrote no `scoring`. The second wrote `scoring: 2`, and no `details` in r
 """
 
 import csv
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -125,6 +126,11 @@ def has_unchanged_inputs(record_file: Path, inputs: Iterable[Path]) -> bool:
 def warning_of_finished_run(run: Path) -> str:
     """Return what to say of a run that `has_unchanged_inputs`, and is finished."""
     return f"{run} was finished by an earlier medkdu."
+
+
+def counts_of_sex(text: str) -> str:
+    """Return a cell of cohorts.json, which used to call a sex of 0 and 1 no and yes."""
+    return text.replace(" no", " coded 0").replace(" yes", " coded 1") if re.match(r"\d+ (no|yes)\b", text) else text
 
 
 def rules(scoring: int) -> Rules:

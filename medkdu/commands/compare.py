@@ -5,7 +5,7 @@ metric.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any, cast
 
@@ -19,6 +19,7 @@ from medkdu.evaluation.metrics import POOLED, Target
 from medkdu.evaluation.model_ids import (
     BASELINES,
     BEST,
+    DEMOGRAPHICS,
     INITIAL,
     SELECTED,
     STACK,
@@ -29,10 +30,11 @@ from medkdu.evaluation.model_ids import (
 )
 from medkdu.evaluation.records import Results
 from medkdu.evaluation.scores import Scored, pooled_score
-from medkdu.files import atomic_folder, require_new, write_csv, write_json, write_text
+from medkdu.files import atomic_folder, require_new, write_bytes, write_csv, write_json, write_text
 from medkdu.reports import comparison
-from medkdu.reports.findings import as_one_warning, baseline_alerts, by_run, data_warnings
-from medkdu.reports.privacy import shared_text, shared_warnings, without_folders
+from medkdu.reports.findings import as_one_warning, baseline_alerts, by_run, data_warnings, has_covariates
+from medkdu.reports.names import name_of
+from medkdu.reports.privacy import shared_alerts, shared_text, shared_warnings, without_folders
 from medkdu.runs.folder import RunFolder
 from medkdu.runs.predictions import SCAN_COLUMNS, FinishedRun, load_run
 from medkdu.runs.sweeps import runs_in
@@ -44,7 +46,7 @@ _LONGEST_NAME = 50
 
 
 def compare(paths: Sequence[Path], out: Path | None) -> str:
-    """Return the table as text. With `out`, write it there as HTML, CSV, LaTeX and JSON too.
+    """Return the table as text. With `out`, write it there as HTML, CSV, LaTeX and JSON too, with its plot.
 
     A sweep's folder stands for its runs, and a run counts once however often it is named.
     """
@@ -73,7 +75,10 @@ def compare(paths: Sequence[Path], out: Path | None) -> str:
         write_json(scratch / "comparison.json", content)
         write_csv(scratch / "comparison.csv", *comparison.as_cells(content))
         write_text(scratch / "comparison.tex", comparison.as_latex(content))
-        write_text(scratch / "comparison.html", comparison.as_html(content))
+        figures = comparison.as_figures(content)
+        for kind, figure in figures.items():
+            write_bytes(scratch / f"comparison.{kind}", figure)
+        write_text(scratch / "comparison.html", comparison.as_html(content, figures["svg"]))
     return f"{text}\n\nThe table and forest plot: {out / 'comparison.html'}"
 
 
@@ -81,9 +86,12 @@ def _warnings(run: FinishedRun) -> tuple[list[str], list[str]]:
     """Return the warnings that hold once a run's predictions are scored anew: whole, and without ids and paths."""
     results = cast(Results, upgrade.compared_results(run.results, run.path))
     objective = RunFolder(run.path).objective_warning()
-    alerts = [objective] if objective else []
-    alerts += [*as_one_warning(results), *baseline_alerts(results), *results["rules"].notices]
-    return [*alerts, *data_warnings(results)], [*map(shared_text, alerts), *shared_warnings(results)]
+
+    def alerts(of: Results) -> list[str]:
+        return [*filter(None, [objective]), *as_one_warning(of), *baseline_alerts(of), *of["rules"].notices]
+
+    shared = results | {"alerts": shared_alerts(results)}
+    return [*alerts(results), *data_warnings(results)], [*map(shared_text, alerts(shared)), *shared_warnings(results)]
 
 
 def _shared_targets(runs: Sequence[FinishedRun]) -> list[str]:
@@ -198,11 +206,18 @@ def short_names(paths: Sequence[str]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Entry:
-    """A model in the table. `predictions` has, for each seed, an array for each draw of the labels."""
+    """A model in the table.
+
+    Attributes:
+        name: Its id in the files, such as "kdu, stack".
+        predictions: For each seed, an array for each draw of the labels.
+        title: What a reader calls it.
+    """
 
     name: str
     marks: Sequence[str]
     predictions: Sequence[Sequence[np.ndarray]]
+    title: str = ""
 
 
 def _all_rows(arms: Arms, targets: Sequence[str]) -> list[dict[str, Any]]:
@@ -239,6 +254,7 @@ def compare_entries(target: Target, entries: Sequence[Entry], units: Units) -> I
                 "target": target.name,
                 "metric": metric,
                 "model": entry.name,
+                "name": entry.title,
                 "marks": list(entry.marks),
                 "seeds": len(seeds),
                 "value": mean.value,
@@ -279,9 +295,19 @@ def _shared_budgets(arms: Arms, target: Target) -> list[float]:
     return shared
 
 
-def _entry(name: str, seeds: Sequence[FinishedRun], target: Target, model: ModelId) -> Entry:
+def _entry(arm: str, part: str, seeds: Sequence[FinishedRun], target: Target, model: ModelId) -> Entry:
+    """Return a model of an arm. `part` tells it from the arm's own method, and a baseline has no `arm`."""
+    name = ", ".join(filter(None, [arm, part])) + budget_suffix(model.budget)
     marks = seeds[0].marks(target.name)[str(model)]
-    return Entry(name + budget_suffix(model.budget), marks, [run.draws(target, model) for run in seeds])
+    return Entry(name, marks, [run.draws(target, model) for run in seeds], _title(arm, seeds[0], model))
+
+
+def _title(arm: str, run: FinishedRun, model: ModelId) -> str:
+    """Return the reader's name for a model, as in "Combined model (SimCLR encoder, train.lr=0.1)"."""
+    results = cast(Results, run.results)
+    whose = [name_of(run.method, results)] if arm and model.with_budget(1) != ModelId(run.method) else []
+    whose += arm.removeprefix(run.method).split()
+    return name_of(str(model), results) + (f" ({', '.join(whose)})" if whose else "")
 
 
 def _arm_entries(
@@ -290,34 +316,35 @@ def _arm_entries(
     """Yield the arm's method, its variants and combinations, and the ensemble of its seeds' leading models."""
     method = ModelId(seeds[0].method, budget=budget)
     scored_models = [ModelId.parse(model) for model in seeds[0].marks(target.name)]
-    yield _entry(name, seeds, target, method)
+    yield _entry(name, "", seeds, target, method)
 
     for variant in (Variant.FINETUNED, Variant.ADAPTED):
         if method.with_variant(variant) in scored_models:
-            yield _entry(f"{name}, {variant}", seeds, target, method.with_variant(variant))
+            yield _entry(name, variant, seeds, target, method.with_variant(variant))
 
     for model in scored_models:
         plain = model.with_budget(1)
         is_combined = model.variant == Variant.COVARIATES or plain in (SELECTED, STACK)
         if is_combined and model.budget == budget:
-            yield _entry(f"{name}, {plain}", seeds, target, model)
+            yield _entry(name, str(plain), seeds, target, model)
 
     # Where the seeds or their folds chose different models, the row holds each one's own choice.
     headlines = [ModelId.parse(run.results["headline"]) for run in seeds]
     if method.has_all_labels and (len(set(headlines)) > 1 or headlines[0] == BEST):
         marks = [mark for run, own in zip(seeds, headlines, strict=True) for mark in run.marks(target.name)[str(own)]]
         chosen = [run.draws(target, own) for run, own in zip(seeds, headlines, strict=True)]
-        yield Entry(f"{name}, best", list(dict.fromkeys(marks)), chosen)
+        yield Entry(f"{name}, best", list(dict.fromkeys(marks)), chosen, _title(name, seeds[0], BEST))
     elif method.has_all_labels and headlines[0] in BASELINES and headlines[0] != method and not is_first:
-        yield _entry(f"{name}, {headlines[0]}", seeds, target, headlines[0])  # the first arm's is among the baselines
+        yield _entry(name, str(headlines[0]), seeds, target, headlines[0])  # the first arm's is among the baselines
 
     # With fewer labels each seed draws its own, so their ensemble would have had more.
     only_classes_are_stored = target.kind == "multiclass" and "auc" not in target.metrics
     if len(seeds) > 1 and method.has_all_labels and not only_classes_are_stored:
         saved = headlines[0] if len(set(headlines)) == 1 else method
-        members = _entry(name if saved == method else f"{name}, {saved}", seeds, target, saved)
+        members = _entry(name, "" if saved == method else str(saved), seeds, target, saved)
         ensemble = _ensemble(target, [draws[0] for draws in members.predictions])
-        yield Entry(f"{members.name}, ensemble of {len(seeds)}", members.marks, [[ensemble]])
+        suffix = f", ensemble of {len(seeds)}"
+        yield Entry(members.name + suffix, members.marks, [[ensemble]], members.title + suffix)
 
 
 def _baseline_entries(arms: Arms, target: Target, budget: float) -> Iterator[Entry]:
@@ -329,10 +356,13 @@ def _baseline_entries(arms: Arms, target: Target, budget: float) -> Iterator[Ent
         model = baseline.with_budget(budget)
         if str(model) not in scored_models or model.base == seeds[0].method:  # a frozen run's own model is `initial`
             continue
-        name = str(baseline)
+        if baseline == DEMOGRAPHICS and not has_covariates(cast(Results, seeds[0].results), target.name):
+            continue
         if baseline == INITIAL and weights_differ:
-            name = f"{baseline}, of {arm_name}"
-        yield _entry(name, seeds, target, model)
+            entry = _entry("", f"{baseline}, of {arm_name}", seeds, target, model)
+            yield replace(entry, title=_title(arm_name, seeds[0], model))
+        else:
+            yield _entry("", str(baseline), seeds, target, model)
 
 
 def _ensemble(target: Target, members: Sequence[np.ndarray]) -> np.ndarray:

@@ -4,7 +4,7 @@ The saved model is fitted by the same `fit_models`, on the split that trains on 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -99,6 +99,7 @@ def fit_models(
     targets: Sequence[Target],
     draws: Mapping[Draw, Split],
     cache: Path | None = None,
+    after_source: Callable[[], object] = lambda: None,
 ) -> FittedModels:
     """Fit each source's probes, choose a candidate, combine the models, and choose the best. No held-out scan counts.
 
@@ -106,12 +107,14 @@ def fit_models(
         candidates: The sources of which one becomes the model `selected`, by their numbers.
         draws: The split for each draw of the labels, `ALL_LABELS` among them.
         cache: A folder that keeps each source's outcomes, so that an evaluation resumes.
+        after_source: It is called when each source's probes are fitted.
     """
     split = draws[ALL_LABELS]
     outcomes = []
     for number, source in enumerate(sources):
         fit = partial(source.fit, split, draws, is_judged=source.model in choices.judged)
         outcomes += cached_outcomes(cache, f"{number}-{source.model}", fit)
+        after_source()
     candidate = None
     if candidates:
         selected, candidate = _select(candidates, targets, draws, cache)

@@ -27,6 +27,8 @@ class Score(TypedDict):
     site_weights: dict[str, float]
     site_mean: float | None
     pooled: dict[str, float]
+    # Not stored: a report adds what it calls the model.
+    name: NotRequired[str]
 
 
 class Comparison(TypedDict):

@@ -11,8 +11,9 @@ from medkdu.data.tables.headers import header_key
 from medkdu.errors import listing
 from medkdu.model.info import EncoderInfo, ModelInfo
 from medkdu.recipe.schema import Config
-from medkdu.reports import findings
-from medkdu.reports.findings import MARKS, METRIC_NAMES, model_alerts, number, span
+from medkdu.reports import findings, names
+from medkdu.reports.findings import METRIC_NAMES, model_alerts, number, span
+from medkdu.reports.names import MARKS
 
 _SCHEMES = {
     "sites": "the same recipe, scored within each site while that site was left out",
@@ -25,7 +26,7 @@ def estimates(info: ModelInfo) -> Iterator[str]:
     """Yield the lines that say what a model was fitted on, and how well it is expected to do."""
     scans = "simulated scans" if info.simulated else "scans"
     sites = "" if info.sites == ["all"] else f" from {listing(info.sites)}"
-    what = f"This model, {findings.saved_label(info)}," if info.inputs else "This model"
+    what = f"This model, {names.saved_label(info)}," if info.inputs else "This model"
     yield f"{what} was fitted on {info.scans['probes']} {scans}{sites}. It is estimated by {_SCHEMES[info.protocol]}:"
     for score in info.estimated_by:
         metric = score["metric"]
@@ -130,6 +131,7 @@ def model_card(
         config=config,
         has_encoder=config.traits.has_images,
         say=findings,
+        names=names,
         schemes=_SCHEMES,
         warnings=_warnings(info),
         at_a_site=list(at_a_site(info)) if isinstance(info, ModelInfo) else [],

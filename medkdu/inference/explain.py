@@ -302,8 +302,11 @@ def _contribution_rows(model: Model, target: str, name: str, reading: Reading) -
             continue
         values = predictor.probed(input_name, stacked_inputs([reading]))[0]
         falls = _falls(predictor.probes[target][input_name], values, output)
-        encoding = predictor.encodings.get(input_name)
-        columns = encoding.names if encoding else [f"region {number + 1}" for number in range(len(values))]
+        if input_name in predictor.encodings:
+            columns = predictor.encodings[input_name].names
+        else:
+            assert isinstance(model, SavedModel), "only regions have no encoding"
+            columns = model.region_names
         for column, fall in zip(columns, falls, strict=False):  # with no covariate, there is a column of zeros
             yield [name, target, toward, input_name.partition("_")[0], column, fall]
 

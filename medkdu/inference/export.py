@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from medkdu.errors import TrainingError
 from medkdu.files import atomic_folder, require_new, write_json, write_text
+from medkdu.images.mri.regional_volumes import names_file
 from medkdu.inference.card import model_card
 from medkdu.inference.loading_code import loading_code
 from medkdu.model.encoder import Encoder
@@ -52,8 +53,8 @@ def export(folder: Path, out: Path, trust_code: bool = False) -> str:
         if isinstance(model, Encoder):
             _write_state_dict(model, scratch / "encoder.safetensors")
             loading = _NO_LOADING_CODE if model.info.vae else loading_code(model.config)
-        if (model.folder / ATLAS).exists():
-            shutil.copyfile(model.folder / ATLAS, scratch / ATLAS)
+        for file in filter(Path.exists, (model.folder / ATLAS, names_file(model.folder / ATLAS))):
+            shutil.copyfile(file, scratch / file.name)
         difference = None
         try:
             if whole.input_names:

@@ -16,9 +16,9 @@ from medkdu.evaluation.scores import Predictions
 from medkdu.files import atomic_folder, require_new, write_json
 from medkdu.inference.new_cohort import read_new_cohort, recipe_for_table
 from medkdu.model.saved import Model, load_model
-from medkdu.reports import findings
 from medkdu.reports.cohorts import write_cohorts
 from medkdu.reports.content import held_out_of, read_content
+from medkdu.reports.names import saved_label
 from medkdu.reports.writing import write_check_page, write_report
 from medkdu.runs.folder import RunFolder
 from medkdu.runs.predictions import write_predictions
@@ -64,7 +64,7 @@ def _results(
             score["marks"].append("calibrated")
     results |= {
         "method": info.model,
-        "method_label": findings.saved_label(info),
+        "method_label": saved_label(info),
         "modality": info.modality,
         "simulated": info.simulated or is_simulated(data.cohort),
         "expected": info.estimated_by,

@@ -75,6 +75,12 @@ class SavedModel(Encoder):
     def _atlas(self) -> Atlas:
         return Atlas(self.folder / ATLAS)
 
+    @cached_property
+    def region_names(self) -> list[str]:
+        """The name of each of the regional volumes. With several channels, it begins with the channel's."""
+        names, channels = self._atlas.names(), self.config.image.prepared_channels
+        return [f"{channel}: {name}" for channel in channels for name in names] if channels[1:] else names
+
     def regional_volumes(self, measures: np.ndarray) -> np.ndarray:
         """Put `Atlas.volumes` of some scans in the units that the model was trained on."""
         return regional_features(measures.astype(np.float32), self.info.regions_are_volumes)

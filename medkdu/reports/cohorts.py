@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from medkdu.data.cohort import Cohort
 from medkdu.data.cohort_builders import site_settings
 from medkdu.data.seen import NO_SITE, SeenHashes
 from medkdu.data.sites import is_shipped
-from medkdu.data.tables.headers import archive_of, header_key
+from medkdu.data.tables.headers import archive_of, header_key, is_sex
 from medkdu.errors import ProblemsError
 from medkdu.evaluation.metrics import Target
 from medkdu.evaluation.records import Confound, Results
@@ -88,6 +89,8 @@ def read_cohorts(
 ) -> dict[str, CohortFacts]:
     """Return the `scored` cohort, and where there is one, that of `pretraining` and that behind the `start`."""
     stored = upgrade.cohorts(folder / _FILE, results["provenance"], rows_of_scored_scans)
+    for row in stored["scored"]["rows"]:
+        row["columns"] |= {name: upgrade.counts_of_sex(text) for name, text in row["columns"].items() if is_sex(name)}
     return {role: CohortFacts(**stored[role]) for role in ("scored", "pretraining", "start") if role in stored}
 
 
@@ -169,11 +172,11 @@ def _row(
         "fold": fold,
         "scans": int(mask.sum()),
         "subjects": len(set(subjects[mask])),
-        "columns": {name: _summary(column[mask]) for name, column in columns.items()},
+        "columns": {name: _summary(name, column[mask]) for name, column in columns.items()},
     }
 
 
-def _summary(column: pd.Series) -> str:
+def _summary(header: str, column: pd.Series) -> str:
     """Return the mean ± the standard deviation of numbers, or the count of each class. Then the missing cells."""
     present = column.dropna()
     counts = present.value_counts()
@@ -182,6 +185,8 @@ def _summary(column: pd.Series) -> str:
         parts = [f"{mean} ± {spread}"]
     elif len(counts) > 6:
         parts = [f"{len(counts)} classes, of {counts.min()} to {counts.max()} each"]
+    elif is_sex(header) and set(counts.index) <= {"0", "1", "2", 0, 1, 2}:
+        parts = [f"{count} coded {int(cast(str, name))}" for name, count in sorted(counts.items())]
     elif set(counts.index) <= {"0", "1"}:
         parts = [f"{count} {'yes' if name == '1' else 'no'}" for name, count in sorted(counts.items())]
     else:
@@ -194,7 +199,9 @@ def _summary(column: pd.Series) -> str:
 def count_labels(target: Target) -> str:
     """Say how many scans have a target's label, with the classes' counts if there are few classes."""
     counts = [f"{(target.values == at).sum():,} {name}" for at, name in enumerate(target.classes)]
-    if target.classes == ("0", "1"):
+    if is_sex(target.name) and all(map(str.isdigit, target.classes)):
+        counts = [f"{(target.values == at).sum():,} coded {name}" for at, name in enumerate(target.classes)]
+    elif target.classes == ("0", "1"):
         counts = [f"{(target.values == 1).sum():,} positive"]
     return counted(target.known.sum(), "scan") + (f" ({', '.join(counts)})" if 0 < len(counts) <= 4 else "")
 

@@ -7,8 +7,10 @@ from markupsafe import Markup
 
 from medkdu.evaluation.scores import Record
 from medkdu.reports import templates
-from medkdu.reports.findings import METRIC_NAMES, POOLED_NAMES, SWEEP_CAUTION, aligned, label, number, span
+from medkdu.reports.findings import METRIC_NAMES, POOLED_NAMES, SWEEP_CAUTION, aligned, number, span
+from medkdu.reports.names import MARKS, in_brackets
 from medkdu.reports.tables import latex_row
+from medkdu.reports.thumbnails import data_uri
 
 _HEADER = [
     "Target",
@@ -26,13 +28,13 @@ _HEADER = [
 _CSV_KEYS = ("target", "metric", "model", "seeds", "value", "seed_sd", "difference", "p", "p_holm")
 
 
-def _shown(row: Record) -> list[str]:
-    """Return a row's printed cells, in the order of the header."""
+def _shown(row: Record, by: str = "name") -> list[str]:
+    """Return a row's printed cells, in the order of the header. Its model goes `by` its name, or by its id."""
     metric, paired = row["metric"], row["difference"] is not None
     return [
         row["target"],
         METRIC_NAMES[metric],
-        label(row),
+        row[by] + in_brackets(row["marks"]),
         str(row["seeds"]),
         f"{number(row['value'], metric)} ({span(row['ci95'], metric)})",
         "" if row["seed_sd"] is None else f"{row['seed_sd']:.3f}",
@@ -50,7 +52,7 @@ def _groups(content: Record) -> list[list[Record]]:
 
 def as_text(content: Record) -> str:
     lines = ["These data are simulated."] if content["simulated"] else []
-    lines += [aligned([_HEADER, *map(_shown, content["rows"])]), ""]
+    lines += [aligned([_HEADER, *(_shown(row, by="model") for row in content["rows"])]), ""]
     lines += [f"Warning: {text}" for text in content["warnings"]]
     if len(content["runs"]) > 1:
         lines.append(SWEEP_CAUTION)
@@ -80,10 +82,20 @@ def as_latex(content: Record) -> str:
     return "\n".join([*lines, r"\end{tabular}"]) + "\n"
 
 
-def as_html(content: Record) -> str:
-    from medkdu.reports.figures.forest_plots import of_comparison
+def as_figures(content: Record) -> dict[str, bytes]:
+    """Return the forest plot as "svg" and as "pdf"."""
+    from medkdu.reports.figures import canvas, forest_plots
 
+    with canvas.styled(canvas.FOR_A_FILE):
+        figure = forest_plots.of_comparison(_groups(content))
+        marks = dict.fromkeys(mark for row in content["rows"] for mark in row["marks"])
+        notes = [f"* {MARKS[mark]}" for mark in marks] + ["Simulated data"] * content["simulated"]
+        canvas.add_notes(figure, notes)
+        return {kind: canvas.saved(figure, kind, dpi=300) for kind in ("svg", "pdf")}
+
+
+def as_html(content: Record, svg: bytes) -> str:
     rows = [(_shown(row), row["difference"] is None) for row in content["rows"]]
-    figure = of_comparison(_groups(content))
+    figure = data_uri(svg, "image/svg+xml")
     body = templates.fill("comparison.html.j2", found=content, header=_HEADER, rows=rows, figure=figure)
     return templates.fill("alone.html.j2", title="Comparison", simulated=content["simulated"], body=Markup(body))

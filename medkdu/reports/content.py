@@ -15,15 +15,18 @@ from medkdu.data.seen import NO_SITE
 from medkdu.evaluation.groups import first_of_each
 from medkdu.evaluation.jackknife import Units
 from medkdu.evaluation.metrics import Target
-from medkdu.evaluation.model_ids import ModelId
+from medkdu.evaluation.model_ids import DEMOGRAPHICS, ModelId, Variant
 from medkdu.evaluation.new_site import rehearse
 from medkdu.evaluation.records import Results, Score
 from medkdu.evaluation.scores import MEAN, Predictions, Record, scores_at_thresholds
 from medkdu.files import escape_formula, read_json, read_tensors
 from medkdu.model.info import ModelInfo, read_info
 from medkdu.priors import PRIORS
-from medkdu.recipe.schema import Config
+from medkdu.recipe.schema import TRAITS, Config
+from medkdu.reports.augmentations import uses_torchio
 from medkdu.reports.cohorts import CohortFacts, read_cohorts, table_rows
+from medkdu.reports.findings import has_covariates
+from medkdu.reports.names import name_of
 from medkdu.runs.folder import EMBEDDING, RunFolder
 from medkdu.runs.predictions import FinishedRun, read_predictions
 from medkdu.seeds import id_keys
@@ -31,6 +34,7 @@ from medkdu.training.checkpoints import EFFECTIVE_RANK, NEIGHBOURS, read_log
 
 MAPS = "maps.safetensors"
 _NEIGHBOUR_METRICS = {"accuracy": "accuracy", "auc": "AUC", "r": "correlation", "overlap": "share in common"}
+_MOST_TARGETS_SIDE_BY_SIDE = 3
 _MOST_SCANS_EMBEDDED = 2000
 _DRAWS_OF_LOCAL_PEOPLE = 30
 
@@ -108,6 +112,34 @@ class Content:
         return MEAN not in self.results["targets"] and bool(self.metrics(MEAN))
 
     @property
+    def saved_model(self) -> str | None:
+        """The id of the model that the run saved."""
+        return self.saved.model if self.saved else None
+
+    @property
+    def has_many_targets(self) -> bool:
+        """Whether the targets are too many for each to have a plot on the first screen."""
+        return self.has_a_mean or len(self.results["targets"]) > _MOST_TARGETS_SIDE_BY_SIDE
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """The versions of the packages that this study has used."""
+        unused = set()
+        if not TRAITS[self.results["modality"]].has_images:
+            unused = {"torch", "monai", "torchio", "nibabel"}
+        elif self.config:
+            if not self.config.traits.is_volume:
+                unused.add("nibabel")
+            if not uses_torchio(self.config):
+                unused.add("torchio")
+        return {name: version for name, version in self.results["versions"].items() if name not in unused}
+
+    @property
+    def shows_openbhb_score(self) -> bool:
+        """Whether the study is of OpenBHB. Its challenge's score means little on other data."""
+        return "openbhb" in self.cohort.datasets
+
+    @property
     def is_split_by_site(self) -> bool:
         """Whether no site of a fixed split has both training and test scans."""
         train, test = ({row["site"] for row in self.cohort.rows if row["fold"] == part} for part in ("train", "test"))
@@ -176,9 +208,32 @@ class Content:
         return upgrade.operating_point(self.results["details"][target.name]["operating"], compute)
 
 
+def as_shown(results: Results) -> Results:
+    """Return results with each model's name, and without the models that only add covariates where there are none."""
+
+    def is_shown(model: str, target: str) -> bool:
+        parsed = ModelId.parse(model)
+        needs_covariates = parsed.base == DEMOGRAPHICS.base or parsed.variant == Variant.COVARIATES
+        return model == results["headline"] or not needs_covariates or has_covariates(results, target)
+
+    shown = results.copy()
+    shown["scores"] = [
+        score | {"name": name_of(score["model"], results)}
+        for score in results["scores"]
+        if is_shown(score["model"], score["target"])
+    ]
+    shown["comparisons"] = [
+        each
+        for each in results["comparisons"]
+        if is_shown(each["model"], each["target"]) and is_shown(each["baseline"], each["target"])
+    ]
+    shown["site_probes"] = [probe | {"name": name_of(probe["model"], results)} for probe in results["site_probes"]]
+    return shown
+
+
 def read_content(run: RunFolder, held_out: HeldOut | None = None) -> Content:
     """Read a folder that has its results. The predictions are read too, unless the caller still has them."""
-    results = run.read_results()
+    results = as_shown(run.read_results())
     held_out = held_out or _stored_held_out(run, results)
     cohorts = read_cohorts(run.path, results, held_out.table_rows)
     content = Content(

@@ -1,40 +1,21 @@
 """Puts results into words, for pages, figures, the manuscript and the terminal alike.
 
-From top to bottom: numbers and lists, the names of models, the findings, the warnings, and the terminal's summaries.
+From top to bottom: numbers and lists, the findings, the warnings, and the summary of a sweep.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any
 
 from medkdu import upgrade
 from medkdu.evaluation.metrics import CHANCE, LOWER_IS_BETTER
-from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, RAW, SELECTED, STACK, ModelId, Variant, budget_name
+from medkdu.evaluation.model_ids import BEST, DEMOGRAPHICS, SELECTED, STACK, ModelId, Variant
 from medkdu.evaluation.records import Alert, Comparison, Limits, Results, Score
 from medkdu.evaluation.scores import Record
-from medkdu.model.info import EncoderInfo, ModelInfo
-from medkdu.recipe.schema import TRAITS
+from medkdu.model.info import ModelInfo
+from medkdu.reports.names import describe, in_brackets, label
 
 METRIC_NAMES = {"auc": "AUC", "accuracy": "accuracy", "mae": "MAE", "r": "correlation"}
 POOLED_NAMES = {"balanced_accuracy": "balanced accuracy", "mae": "MAE", "r2": "R²"}
-_BASELINE_LABELS = {
-    "initial": "the encoder as it was given",
-    "random": "an untrained encoder",
-    "prior": "the prior alone",
-    "raw": "a linear model on voxels",
-    "regions": "regional volumes",
-    "features": "the table's features",
-    "demographics": "demographics",
-    "stack": "the stack",
-    "selected": "the selected candidate",
-    "best": "the model chosen inside each fold",
-}
-MARKS = {
-    "supervised": "pretrained with this label",
-    "shared_sites": "saw scans of held-out sites",
-    "adapted": "used the held-out site's unlabelled scans",
-    "calibrated": "calibrated on local labels",
-}
 OPERATING_NAMES = {
     "sensitivity": "sensitivity",
     "specificity": "specificity",
@@ -86,61 +67,15 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def label(score: Mapping[str, Any]) -> str:
-    """Return what a table calls a score's model: its name, and its marks."""
-    return score["model"] + _in_brackets(score["marks"])
-
-
-def _in_brackets(marks: Iterable[str]) -> str:
-    return "".join(f" ({MARKS[mark]})" for mark in marks)
-
-
-def describe(name: str, results: Results) -> str:
-    """Return what a sentence calls one of a run's models."""
-    return _describe(name, results["method"], results["method_label"], results["modality"])
-
-
-def saved_label(info: EncoderInfo) -> str:
-    """Return what a sentence calls a saved model."""
-    if ModelId.parse(info.model).variant == Variant.FINETUNED:
-        return f"{info.method_label} after fine-tuning"
-    return _describe(info.model, info.method, info.method_label, info.modality)
-
-
-def _describe(name: str, method: str, method_label: str, modality: str) -> str:
-    model = ModelId.parse(name)
-    if name == method:
-        return method_label
-    if not model.has_all_labels:
-        labels = f"{budget_name(model.budget)} {'labels' if model.budget > 1 else 'of the labels'}"
-        return f"{_describe(str(model.with_budget(1)), method, method_label, modality)} with {labels}"
-    if model.variant == Variant.KNN:
-        return f"the nearest neighbours in the features of {method_label}"
-    if model.variant == Variant.FINETUNED:
-        return "the same encoder after fine-tuning"
-    if model.variant == Variant.ADAPTED:
-        return f"{_describe(model.base, method, method_label, modality)}, moved by the held-out site's own scans"
-    if model.variant == Variant.COVARIATES:
-        return f"{_describe(model.base, method, method_label, modality)} with the covariates"
-    if model == RAW and not TRAITS[modality].is_volume:
-        return "a linear model on pixels"
-    if model == DEMOGRAPHICS and TRAITS[modality].benchmark:
-        return "the commonest class"
-    return method_label if model.base == ModelId.parse(method).base else _BASELINE_LABELS[model.base]
-
-
-def glossary(models: Iterable[str], results: Results) -> str:
-    """Return a caption's sentence on what the models' names stand for."""
-    meanings = {name: describe(name, results) for name in models}
-    if str(STACK) in meanings:
-        meanings[str(STACK)] = "a weighted sum of several models"
-    entries = [f"{name}: {meaning}" for name, meaning in meanings.items() if meaning != name]
-    return "; ".join(entries) + "." if entries else ""
-
-
 def within_sites(results: Results) -> bool:
     """Return whether the scores are means of each site's own."""
     return results["protocol"] == "sites" or any(len(score["by_site"]) > 1 for score in results["scores"])
+
+
+def has_covariates(results: Results, target: str) -> bool:
+    """Return whether `demographics` had anything to go by for a target, or for any of those of a mean."""
+    targets = [target] if target in results["targets"] else results["targets"]
+    return any(each["target"] in targets and each["by"] != "site" for each in results["confounds"])
 
 
 def verdict(comparison: Comparison) -> str | None:
@@ -191,7 +126,7 @@ def _finding(results: Results, target: str, model: str) -> str:
         kind = "a mean"
     else:
         kind = "a" if first["metric"] == "r" else "an"
-    subject = describe(model, results) + _in_brackets(first["marks"])
+    subject = describe(model, results) + in_brackets(first["marks"])
     text = f"On {_held_out(results, first)}, {subject} predicts {name} with {kind} "
     text += f"{METRIC_NAMES[first['metric']]} of {_with_verdicts(results, first)}"
     for score in others:
@@ -280,35 +215,39 @@ def _brain_age(results: Results) -> list[str]:
 
 def headline_alerts(results: Results) -> list[str]:
     """Return what must be read before a run's scores: how they were made, and how the leading model failed."""
-    return [*results["rules"].notices, *_own_alerts(results["alerts"], results["headline"])]
+    return [*results["rules"].notices, *_texts(own_alerts(results["alerts"], results["headline"]))]
 
 
 def model_alerts(info: ModelInfo) -> list[str]:
     """Return the same for a saved model."""
-    return [*upgrade.rules(info.scoring).notices, *_own_alerts(info.alerts, info.model)]
+    return [*upgrade.rules(info.scoring).notices, *_texts(own_alerts(info.alerts, info.model))]
 
 
-def _own_alerts(alerts: Iterable[Alert], model: str) -> list[str]:
+def own_alerts(alerts: Iterable[Alert], model: str) -> list[Alert]:
     """Return how the training failed, and the predictions of this model."""
     saved = ModelId.parse(model)
     leading = {BEST, saved, saved.with_variant(Variant.FINETUNED), saved.with_variant(Variant.ADAPTED)}
     return [
-        alert["text"]
+        alert
         for alert in alerts
         if ModelId.parse(alert["model"]) in leading or {"training", "untested"}.intersection(alert["kinds"])
     ]
 
 
+def _texts(alerts: Iterable[Alert]) -> list[str]:
+    return [alert["text"] for alert in alerts]
+
+
 def baseline_alerts(results: Results) -> list[str]:
     """Return how the other models failed, which can be all that the saved model's lead over them shows."""
-    own = _own_alerts(results["alerts"], results["headline"])
-    return [alert["text"] for alert in results["alerts"] if alert["text"] not in own]
+    own = own_alerts(results["alerts"], results["headline"])
+    return _texts(alert for alert in results["alerts"] if alert not in own)
 
 
 def as_one_warning(results: Results) -> list[str]:
     """Join the leading model's alerts, if it has any."""
-    alerts = _own_alerts(results["alerts"], results["headline"])
-    return [" ".join(alerts)] if alerts else []
+    alerts = own_alerts(results["alerts"], results["headline"])
+    return [" ".join(_texts(alerts))] if alerts else []
 
 
 def data_warnings(results: Results) -> list[str]:
@@ -333,18 +272,6 @@ def by_run(warnings: Mapping[str, Sequence[str]]) -> list[str]:
         who = "Every run" if len(names) == len(warnings) > 1 else joined(names)
         lines.append(f"{who}: {text}")
     return lines
-
-
-def summary(results: Results) -> str:
-    """Return the table of scores, the findings and the alerts, for a terminal."""
-    rows = [("target", "metric", "model", "score", "95% interval")]
-    rows += map(_cells, results["scores"])
-    lines = [aligned(rows), "", *sentences(results)]
-    others = baseline_alerts(results)
-    failed = list(dict.fromkeys(alert["model"] for alert in results["alerts"] if alert["text"] in others))
-    if failed:
-        lines.append(f"Of the other models, {joined(failed)} failed at some site. The report says how.")
-    return "\n".join([*lines, *(f"Warning: {text}" for text in [*results["rules"].notices, *as_one_warning(results)])])
 
 
 def sweep_summary(sweep: Record) -> str:

@@ -4,7 +4,6 @@ Every sentence is in a template, and templates/methods.md.j2 says how to edit th
 """
 
 import re
-from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -12,12 +11,15 @@ from typing import Any
 import yaml
 from markupsafe import Markup
 
-from medkdu.evaluation.model_ids import BASELINES, DEMOGRAPHICS, ModelId
+from medkdu.evaluation.model_ids import BASELINES, DEMOGRAPHICS, REGIONS, ModelId
 from medkdu.methods import METHODS
+from medkdu.networks.architectures import convnet_plan
 from medkdu.recipe.schema import Config
 from medkdu.reports import findings, templates
+from medkdu.reports.augmentations import transforms_in_words, with_options
 from medkdu.reports.cohorts import count_labels
 from medkdu.reports.content import Content
+from medkdu.reports.names import describe
 from medkdu.reports.privacy import without_folders
 
 _TOPICS = ("about_data.md.j2", "about_training.md.j2", "about_scores.md.j2")
@@ -62,7 +64,7 @@ def _facts(content: Content) -> dict[str, Any]:
     """Return what the templates of the topics can name. A validation's `config` is None."""
     results, config = content.results, content.config
     models = {ModelId.parse(score["model"]) for score in results["scores"]}
-    baselines = [findings.describe(str(model), results) for model in BASELINES if model in models]
+    baselines = [describe(str(model), results) for model in BASELINES if model in models]
     stacks = [shares for folds in results.get("stack_weights", {}).values() for shares in folds.values()]
     return {
         "content": content,
@@ -73,9 +75,10 @@ def _facts(content: Content) -> dict[str, Any]:
         "count_labels": count_labels,
         "is_adapted": any("adapted" in score["marks"] for score in results["scores"]),
         "baseline_labels": [label for label in baselines if label != results["method_label"]],
+        "has_regions": REGIONS in models,
         "has_demographics": DEMOGRAPHICS in models,
         "budgets": sorted({model.budget for model in models} - {1}),
-        "stack_members": [findings.describe(member, results) for member in stacks[0]] if stacks else [],
+        "stack_members": [describe(member, results) for member in stacks[0]] if stacks else [],
         **(_facts_of_training(content, config) if config else {}),
     }
 
@@ -91,25 +94,25 @@ def _facts_of_training(content: Content, config: Config) -> dict[str, Any]:
     inputs = content.saved.inputs if content.saved else None
     sources = [name.partition("_")[0] for names in (inputs or {}).values() for name in names] or ["image"]
     return {
+        "convnet_channels": _convnet_channels(config),
         "is_vae": method and method.vae(config),
         "is_distilled": method and not method.uses_kernel,
         "is_built_in": method and not config.select and config.eval.probe in ("linear", "svm"),
         "batch_size": min([config.train.batch_size, *(fit["scans"] for fit in fits)]),
         "views": views,
-        "transforms": [_with_options(name, options) for entry in config.augment for name, options in entry.items()],
+        "transforms": transforms_in_words(config) if views and config.traits.has_images else [],
         "kernels": [fit["kernel"] for fit in fits if fit["kernel"]],
         "supervised_targets": [target for target in results["targets"] if target in supervised],
-        "probe": _with_options(config.eval.probe, config.eval.probe_options),
+        "probe": with_options(config.eval.probe, config.eval.probe_options),
         "saved_inputs": dict.fromkeys(each if each in ("columns", "demographics") else "image" for each in sources),
     }
 
 
-def _with_options(name: str, options: Mapping[str, Any]) -> str:
-    """Return a transform or a probe with its arguments, as in "RandomResizedCrop (scale 0.2/1)"."""
-    arguments = []
-    for key, value in options.items():
-        arguments.append(f"{key} {'/'.join(map(str, value)) if isinstance(value, list | tuple) else value}")
-    return f"{name} ({', '.join(arguments)})" if arguments else name
+def _convnet_channels(config: Config) -> tuple[int, ...]:
+    if config.model.encoder != "convnet":
+        return ()
+    channels, _ = convnet_plan(config.traits.axes, False, int(config.model.options.get("width") or 0))
+    return channels
 
 
 def cite(*names: str) -> Markup:

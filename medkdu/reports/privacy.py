@@ -8,9 +8,10 @@ from typing import Any
 import yaml
 
 from medkdu.errors import shareable
-from medkdu.evaluation.records import Results
+from medkdu.evaluation.records import Alert, Results
 from medkdu.reports.content import Content
 from medkdu.reports.findings import counted, data_warnings
+from medkdu.reports.names import capitalised, describe
 
 # An absolute path up to its last name. Every run has a model/, so that keeps its run's name too.
 _FOLDERS = re.compile(
@@ -49,13 +50,22 @@ def shared_text(warning: str) -> str:
     return without_folders(shareable(warning))
 
 
+def shared_alerts(results: Results) -> list[Alert]:
+    """Return a run's alerts as anyone may read them, with the reader's name for each model."""
+    alerts = []
+    for alert in results["alerts"]:
+        name = capitalised(describe(alert["model"], results))
+        alerts.append(alert | {"text": shared_text(alert["text"].replace(f'The model "{alert["model"]}"', name))})
+    return alerts
+
+
 def shared_content(content: Content) -> Content:
     """Return what a report may show. Of the bad rows, only their number is kept."""
     results = content.results.copy()
     results["warnings"] = shared_warnings(results)
     results["skipped"] = {kind: [""] * len(texts) for kind, texts in results["skipped"].items()}
     results["provenance"] = without_folders(results["provenance"])
-    results["alerts"] = [alert | {"text": shared_text(alert["text"])} for alert in results["alerts"]]
+    results["alerts"] = shared_alerts(results)
     if "choices" in results:
         results["choices"] = without_folders(results["choices"])
     recipe = yaml.safe_dump(without_folders(yaml.safe_load(content.recipe) or {}), sort_keys=False, allow_unicode=True)

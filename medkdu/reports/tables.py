@@ -1,14 +1,14 @@
 """The tables of a report, and how a table is written as CSV and as LaTeX."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from medkdu.evaluation.model_ids import ModelId
 from medkdu.evaluation.records import Limits, Results, Score
 from medkdu.reports import findings
 from medkdu.reports.content import Content
-from medkdu.reports.findings import MARKS, OPERATING_NAMES, POOLED_NAMES, number, span
+from medkdu.reports.findings import METRIC_NAMES, OPERATING_NAMES, POOLED_NAMES, number, span
+from medkdu.reports.names import MARKS, describe, label, name_of
 
 Row = dict[str, object]
 
@@ -51,6 +51,17 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class Named:
+    """A cell that a CSV file has by its `id`, and a printed table by its `name`."""
+
+    id: str
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
 class Table:
     """A caption, and rows that all have the same keys. Those in `unprinted` go into the CSV file alone."""
 
@@ -62,7 +73,7 @@ class Table:
 def all_tables(content: Content) -> dict[str, Table]:
     """Return the tables that have a row, by the names of their files."""
     results = content.results
-    leading = findings.describe(results["headline"], results)
+    leading = describe(results["headline"], results)
     tables = {
         "scores": _scores(results),
         "comparisons": Table(
@@ -90,7 +101,11 @@ def all_tables(content: Content) -> dict[str, Table]:
         ),
         "groups": Table(f"Scores of {leading}, by sex and age.", list(_groups(results))),
         "stack-weights": Table("Each member's share of the stack's weight.", list(_stack_weights(results))),
-        "site-probes": Table("Balanced accuracy in naming the site from the features.", list(_site_probes(results))),
+        "site-probes": Table(
+            "Balanced accuracy in naming the site from the features.",
+            list(_site_probes(results)),
+            [] if content.shows_openbhb_score else ["openbhb"],
+        ),
         "training": Table("What each encoder was trained on, and its kernel.", list(_fits(results))),
         "selection": Table(
             "The candidate that was chosen inside each fold.",
@@ -107,10 +122,24 @@ def all_tables(content: Content) -> dict[str, Table]:
         ),
         "expected": Table(
             "What the model's own study estimated.",
-            [_named(score) | {"value": _estimate(score)} for score in results.get("expected", ())],
+            [
+                _named(score) | {"model": Named(score["model"], "The saved model"), "value": _estimate(score)}
+                for score in results.get("expected", ())
+            ],
         ),
     }
-    return {name: table for name, table in tables.items() if table.rows}
+    return {name: _with_names(table, results) for name, table in tables.items() if table.rows}
+
+
+def _with_names(table: Table, results: Results) -> Table:
+    """Give each model and metric of a table the reader's name."""
+
+    def named(column: str, cell: Any) -> object:
+        if column in ("model", "baseline", "member") and isinstance(cell, str):
+            return Named(cell, name_of(cell, results))
+        return Named(cell, METRIC_NAMES[cell]) if column == "metric" else cell
+
+    return replace(table, rows=[{column: named(column, cell) for column, cell in row.items()} for row in table.rows])
 
 
 def _pick(record: Mapping[str, Any], *keys: str) -> Row:
@@ -155,8 +184,7 @@ def _scores(results: Results) -> Table:
         caption = "Means of within-site scores."
     if results["rules"].weights_sites:
         caption += " Pooled scores are of all held-out scans together."
-    models = dict.fromkeys(str(ModelId.parse(score["model"]).with_budget(1)) for score in results["scores"])
-    return Table(f"{caption} {findings.glossary(models, results)}", rows, unprinted)
+    return Table(caption, rows, unprinted)
 
 
 def _permutation_tests(results: Results) -> Iterator[Row]:
@@ -216,7 +244,8 @@ def _stack_weights(results: Results) -> Iterator[Row]:
 
 def _site_probes(results: Results) -> Iterator[Row]:
     for probe in results["site_probes"]:
-        yield {"model": findings.label(probe), **_pick(probe, "linear", "nonlinear", "chance", "openbhb")}
+        model = Named(label(_pick(probe, "model", "marks")), label(probe))
+        yield {"model": model, **_pick(probe, "linear", "nonlinear", "chance", "openbhb")}
 
 
 def _fits(results: Results) -> Iterator[Row]:
@@ -249,7 +278,7 @@ def as_cells(table: Table, is_simulated: bool) -> tuple[list[str], list[list[obj
 def _flattened(row: Row) -> Iterator[tuple[str, object]]:
     for name, cell in row.items():
         if not isinstance(cell, Estimate):
-            yield name, cell
+            yield name, cell.id if isinstance(cell, Named) else cell
             continue
         low, high = cell.ci95 or (None, None)
         prefix = "" if name == "value" else f"{name}_"

@@ -1,5 +1,6 @@
 """Writes a report into a folder: the page, and everything for a paper."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from markupsafe import Markup
@@ -9,13 +10,11 @@ from medkdu.evaluation.scores import MEAN
 from medkdu.files import write_bytes, write_csv, write_text
 from medkdu.recipe.schema import TRAITS
 from medkdu.reports import diagnosis, templates
+from medkdu.reports.answers import actions, answers, main_score
 from medkdu.reports.content import Content
 from medkdu.reports.manuscript import manuscript_texts
 from medkdu.reports.privacy import shared_content
 from medkdu.reports.tables import all_tables, as_cells, as_latex
-
-# With more targets, the page opens with a table of them, and each one's sentences stand in its own section.
-_MOST_TARGETS_IN_WORDS = 3
 
 
 def write_report(content: Content, folder: Path) -> None:
@@ -50,9 +49,27 @@ def write_report(content: Content, folder: Path) -> None:
         figure_name=figure_name,
         diagnosis=diagnosis.section(content.diagnosis) if content.diagnosis else Markup(),
         MEAN=MEAN,
-        has_many_targets=content.has_a_mean or len(results["targets"]) > _MOST_TARGETS_IN_WORDS,
+        has_many_targets=content.has_many_targets,
+        answers=answers(results, content.saved_model),
+        actions=actions(results),
+        first_figures=_first_figures(content, figures),
     )
     write_text(folder / "report.html", page)
+
+
+def _first_figures(content: Content, figures: Collection[str]) -> list[str]:
+    """Return the names of the plots that the page opens with: one for each target, or of many targets just one."""
+    from medkdu.reports.figures.gallery import figure_name
+
+    results = content.results
+    names = []
+    for target in [MEAN] if content.has_a_mean else results["targets"]:
+        score = main_score(results, target, results["headline"])
+        assert score is not None, "the headline is scored for every target"
+        names.append(figure_name("scores", target, score["metric"]))
+    if content.has_many_targets and not content.has_a_mean:
+        return [name for name in figures if name.startswith("targets-")][:1] or names[:1]
+    return names
 
 
 def write_check_page(content: Content, folder: Path) -> None:

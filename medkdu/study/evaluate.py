@@ -1,7 +1,7 @@
 """A study's last stage: probes in every fold, their scores, the saved model and the report."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from medkdu.cohort.label_draws import splits_by_draw
-from medkdu.console import say
+from medkdu.console import log, progress, say
 from medkdu.evaluation.cross_validation import CrossValidation, FittedModels, fit_models, inner_merit, neighbours_vote
 from medkdu.evaluation.model_ids import BEST, SELECTED, ModelId, Variant
 from medkdu.evaluation.outcomes import Outcome, cached_outcomes, save_probes
@@ -37,7 +37,8 @@ def evaluate_study(study: Study, run: RunFolder) -> None:
     data = study.data
     run.unfinished.mkdir(exist_ok=True)
     sources = sources_of(study, run)
-    validation, gaps, last_fold = cross_validate(study, run, sources)
+    with progress("Fitting probes and baselines", len(data.tested_folds) * len(sources)) as advance:
+        validation, gaps, last_fold = cross_validate(study, run, sources, advance)
     final = fit_final_models(study, run, sources, validation, last_fold)
 
     results = gather_results(study, run, sources, validation)
@@ -65,17 +66,22 @@ def write_maps_and_report(study: Study, run: RunFolder, results: Results, predic
 
 
 def cross_validate(
-    study: Study, run: RunFolder, sources: Sequence[StudySource]
+    study: Study, run: RunFolder, sources: Sequence[StudySource], advance: Callable[[str], None]
 ) -> tuple[CrossValidation, pd.DataFrame | None, FittedModels]:
-    """Fit and score every model in every fold. Return the predictions, any brain-age gaps, and the last fold's fit."""
+    """Fit and score every model in every fold. Return the predictions, any brain-age gaps, and the last fold's fit.
+
+    `advance` is told of each source that has been fitted in a fold.
+    """
     data, choices, own = study.data, model_choices(study), sources[0]
     validation = CrossValidation(choices, data.units.folds, {target.name: {} for target in data.targets})
     gaps = []
-    for split in map(data.split, data.tested_folds):
-        say(f"Fitting probes and baselines, without {data.design.held_out(split.fold)}")
+    for number, split in enumerate(map(data.split, data.tested_folds), start=1):
+        note = f"without {data.design.held_out(split.fold)}"
+        log(f"  fold {number}/{len(data.tested_folds)}, {note}")
         cache = _cache_of(run, split)
         draws = splits_by_draw(data, split, study.config)
-        fitted = fit_models(sources, candidate_sources(study, run, split), choices, data.targets, draws, cache)
+        candidates = candidate_sources(study, run, split)
+        fitted = fit_models(sources, candidates, choices, data.targets, draws, cache, partial(advance, note))
         further = cached_outcomes(cache, "neighbours", partial(neighbours_vote, own, split))
         if study.config.eval.finetune_epochs:
             assert isinstance(own, EncoderSource)
@@ -126,13 +132,13 @@ def fit_final_models(
     if study.saves_the_fold:
         final = replace(last_fold, winner=None)
     else:
-        say("Choosing the model to save" if is_open else "Fitting the model to save")
         split = data.final_split()
         needed = [source for source in sources if source.model in leaves]
         candidates = candidate_sources(study, run, split) if SELECTED in leaves else {}
         every_draw = splits_by_draw(data, split, study.config)
         draws = {draw: every_draw[draw] for draw in (ALL_LABELS, choices.saved_draw)}
-        final = fit_models(needed, candidates, choices, data.targets, draws)
+        with progress("Choosing the model to save" if is_open else "Fitting the model to save", len(needed)) as advance:
+            final = fit_models(needed, candidates, choices, data.targets, draws, after_source=partial(advance, ""))
     if final.winner:
         validation.set_saved(final.winner)
     if validation.winners:

@@ -33,7 +33,7 @@ from medkdu.evaluation.new_site import margin_over_sites
 from medkdu.evaluation.probes import Probe
 from medkdu.evaluation.records import Alert, Results, Score
 from medkdu.evaluation.splits import Draw, Split
-from medkdu.files import write_bytes, write_json
+from medkdu.files import write_json
 from medkdu.images.mri.regional_volumes import Atlas, are_tissue_maps
 from medkdu.model.history import write_history
 from medkdu.model.info import EncoderInfo, ModelInfo, preprocessing_version
@@ -201,7 +201,7 @@ def _write_further_inputs(study: Study, parts: ModelParts, folder: Path) -> dict
     if parts.projection:
         save_weights(reader_file(folder, str(RAW)), parts.projection)
     if str(REGIONS) in parts.predictor.inputs:
-        write_bytes(folder / ATLAS, Atlas(config.eval.atlas).as_file())
+        Atlas(config.eval.atlas).write(folder / ATLAS)
         fields["regions_are_volumes"] = are_tissue_maps(measure_regions(config, cohort, config.eval.atlas))
     if TIV in map(header_key, parts.predictor.columns):
         measured = [facts.tiv_ml for facts in pretraining.scans.facts]

@@ -70,7 +70,9 @@ def test_the_table_follows_from_the_runs_own_scores(runs, tmp_path, monkeypatch)
     assert r"=50\% $<$b$>$\_\&" in (tmp_path / "comparison.tex").read_text()
     assert "&lt;b&gt;" in (page := (tmp_path / "comparison.html").read_text())
     assert NAME not in page
-    assert base64.b64decode(re.search('base64,([^"]+)', page)[1]).startswith(b"\x89PNG")
+    assert base64.b64decode(re.search('base64,([^"]+)', page)[1]) == (tmp_path / "comparison.svg").read_bytes()
+    assert "Untrained encoder" in (tmp_path / "comparison.svg").read_text()
+    assert (tmp_path / "comparison.pdf").read_bytes().startswith(b"%PDF")
     assert command("compare", home / "kdu", "--out", tmp_path) == 2
 
 

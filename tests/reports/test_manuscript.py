@@ -11,8 +11,13 @@ import pandas as pd
 import pytest
 from support import build_tiny, editing, run_tiny, save, small, table_of, tiny, write_cohort
 
+from medkdu.images import picture_transforms
+from medkdu.images.mri import transforms
 from medkdu.methods import METHODS
+from medkdu.networks.encoders import ENCODERS
 from medkdu.priors import PRIORS
+from medkdu.recipe.loading import load_recipe
+from medkdu.reports.augmentations import transforms_in_words, uses_torchio
 from medkdu.reports.cohorts import read_cohorts, write_cohorts
 from medkdu.reports.content import held_out_of, read_content
 from medkdu.reports.manuscript import cite, manuscript_texts
@@ -127,6 +132,29 @@ def test_every_built_in_method_and_prior_has_its_own_words(content):
     for change in changes:
         methods = manuscript_texts(replace(content, config=config.model_copy(update=change)))["methods.md"]
         assert re.findall(r"with the objective \w+|over the prior \w+| [,.;)]|  ", methods.partition("## ")[0]) == []
+
+
+def test_every_built_in_network_has_its_own_words(content):
+    for name in ENCODERS:
+        model = content.config.model.model_copy(update={"encoder": name, "options": {}})
+        text = text_of(replace(content, config=content.config.model_copy(update={"model": model})))
+        assert "The encoder was a 3D " in text, name
+
+
+def test_every_built_in_augmentation_is_put_into_words():
+    volumes = load_recipe("bipolar", {"augment": [kind.__name__ for kind in transforms._BATCHED]})
+    pictures = load_recipe("cifar10", {"augment": [kind.__name__ for kind in picture_transforms._KINDS]})
+    for config in (volumes, pictures):
+        phrases = transforms_in_words(config)
+        assert len(phrases) == len(config.augment)
+        assert not any(re.search("[A-Z]", phrase) for phrase in phrases)
+        assert not uses_torchio(config)
+    assert "blanking a box of 25% of each side" in phrases
+
+    strong = transforms_in_words(load_recipe("cifar10", {"augment": "all-strong"}))
+    assert "by up to 80%, 80% and 80%, and the hue by up to 0.2 of a turn (with probability 0.8)" in strong[2]
+    others = load_recipe("bipolar", {"augment": [{"RandomNoise": {"std": 0.1}}]})
+    assert (transforms_in_words(others), uses_torchio(others)) == (["TorchIO's RandomNoise (std 0.1)"], True)
 
 
 def test_every_built_in_objective_has_a_reference():

@@ -17,8 +17,11 @@ from support import command, editing, run_tiny, score, snapshot, write_cohort
 import medkdu
 from medkdu import InputError, reports
 from medkdu.files import read_json
+from medkdu.reports.answers import answers
+from medkdu.reports.figures.canvas import wrapped
 from medkdu.reports.figures.encoder_plots import plane_of
 from medkdu.reports.findings import sentences
+from medkdu.runs.folder import RunFolder
 
 pytestmark = pytest.mark.figures
 
@@ -54,10 +57,11 @@ def messy(tmp_path_factory):
 
 
 def test_the_page_gives_the_finding_then_every_part(finished):
-    page, results = (finished / "report.html").read_text(), read_json(finished / "results.json")
+    page, results = (finished / "report.html").read_text(), RunFolder(finished).read_results()
     first = results["scores"][0]
     assert f"AUC of {first['value']:.3f} (95% interval {first['ci95'][0]:.3f} to" in sentences(results)[0]
-    parts = [html.escape(sentences(results)[0]), "<h2>Contents", ">Cohort</h2>", "7 control, 5 patient"]
+    parts = [html.escape(answers(results)["diagnosis"]), "<img", "<h2>Contents", "What went wrong</h2>"]
+    parts += [html.escape(sentences(results)[0]), ">Cohort</h2>", "7 control, 5 patient"]
     parts += [
         ">Training</h2>",
         "Within-site AUC",
@@ -68,7 +72,8 @@ def test_the_page_gives_the_finding_then_every_part(finished):
     places = [page.index(part) for part in parts]
     assert places == sorted(places)
     assert "are simulated" not in page
-    assert page.index("What went wrong") < page.index("<h2>Contents")
+    assert page.partition("<h2>Contents")[0].count("<img") == len(results["targets"])
+    assert "OpenBHB" not in page
     links = re.findall(r'(?:src|href)="([^"]*)', page)
     assert all(link.startswith("data:image/svg+xml") or f'id="{link.removeprefix("#")}"' in page for link in links)
 
@@ -121,6 +126,43 @@ def test_every_figure_is_one_column_wide_in_both_formats_with_legible_text(finis
         assert f"`{figure.stem}`" in captions
 
 
+def test_figures_and_printed_tables_use_the_readers_names_and_files_keep_the_ids(finished):
+    shown = [*map(words_of, finished.glob("figures/[!t]*.svg")), *map(Path.read_text, finished.glob("tables/*.tex"))]
+    shown += re.findall(r"<t[dh][ >].*?</t[dh]>", (finished / "report.html").read_text())
+    assert re.findall(r"\b(?:kdu|raw|random)\b", " ".join(shown)) == []
+    assert "Untrained encoder" in words_of(finished / "figures/scores-age-mae.svg")
+    assert "Linear model on voxels" in (finished / "tables/scores.tex").read_text()
+    assert {"kdu", "raw", "random"} <= set(pd.read_csv(finished / "scores.csv")["model"])
+
+
+@pytest.mark.parametrize("name", ["Cambridge_Buckner", "Hôpital Henri-Mondor, Créteil", "Universitätsklinikum", "a"])
+def test_a_long_name_is_wrapped_and_not_cut(name):
+    lines = wrapped(name, 10).splitlines()
+    assert "".join(lines).replace(" ", "") == name.replace(" ", "")
+    assert max(map(len, lines)) <= 11
+
+
+def test_a_table_without_covariates_has_no_demographics_and_cites_no_imaging_tool(tmp_path, capsys):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.normal(size=(60, 3)), columns=["left", "right", "middle"])
+    table = table.assign(participant_id=range(60), site=["north", "south", "west"] * 20, sex=[0, 1, 1, 1] * 15)
+    (tmp_path / "data").mkdir()
+    table.to_csv(tmp_path / "data/t.csv", index=False)
+    run = tmp_path / "run"
+    assert command("run", "table", f"data.table={tmp_path / 'data/t.csv'}", "eval.targets=sex", "--out", run) == 0
+    ending = capsys.readouterr().out
+    assert "The saved model predicts sex at a new hospital with an AUC of" in ending
+    assert len(ending.splitlines()) < 12
+
+    page, methods = (run / "report.html").read_text(), (run / "methods.md").read_text()
+    assert "15 coded 0, 45 coded 1" in page
+    assert "15 coded 0, 45 coded 1" in methods
+    assert "3 measures (left, right, middle)" in methods
+    assert re.findall(r"(?i)monai|torch|bf16|fp32|demographics", methods + page.partition("<summary>Recipe")[0]) == []
+    assert set(pd.read_csv(run / "scores.csv")["model"]) == {"features"}
+    assert "demographics" not in medkdu.compare([run])
+
+
 def test_the_map_of_an_embedding_is_its_principal_plane():
     features = np.random.default_rng(0).normal(size=(500, 6)) * [0.1, 4, 0.1, 2, 0.1, 0.1] + 50
     plane = plane_of(features)
@@ -170,6 +212,10 @@ def test_the_methods_state_this_runs_own_facts(messy):
         "resampled linearly to 8 × 8 × 8 voxels of 2 mm",
         "trained once with the Kernel Decoupled Uniformity loss [@dufumier2023], for 3 epochs in batches of 12",
         "learning rate 0.002",
+        "a 3D convolutional network of five layers",
+        "[AUTHOR: describe the acquisition: each site's scanner",
+        "[AUTHOR: name the committee",
+        "the jackknife over subjects [@efron1981]",
         "Each site was weighted by its number of subjects, or for an AUC by",
         "within each site and fold [@winkler2015]",
         "Whole sites were held out, and scored in 3 folds",

@@ -23,7 +23,7 @@ from support import (
 )
 
 from medkdu.files import read_json
-from medkdu.reports.findings import SWEEP_CAUTION, number
+from medkdu.reports.findings import SWEEP_CAUTION
 
 
 def test_impossible_ages_lead_the_report_the_console_and_predict(root, tmp_path, capsys):
@@ -40,9 +40,10 @@ def test_impossible_ages_lead_the_report_the_console_and_predict(root, tmp_path,
     assert all(word in alert["text"] for word in ('"age"', "At gamma", "outside the possible range"))
     assert alert["text"] in results["warnings"]
     assert alert["text"] in printed
-    assert f"Its MAE is {number(score(results, 'kdu', 'age', 'mae')['value'], 'mae')} (95% interval" in printed
+    assert f"to within {score(results, 'kdu', 'age', 'mae')['value']:.1f} years on average" in printed
     page = html.unescape((tmp_path / "run/report.html").read_text())
-    assert page.index(alert["text"]) < page.index('class="finding"')
+    assert page.index("Its predictions of age were off at") < page.index("<h2>Contents")
+    assert page.index(alert["text"].removeprefix('The model "kdu"')) < page.index('class="finding"')
     assert command("predict", tmp_path / "run", root / "scans/p000.nii.gz", "--out", tmp_path / "new.csv") == 0
     assert alert["text"] in capsys.readouterr().out
 

@@ -1,6 +1,7 @@
 """Measures each scan's grey matter in each region of an atlas."""
 
 import gzip
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -8,13 +9,16 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import pandas as pd
 from nibabel.affines import apply_affine, from_matvec
 from nibabel.processing import resample_from_to
 from scipy.spatial import KDTree
 
 from medkdu.data.channels import Files, files_as_text
 from medkdu.data.preprocessing import Channel, apply_steps
+from medkdu.data.tables.reader import read_table
 from medkdu.errors import InputError
+from medkdu.files import escape_formula, write_bytes, write_text
 from medkdu.images.mri.intensity import has_negative_values
 from medkdu.images.mri.resampling import resampled, volume_ml
 from medkdu.images.mri.steps import grid_steps, native_space_steps
@@ -25,6 +29,7 @@ from medkdu.recipe.data_keys import Data, Image
 # Modulated grey-matter maps stay far below this, and scanners' intensities lie far above it.
 _MOST_IN_A_TISSUE_MAP = 10
 _MOST_REGIONS = 5000
+_BUILT_IN_REGIONS = 300
 _LEAST_ML_TO_TELL_THE_SPACE = 20
 
 
@@ -40,14 +45,29 @@ class Atlas:
         names = np.unique(np.append(values, 0))
         if (names != names.round()).any() or names[0] < 0 or len(names) > _MOST_REGIONS:
             raise InputError(f"{path}: an atlas holds a whole number for each region, and 0 outside. Give such a file.")
+        self.path = path
+        self.numbers = names[1:].astype(int)
         self.labels = np.searchsorted(names, values)
         self.count = len(names) - 1
         self.is_in_template = path is None or _lies_on_the_template(Channel(str(path), values > 0, self.affine))
         self._on_grid = lru_cache(4)(self._resample)
 
-    def as_file(self) -> bytes:
-        """Return the atlas as the bytes of a .nii.gz file."""
-        return gzip.compress(nib.Nifti1Image(self.labels.astype(np.int16), self.affine).to_bytes(), mtime=0)
+    def names(self) -> list[str]:
+        """Return each region's name: from a table beside the atlas, as BIDS has one, or else by its number there."""
+        file = self.path and names_file(self.path)
+        table = read_table(file) if file and file.is_file() else pd.DataFrame()
+        if {"index", "name"} <= set(table):
+            known = dict(zip(table["index"].astype(str), table["name"].astype(str), strict=True))
+            return [known.get(str(number), f"label {number}") for number in self.numbers]
+        if self.path is None or (self.count == _BUILT_IN_REGIONS and np.array_equal(self.labels, _built_in()[0])):
+            return _built_in_names()
+        return [f"label {number}" for number in self.numbers]
+
+    def write(self, path: Path) -> None:
+        """Write the atlas as a .nii.gz file, with its regions numbered from 1, and their names beside it."""
+        write_bytes(path, gzip.compress(nib.Nifti1Image(self.labels.astype(np.int16), self.affine).to_bytes(), mtime=0))
+        names = pd.DataFrame({"index": range(1, self.count + 1), "name": map(escape_formula, self.names())})
+        write_text(names_file(path), names.to_csv(sep="\t", index=False, lineterminator="\n"))
 
     def _resample(self, shape: tuple[int, ...], affine: bytes) -> np.ndarray:
         atlas = nib.Nifti1Image(self.labels.astype(np.int16), self.affine)
@@ -90,6 +110,11 @@ class Atlas:
         if not max(shares_inside) > 0.25:
             raise _outside_the_atlas(files_as_text(path))
         return np.array(rows).squeeze()
+
+
+def names_file(atlas: Path) -> Path:
+    """Return where the table of an atlas's names lies."""
+    return atlas.with_name(Path(atlas.name.removesuffix(".gz")).stem + ".tsv")
 
 
 def _lies_on_the_template(regions: Channel) -> bool:
@@ -139,3 +164,21 @@ def _built_in() -> tuple[np.ndarray, np.ndarray]:
     labels = np.zeros(grey_matter.shape)
     labels[grey] = 1 + KDTree(centres).query(apply_affine(grey_matter.affine, np.argwhere(grey)))[1]
     return labels, grey_matter.affine
+
+
+def _built_in_names() -> list[str]:
+    """Name each of Seitzman's centres by its side, its structure, its network and its place."""
+    from nilearn.datasets import fetch_coords_seitzman_2018
+
+    def in_words(camel_case: str) -> str:
+        return re.sub(r"(?<=.)(?=[A-Z])", " ", camel_case).lower()
+
+    atlas = fetch_coords_seitzman_2018()
+    names = []
+    for (x, y, z), structure, network in zip(np.array(atlas.rois, float), atlas.regions, atlas.networks, strict=True):
+        side = "left" if x < 0 else "right"
+        parts = [f"{side} cortex" if structure.startswith("cortex") else f"{side} {in_words(structure)}"]
+        if network != "unassigned":
+            parts.append(f"{in_words(network)} network")
+        names.append(", ".join([*parts, f"MNI {x:.0f} {y:.0f} {z:.0f}"]))
+    return names

@@ -1,11 +1,12 @@
 """What all figures share: their style and sizes, each model's colour, and the step from a figure to bytes."""
 
 import io
+import math
+import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
@@ -14,9 +15,6 @@ from matplotlib.rcsetup import cycler
 
 from medkdu.evaluation.model_ids import ModelId, Variant
 from medkdu.evaluation.records import Score
-from medkdu.reports.thumbnails import data_uri
-
-P = ParamSpec("P")
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Their yellow is too pale for a line.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#000000")
@@ -25,6 +23,9 @@ GREY = "#808080"
 DAGGER = "†"
 # One column of a journal, in inches.
 COLUMN = 3.45
+INCHES_A_LINE = 0.13
+_MOST_LINES = 6
+_LETTERS_IN_A_COLUMN = 62
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # names are users' text, and may hold a $
@@ -36,21 +37,23 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
 }
-FOR_A_COLUMN: dict[Any, Any] = {
-    "font.size": 7.5,
+# Text stays text, which journals ask for, and an SVG is the same every time.
+FOR_A_FILE: dict[Any, Any] = {
     "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "figure.labelsize": 7,
+    "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "medkdu",
+}
+FOR_A_COLUMN: dict[Any, Any] = FOR_A_FILE | {
+    "font.size": 7.5,
     "axes.titlesize": 7.5,
     "axes.linewidth": 0.6,
-    "figure.labelsize": 7,
     "xtick.labelsize": 7,
     "ytick.labelsize": 7,
     "legend.fontsize": 7,
     "legend.columnspacing": 1.0,
     "legend.handletextpad": 0.4,
-    # Text stays text, which journals ask for, and an SVG is the same every time.
-    "pdf.fonttype": 42,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "medkdu",
 }
 _UNDATED: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
@@ -71,23 +74,35 @@ def saved(figure: Figure, kind: str, dpi: int) -> bytes:
     return buffer.getvalue()
 
 
-def embedded(draw: Callable[P, Figure]) -> Callable[P, str]:
-    """Make a function that draws a figure return it as a PNG for a page."""
+def wrapped(name: str, width: int = 24) -> str:
+    """Return a user's name whole, in lines of about this width. They break after a space, a dash or an underscore."""
+    printable = "".join(character if character.isprintable() else " " for character in name)
+    lines = [""]
+    for word in re.findall(rf"[^ _-]{{1,{width}}}[ _-]*|[ _-]+", printable):
+        if lines[-1] and len((lines[-1] + word).rstrip()) > width:
+            lines.append("")
+        lines[-1] += word
+    if len(lines) > _MOST_LINES:  # which is no name, and would leave the plot no room
+        lines[_MOST_LINES - 1 :] = ["…" + lines[-1]]
+    text = "\n".join(line.rstrip() for line in lines)
+    return f" {text}" if text.startswith("_") else text  # or matplotlib would leave it out of a legend
 
-    @wraps(draw)
-    def render(*args: P.args, **kwargs: P.kwargs) -> str:
-        with styled():
-            return data_uri(saved(draw(*args, **kwargs), "png", dpi=140), "image/png")
 
-    return render
+def lines_in(labels: Iterable[str]) -> int:
+    """Return how many lines the longest of these labels has."""
+    return max((label.count("\n") + 1 for label in labels), default=1)
 
 
-def short(name: str, most: int = 22) -> str:
-    """Return a user's name for a label. matplotlib would leave one that starts with _ out of a legend."""
-    name = "".join(character if character.isprintable() else " " for character in name)
-    if len(name) > most:
-        name = f"{name[: (most - 1) // 2]}…{name[-(most // 2) :]}"
-    return f" {name}" if name.startswith("_") else name
+def make_taller(figure: Figure, lines: int) -> None:
+    """Add room for so many further lines of text."""
+    figure.set_figheight(figure.get_figheight() + INCHES_A_LINE * max(0, lines))
+
+
+def add_notes(figure: Figure, notes: Sequence[str]) -> None:
+    """Write what a reader must know into the figure itself, which travels without its caption."""
+    if notes:
+        figure.supxlabel("\n".join(notes), x=0.99, ha="right", style="italic")
+        make_taller(figure, len(notes))
 
 
 def in_a_column(height: float) -> tuple[Figure, Axes]:
@@ -97,9 +112,11 @@ def in_a_column(height: float) -> tuple[Figure, Axes]:
 
 
 def add_legend(figure: Figure, axes: Axes) -> None:
-    """Put a legend above the plot, in as many columns as its longest name allows."""
+    """Put a legend above the plot, in as many columns as its longest name allows. A figure has room for two rows."""
     handles, names = axes.get_legend_handles_labels()
-    columns = min(len(names), max(1, 56 // (max(map(len, names)) + 6)))
+    widest = max(len(line) for name in names for line in name.splitlines())
+    columns = min(len(names), max(1, _LETTERS_IN_A_COLUMN // (widest + 6)))
+    make_taller(figure, math.ceil(len(names) / columns) * lines_in(names) - 2)
     figure.legend(handles, names, loc="outside upper center", ncols=columns, handlelength=1.6)
 
 
@@ -137,6 +154,6 @@ def look_of(name: str) -> Look:
     return _LOOKS.get(model.variant or model.base, _METHOD)
 
 
-def marked(score: Score) -> str:
+def marked(score: Score, width: int = 26) -> str:
     """Return a model's name, with a dagger if a note belongs to its score."""
-    return score["model"] + (f" {DAGGER}" if score["marks"] else "")
+    return wrapped(score["name"], width) + (f" {DAGGER}" if score["marks"] else "")

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.utils.extmath import randomized_svd
 
 from medkdu.reports.figures import canvas
-from medkdu.reports.figures.canvas import COLOURS, COLUMN, add_legend, short
+from medkdu.reports.figures.canvas import COLOURS, COLUMN, add_legend, wrapped
 from medkdu.reports.thumbnails import cuts, data_uri
 
 _MOST_FITS_NAMED = 9
@@ -27,7 +27,7 @@ def sample_views(pictures: Mapping[str, Sequence[np.ndarray]]) -> str:
         figure = Figure((COLUMN, 0.4 + len(pictures) * (0.08 + min(0.85, height / width))))
         grid = figure.subplots(len(pictures), 3, squeeze=False)
         for row, (site, images) in zip(grid, pictures.items(), strict=True):
-            row[0].set_ylabel(short(site, 12), rotation=0, ha="right", va="center", fontsize=7)
+            row[0].set_ylabel(wrapped(site, 12), rotation=0, ha="right", va="center", fontsize=7)
             for axes, image in zip(row, images, strict=True):
                 axes.imshow(image, cmap="gray", vmin=images[0].min(), vmax=images[0].max(), interpolation="none")
                 axes.set(xticks=[], yticks=[])
@@ -43,7 +43,7 @@ def training(curves: Mapping[tuple[str, str], Mapping[str, Mapping[float, float]
     for axes, ((title, unit), fits) in zip(panels, curves.items(), strict=True):
         for name, values in fits.items():
             axes.plot(list(values), list(values.values()), marker=".", markersize=3, linewidth=0.9, label=name)
-        axes.set(title=short(title, 40), xlabel="epoch", ylabel=unit, xlim=0)
+        axes.set(title=wrapped(title, 40), xlabel="epoch", ylabel=unit, xlim=0)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if 1 < len(fits) <= _MOST_FITS_NAMED:
         add_legend(figure, panels[-1])
@@ -90,9 +90,9 @@ def plane_of(features: np.ndarray) -> Plane | None:
 def plane_by_group(plane: Plane, groups: np.ndarray) -> Figure:
     """Colour the scans by group. Those without one, and those of the smallest of very many, are pale."""
     named = sorted(name for name, _ in Counter(filter(None, groups.tolist())).most_common(len(_GROUP_LOOKS)))
-    figure, axes = _plane_axes(plane, ~np.isin(groups, named), 2.8 + 0.05 * len(named))
+    figure, axes = _plane_axes(plane, ~np.isin(groups, named), 2.9)
     for name, (colour, marker) in zip(named, _GROUP_LOOKS, strict=False):
-        _draw_scans(axes, plane.points[groups == name], color=colour, marker=marker, label=short(name, 13))
+        _draw_scans(axes, plane.points[groups == name], color=colour, marker=marker, label=wrapped(name))
     if named:
         add_legend(figure, axes)
     return figure
@@ -103,7 +103,7 @@ def plane_by_value(plane: Plane, values: np.ndarray, name: str) -> Figure:
     known = ~np.isnan(values)
     figure, axes = _plane_axes(plane, ~known, 2.8)
     _draw_scans(axes, plane.points[known], c=values[known], cmap="viridis")
-    figure.colorbar(axes.collections[-1], label=short(name))
+    figure.colorbar(axes.collections[-1], label=wrapped(name))
     return figure
 
 

@@ -10,7 +10,16 @@ from medkdu.evaluation.metrics import CHANCE, LOWER_IS_BETTER
 from medkdu.evaluation.model_ids import budget_name
 from medkdu.evaluation.records import Limits, Score
 from medkdu.evaluation.scores import Record
-from medkdu.reports.figures.canvas import BLUE, add_legend, embedded, in_a_column, look_of, marked, short
+from medkdu.reports.figures.canvas import (
+    BLUE,
+    INCHES_A_LINE,
+    add_legend,
+    in_a_column,
+    lines_in,
+    look_of,
+    marked,
+    wrapped,
+)
 from medkdu.reports.findings import METRIC_NAMES
 
 # So many intervals fill a page.
@@ -18,12 +27,15 @@ _MOST_INTERVALS = 100
 _INCHES_AN_INTERVAL = 0.075
 
 
-def by_model(scores: Sequence[Score]) -> Figure:
-    """Draw a row for each model."""
-    figure, axes = in_a_column(0.65 + 0.2 * len(scores))
+def by_model(scores: Sequence[Score], saved: str) -> Figure:
+    """Draw a row for each model, with the name of the `saved` one in bold."""
+    names = [marked(score) for score in scores]
+    figure, axes = in_a_column(0.5 + len(scores) * (0.06 + INCHES_A_LINE * lines_in(names)))
     for row, score in enumerate(scores):
         _draw_intervals(axes, score, [row], [score["value"]], [score["ci95"]])
-    _label_rows(axes, [marked(score) for score in scores], scores[0]["metric"])
+    _label_rows(axes, names, scores[0]["metric"])
+    for score, label in zip(scores, axes.get_yticklabels(), strict=True):
+        label.set_fontweight("bold" if score["model"] == saved else "normal")
     return figure
 
 
@@ -77,10 +89,11 @@ def by_labels(rows: Mapping[str, Mapping[float, Score]], labelled: Mapping[str, 
     return figure
 
 
-@embedded
 def of_comparison(groups: Sequence[Sequence[Record]]) -> Figure:
     """Draw each group of a comparison's rows: the scores, and beside them their differences from the first."""
-    figure = Figure((9, sum(0.9 + 0.24 * len(rows) for rows in groups)))
+    names = {row["name"]: wrapped(row["name"], 60) for rows in groups for row in rows}
+    row_height = 0.08 + 0.16 * lines_in(names.values())
+    figure = Figure((9, sum(0.9 + row_height * len(rows) for rows in groups)))
     grid = figure.subplots(len(groups), 2, squeeze=False, sharey="row", height_ratios=list(map(len, groups)))
     for (scores, differences), rows in zip(grid, groups, strict=True):
         for at, row in enumerate(rows):
@@ -88,8 +101,10 @@ def of_comparison(groups: Sequence[Sequence[Record]]) -> Figure:
             if row["difference"] is not None:
                 is_significant = row["p_holm"] is not None and row["p_holm"] < 0.05
                 _draw_dot(differences, at, row["difference"], row["difference_ci95"], is_significant)
-        scores.set_yticks(range(len(rows)), [row["model"][-60:] + (" *" if row["marks"] else "") for row in rows])
-        scores.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{short(rows[0]['target'])}: {_axis_name(rows[0]['metric'])}")
+        scores.set_yticks(range(len(rows)), [names[row["name"]] + (" *" if row["marks"] else "") for row in rows])
+        scores.set(
+            ylim=(len(rows) - 0.5, -0.5), xlabel=f"{wrapped(rows[0]['target'], 40)}: {_axis_name(rows[0]['metric'])}"
+        )
         differences.axvline(0, color="black", linestyle=":", linewidth=1)
         differences.set_xlabel("minus the first, paired")
     return figure
@@ -97,19 +112,21 @@ def of_comparison(groups: Sequence[Sequence[Record]]) -> Figure:
 
 def _draw_dot(axes: Axes, height: int, value: float, limits: Limits, is_filled: bool) -> None:
     if limits is not None:
-        axes.plot(limits, [height, height], color=BLUE)
+        axes.plot(limits, [height, height], "-", color=BLUE)
     axes.plot(value, height, "o", color=BLUE, markerfacecolor=None if is_filled else "white")
 
 
 def _grouped(
     rows: Sequence[str], models: Sequence[Score], values: Sequence[Sequence[float]], limits: Sequence[Sequence[Limits]]
 ) -> tuple[Figure, Axes]:
-    figure, axes = in_a_column(1.0 + len(rows) * (0.05 + _INCHES_AN_INTERVAL * len(models)))
+    names = [wrapped(name) for name in rows]
+    row_height = 0.05 + max(_INCHES_AN_INTERVAL * len(models), INCHES_A_LINE * lines_in(names))
+    figure, axes = in_a_column(1.0 + len(rows) * row_height)
     offsets = 0.8 * ((np.arange(len(models)) + 0.5) / len(models) - 0.5)
     for offset, model, own_values, own_limits in zip(offsets, models, values, limits, strict=True):
         _draw_intervals(axes, model, np.arange(len(rows)) + offset, own_values, own_limits)
     axes.hlines(np.arange(len(rows) - 1) + 0.5, 0, 1, "#dddddd", linewidth=0.5, transform=axes.get_yaxis_transform())
-    _label_rows(axes, [short(name, 18) for name in rows], models[0]["metric"])
+    _label_rows(axes, names, models[0]["metric"])
     add_legend(figure, axes)
     return figure, axes
 

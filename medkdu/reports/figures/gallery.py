@@ -13,11 +13,13 @@ from medkdu.evaluation.records import Score
 from medkdu.evaluation.scores import MEAN
 from medkdu.files import safe_name
 from medkdu.reports import findings
+from medkdu.reports.answers import scored_as
 from medkdu.reports.content import Content
 from medkdu.reports.figures import canvas, encoder_plots, forest_plots, prediction_plots
-from medkdu.reports.figures.canvas import DAGGER, marked
+from medkdu.reports.figures.canvas import DAGGER
 from medkdu.reports.figures.flow_diagram import diagram, flow_boxes
-from medkdu.reports.findings import MARKS, METRIC_NAMES
+from medkdu.reports.findings import METRIC_NAMES
+from medkdu.reports.names import MARKS
 from medkdu.reports.thumbnails import data_uri
 
 _MOST_PANELS = 24
@@ -59,18 +61,14 @@ def draw_all(content: Content) -> dict[str, Drawing]:
 
 
 def _rendered(plot: _Plot, content: Content) -> Drawing:
-    """Render a plot. What a reader must know is written into the figure itself, which travels without its caption."""
+    """Render a plot, with the notes on its scores."""
     marks = dict.fromkeys(MARKS[mark] for score in plot.scores for mark in score["marks"])
     notes = [f"{DAGGER} {mark}" for mark in marks]
     if content.results["simulated"]:
         notes.append("Simulated data")
-    if notes:
-        plot.figure.supxlabel("\n".join(notes), x=0.99, ha="right", style="italic")
-        plot.figure.set_figheight(plot.figure.get_figheight() + 0.13 * len(notes))
-    models = findings.glossary([score["model"] for score in plot.scores], content.results)
-    caption = f"{plot.caption} {models}".strip()
+    canvas.add_notes(plot.figure, notes)
     svg, pdf = (canvas.saved(plot.figure, kind, _DOTS_AN_INCH) for kind in ("svg", "pdf"))
-    return Drawing(plot.name, caption, svg, pdf)
+    return Drawing(plot.name, plot.caption, svg, pdf)
 
 
 def _plots(content: Content) -> Iterator[_Plot]:
@@ -117,8 +115,9 @@ def _of_scores(content: Content, target: str, subject: str) -> Iterator[_Plot]:
         kind = "Held-out"
         if findings.within_sites(content.results):
             kind = "Weighted mean within-site" if content.results["rules"].weights_sites else "Mean within-site"
-        caption = f"{kind} {METRIC_NAMES[metric]} for {subject}, with 95% intervals."
-        yield _Plot(figure_name("scores", target, metric), caption, forest_plots.by_model(own), own)
+        caption = f"{kind} {METRIC_NAMES[metric]} for {subject}, with 95% intervals. The saved model is in bold."
+        figure = forest_plots.by_model(own, scored_as(content.results, content.saved_model))
+        yield _Plot(figure_name("scores", target, metric), caption, figure, own)
         sites = len(own[0]["by_site"])
         if sites > 1:
             shown = forest_plots.strongest(own, sites + 1)
@@ -133,8 +132,8 @@ def _of_predictions(content: Content, target: Target) -> Iterator[_Plot]:
     sites = {site: masks[site] for site in sorted(largest)}
     where = f" at the {len(sites)} largest of {len(masks)} sites" if len(sites) < len(masks) else ""
     stored = content.held_out.predictions[target.name]
-    predicted = {marked(score): stored[ModelId.parse(score["model"])][0] for score in own}
-    leading = predicted[marked(own[0])]
+    predicted = [(score, stored[ModelId.parse(score["model"])][0]) for score in own]
+    _, leading = predicted[0]
 
     # A target that is scored by accuracy may have only one class at a site, and so no curve.
     if target.kind == "binary" and "auc" in target.metrics:

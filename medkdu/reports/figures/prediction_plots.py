@@ -1,7 +1,7 @@
 """Held-out predictions against the truth. Each site has a panel, since pooling would mix their differences in."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,11 +9,22 @@ from matplotlib.figure import Figure
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from medkdu.evaluation.metrics import Target
+from medkdu.evaluation.records import Score
 from medkdu.evaluation.scores import Record
-from medkdu.reports.figures.canvas import BLUE, COLUMN, add_legend, in_a_column, look_of, short
+from medkdu.reports.figures.canvas import (
+    BLUE,
+    COLUMN,
+    add_legend,
+    in_a_column,
+    lines_in,
+    look_of,
+    make_taller,
+    marked,
+    wrapped,
+)
 
-# A model's name -> its predictions. The first model is the one that the report leads with.
-Predicted = Mapping[str, np.ndarray]
+# Each model's score and its predictions. The first model is the one that the report leads with.
+Predicted = Sequence[tuple[Score, np.ndarray]]
 # A site -> a mask of its scans that have a label.
 Sites = Mapping[str, np.ndarray]
 
@@ -42,7 +53,7 @@ def precision_recall_curves(target: Target, predicted: Predicted, sites: Sites) 
 
 
 def scatter(target: Target, predicted: np.ndarray, sites: Sites) -> Figure:
-    figure, panels = _panels(sites, f"true {short(target.name)}", "predicted")
+    figure, panels = _panels(sites, f"true {wrapped(target.name)}", "predicted")
     both = np.concatenate([target.values[target.known], predicted[target.known]])
     for axes, rows in panels:
         _draw_reference(axes, [both.min(), both.max()], [both.min(), both.max()])
@@ -60,8 +71,8 @@ def confusion(target: Target, predicted: np.ndarray, sites: Sites) -> Figure:
         if size * _columns(len(sites)) <= _MOST_CLASSES_NAMED:
             for (row, column), count in np.ndenumerate(counts):
                 axes.text(column, row, str(count), ha="center", va="center", fontsize=7)
-            axes.set_xticks(range(size), [short(name, 12) for name in target.classes], rotation=90)
-            axes.set_yticks(range(size), [short(name, 12) for name in target.classes])
+            axes.set_xticks(range(size), [wrapped(name, 12) for name in target.classes], rotation=90)
+            axes.set_yticks(range(size), [wrapped(name, 12) for name in target.classes])
     return figure
 
 
@@ -70,7 +81,7 @@ def calibration(curve: Record, name: str) -> Figure:
     both = [*curve["predicted"], *curve["observed"]]
     _draw_reference(axes, [min(both), max(both)], [min(both), max(both)])
     axes.plot(curve["predicted"], curve["observed"], "o-", color=BLUE, markersize=4, linewidth=1.2)
-    axes.set(xlabel=f"mean predicted, for {short(name)}", ylabel="mean observed")
+    axes.set(xlabel=f"mean predicted, for {wrapped(name)}", ylabel="mean observed")
     return figure
 
 
@@ -85,13 +96,13 @@ def _panels(sites: Sites, across: str, up: str, above: float = 0) -> tuple[Figur
     columns = _columns(len(sites))
     rows = math.ceil(len(sites) / columns)
     side = min(2.4, (COLUMN - 0.5) / columns)
-    figure = Figure((COLUMN, rows * (side + 0.25) + 0.45 + above))
+    figure = Figure((COLUMN, rows * (side + 0.18) + 0.45 + above))
+    titles = {site: wrapped(site, 48 // columns - 2) for site in sites}
+    make_taller(figure, rows * lines_in(titles.values()))
     panels = []
     for at, (site, mask) in enumerate(sites.items()):
         axes = figure.add_subplot(rows, columns, at + 1)
-        separator = "\n" if columns > 2 else ", "
-        title = f"{short(site, 48 // columns - 3)}{separator}n = {mask.sum():,}"
-        axes.set(title=title, box_aspect=1)
+        axes.set(title=f"{titles[site]}\nn = {mask.sum():,}", box_aspect=1)
         is_lowest = at + columns >= len(sites)
         axes.tick_params(labelbottom=is_lowest, labelleft=at % columns == 0, length=2)
         panels.append((axes, mask))
@@ -103,10 +114,10 @@ def _panels(sites: Sites, across: str, up: str, above: float = 0) -> tuple[Figur
 
 
 def _lines(predicted: Predicted) -> Iterator[tuple[str, np.ndarray, Record]]:
-    for at, (name, values) in enumerate(predicted.items()):
-        colour, _, line = look_of(name.partition(" ")[0])
+    for at, (score, values) in enumerate(predicted):
+        colour, _, line = look_of(score["model"])
         width = 0.7 if at else 1.4
-        yield name, values, {"color": colour, "linestyle": line, "linewidth": width, "zorder": 2 + width}
+        yield marked(score), values, {"color": colour, "linestyle": line, "linewidth": width, "zorder": 2 + width}
 
 
 def _draw_reference(axes: Axes, across: list[float], up: list[float]) -> None:

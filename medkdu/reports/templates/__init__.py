@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from medkdu.evaluation.model_ids import budget_name
-from medkdu.reports import findings
+from medkdu.reports import findings, names
 
 
 def fill(template: str, **values: object) -> str:
@@ -44,6 +44,7 @@ def _environment(is_markdown: bool) -> Environment:
         keep_trailing_newline=is_markdown,
     )
     environment.globals["say"] = findings
+    environment.globals["names"] = names
     environment.filters |= {
         "budget_name": budget_name,
         "counted": findings.counted,
