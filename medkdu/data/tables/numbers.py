@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from medkdu.data.tables.spelling import is_missing
+from medkdu.data.tables.spelling import bare_id, is_missing, value_key
 from medkdu.errors import InputError
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -51,6 +51,19 @@ def as_number(text: str) -> float | None:
     return float(text) if _NUMBER.fullmatch(text) else None
 
 
+def contradict(first: str, second: str) -> bool:
+    """Return whether two cells hold different values. An empty one contradicts nothing, and 2.50 is 2.5."""
+    if first == second or is_missing(first) or is_missing(second):
+        return False
+    return _cell_key(first) != _cell_key(second)
+
+
+def _cell_key(text: str) -> str:
+    number = None if text.isdigit() else as_number(text)  # the id 007 is not 7
+    # Past 15 digits, programs write one number differently: 2.954 and 2.9539999999999997.
+    return bare_id(value_key(text)) if number is None else f"{number:.15g}"
+
+
 def as_years(text: str) -> float | None:
     """Return an age in years, whatever its unit. `89+` and `>89` count as 89."""
     if match := _CAPPED.fullmatch(text):
@@ -81,34 +94,34 @@ def require_whole_ids(path: Path, column: pd.Series) -> None:
         )
 
 
-def plain_numbers(columns: Mapping[str, list[str]], delimiter: str) -> tuple[dict[str, list[str]], list[str]]:
+def plain_numbers(columns: Mapping[int, list[str]], delimiter: str) -> tuple[dict[int, list[str]], list[int]]:
     """Turn 35,8 into 35.8, and 1,412.25 into 1412.25.
 
     1,234 and 1.234 can be read two ways. The column's other cells decide, and then the other columns. Where nothing
     does, 1,234 stays text.
 
     Args:
-        columns: The cells under each header.
+        columns: The cells of each column, by its position.
         delimiter: That of a text file. It is empty for other files, whose numbers have a point in every language.
 
     Returns:
-        The columns, and the names of those in which a point was taken to separate thousands.
+        The columns, and the positions of those in which a point was taken to separate thousands.
     """
     decimal_mark = _usual_decimal_mark(columns.values()) if delimiter else ""
     plain = {}
     with_thousands_points = []
-    for name, cells in columns.items():
+    for at, cells in columns.items():
         if _separates_thousands(",", cells, decimal_mark):
-            plain[name] = _without(",", cells)
+            plain[at] = _without(",", cells)
         elif delimiter and _separates_thousands(".", cells, decimal_mark):
-            plain[name] = _without(".", cells)
-            with_thousands_points.append(name)
+            plain[at] = _without(".", cells)
+            with_thousands_points.append(at)
         elif _SEPARATOR_BUT_THE_POINT.search("\n".join(cells)):
             # Spreadsheets put semicolons between cells where the comma is the decimal mark.
             has_decimal_commas = decimal_mark == "," or (delimiter == ";" and not decimal_mark)
-            plain[name] = _without_thousands_separators(cells) or _with_decimal_points(cells, has_decimal_commas)
+            plain[at] = _without_thousands_separators(cells) or _with_decimal_points(cells, has_decimal_commas)
         else:
-            plain[name] = cells
+            plain[at] = cells
     return plain, with_thousands_points
 
 

@@ -16,8 +16,8 @@ import pandas as pd
 from medkdu.data.tables import file_formats
 from medkdu.data.tables.file_formats import Sheet
 from medkdu.data.tables.headers import FREESURFER_IDS, ROLES, find_column, header_key, is_age
-from medkdu.data.tables.numbers import as_number, as_years, converted_ages, plain_numbers
-from medkdu.data.tables.spelling import is_missing, person_key, tidy, unify_case, value_key
+from medkdu.data.tables.numbers import as_number, as_years, contradict, converted_ages, plain_numbers
+from medkdu.data.tables.spelling import is_missing, person_key, tidy, unify_case
 from medkdu.errors import InputError, Problem, listing, with_private
 
 # Each row's number in the file, and its cells.
@@ -140,14 +140,15 @@ def read_with_notes(path: Path, may_be_empty: bool = False) -> Table:
 
     by_position = list(zip_longest(*(row[:width] for _, row in body), fillvalue=""))
     by_position += [("",) * len(body)] * (width - len(by_position))
-    columns = _one_column_a_name(path, [(name, list(by_position[position])) for position, name in names.items()])
     row_numbers = [number for number, _ in body]
-    _check_pasted_rows(path, columns, row_numbers)
-    measured = {name: cells for name, cells in columns.items() if not _is_naming(name)}
+    written = {at: list(by_position[at]) for at in names}
+    measured = {at: cells for at, cells in written.items() if not _is_naming(names[at])}
     plain, with_thousands_points = plain_numbers(measured, delimiter)
-    texts = np.array(list((columns | plain).values()), dtype=object).T
+    columns = _one_column_a_name(path, [(names[at], cells) for at, cells in (written | plain).items()], row_numbers)
+    _check_pasted_rows(path, columns, row_numbers)
+    texts = np.array(list(columns.values()), dtype=object).T
     cells = pd.DataFrame(texts, row_numbers, list(columns), dtype=object)
-    return Table(path, cells, _notes(path, odd, with_thousands_points))
+    return Table(path, cells, _notes(path, odd, [names[at] for at in with_thousands_points]))
 
 
 def _rows_of_file(path: Path) -> tuple[Sheet, str]:
@@ -334,22 +335,28 @@ def _check_widths(path: Path, width: int, body: _NumberedRows) -> None:
             )
 
 
-def _one_column_a_name(path: Path, columns: list[tuple[str, list[str]]]) -> dict[str, list[str]]:
-    """Return the cells under each header. Tables that are pasted side by side repeat columns, which count once."""
+def _one_column_a_name(path: Path, columns: list[tuple[str, list[str]]], numbers: list[int]) -> dict[str, list[str]]:
+    """Return the cells under each header, where merged tables repeat a column or spell its name in two ways.
+
+    Such columns are one, and fill each other's gaps. They are refused if they differ in any row.
+    """
     by_key: dict[str, tuple[str, list[str]]] = {}
-    differing = []
     for name, cells in columns:
         key = header_key(name)
-        _, first = by_key.setdefault(key, (key if key in _STANDARD else name, cells))
-        if first != cells and list(map(value_key, first)) != list(map(value_key, cells)):
-            differing.append(key)
-    if differing:
-        raise InputError(
-            f"{path}: more than one column is called {listing(dict.fromkeys(differing))}, and their values differ. "
-            "Rename or remove one. If tables were pasted side by side, their rows are in different orders: join them "
-            "by id, with data.join or eval.features_table."
-        )
-    return dict(by_key.values())
+        if key not in by_key:
+            by_key[key] = name, cells
+            continue
+        first_name, first = by_key[key]
+        for at, (ours, theirs) in enumerate(zip(first, cells, strict=True)):
+            if contradict(ours, theirs):
+                raise InputError(
+                    f'{path}, row {numbers[at]}: more than one column is called {key}, and they differ: "{first_name}" '
+                    f'is {ours} and "{name}" is {theirs}. Rename or remove one. If tables were pasted side by side, '
+                    "their rows may be in different orders: join them by id, with data.join or eval.features_table."
+                )
+            if is_missing(ours) and not is_missing(theirs):
+                first[at] = theirs
+    return {key if key in _STANDARD else name: cells for key, (name, cells) in by_key.items()}
 
 
 def _check_pasted_rows(path: Path, columns: dict[str, list[str]], numbers: list[int]) -> None:

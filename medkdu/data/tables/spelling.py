@@ -54,6 +54,11 @@ def site_key(text: str) -> str:
     return unpunctuated or unpadded
 
 
+def bare_id(text: str) -> str:
+    """Return an id without BIDS's prefix, which one tool writes and another does not."""
+    return re.sub(r"^(sub|ses)-(?=.)", "", tidy(text))
+
+
 def person_key(text: str) -> str:
     """Return a key that is equal for `sub-0050772` and `50772`: ids that may be one person, or one session."""
     return re.sub(r"^(sub[-_]|ses[-_])?0*(?=.)", "", value_key(text))

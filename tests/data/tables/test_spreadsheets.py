@@ -108,3 +108,33 @@ def test_an_id_that_was_kept_from_running_as_a_formula_is_read_as_it_was(tmp_pat
     assert (
         read_text(tmp_path, "id,age\n" + "".join(f"{escape_formula(name)},30\n" for name in ids))["id"].tolist() == ids
     )
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "a,2.954,2.9539999999999997\nb,2.50,2.5\nc,NA,\n",  # side by side
+        "a,2.954,\nb,n/a,2.5\nc,,\n",  # one below the other
+    ],
+)
+@pytest.mark.parametrize("second", ["SupraTentorialVol", "SupratentorialVol"])
+def test_columns_of_one_name_that_never_differ_are_one(tmp_path, rows, second):
+    table = read_text(tmp_path, f"id,SupraTentorialVol,{second}\n{rows}")
+    assert list(table) == ["id", "SupraTentorialVol"]
+    assert table["SupraTentorialVol"].fillna(-1).tolist() == [2.954, 2.5, -1]
+
+
+def test_repeated_columns_are_compared_as_numbers_however_those_are_written(tmp_path):
+    table = read_text(tmp_path, "id;eTIV;etiv\na;1.500.123,5;1500123,50\nb;1.400.456,25;1400456,25\n")
+    assert table["eTIV"].tolist() == [1500123.5, 1400456.25]
+
+
+def test_a_repeated_id_may_have_the_bids_prefix_and_no_other_padding(tmp_path):
+    assert read_text(tmp_path, "subject,age,Subject\n007,30,sub-007\n008,31,sub-008\n")["subject"][0] == "007"
+    with pytest.raises(InputError, match='"subject" is 007 and "Subject" is 7'):
+        read_text(tmp_path, "subject,age,Subject\n007,30,7\n008,31,8\n")
+
+
+def test_columns_of_one_name_that_differ_are_refused_with_the_row_and_both_values(tmp_path):
+    with pytest.raises(InputError, match=r'row 3: .*"eTIV" is 1500\.1 and "etiv" is 1500\.2'):
+        read_text(tmp_path, "id,eTIV,etiv\na,1400,\nb,1500.1,1500.2\n")
