@@ -14,9 +14,10 @@ from medkdu.data.feature_matrix import join_rows, keys_and_cells
 from medkdu.data.preprocessing import TIV
 from medkdu.data.tables.headers import header_key
 from medkdu.data.tables.implausible import MeasurementLimits, improbable_values, is_checked
+from medkdu.data.tables.numbers import contradict
 from medkdu.data.tables.spelling import map_cells, meaning_key, without_missing
 from medkdu.data.tables.values import parse_column, refuse_free_text
-from medkdu.errors import InputError, ProblemsError, listing, refuse_rows
+from medkdu.errors import InputError, ProblemsError, listing, refuse_rows, with_private
 from medkdu.evaluation.metrics import Target
 from medkdu.images.modalities import modality_named
 from medkdu.recipe.schema import Config
@@ -54,14 +55,13 @@ def with_features_table(cohort: Cohort, config: Config) -> Cohort:
     if path is None or cohort.joined_columns:
         return cohort
     keys, cells = keys_and_cells(path, cohort)
-    ours = set(map(header_key, cohort.cells.columns.tolist()))
+    ours = {header_key(name): name for name in cohort.cells.columns.tolist()}
     named = set(map(header_key, config.eval.features))
     shared = [name for name in cells.columns.tolist() if header_key(name) in ours]
     both = [name for name in shared if header_key(name) in named]
-    cells = cells.drop(columns=shared)
     if both:
         raise InputError(f"{path}: {cohort.source} has the column(s) {listing(both)} too. Rename one of each.")
-    if cells.columns.empty:
+    if len(shared) == len(cells.columns):
         raise InputError(f"{path}: it has no column that {cohort.source} lacks. Give the table of features.")
     rows, hint = join_rows(path, keys, cohort.samples)
     absent = cohort.samples[rows < 0]
@@ -75,6 +75,15 @@ def with_features_table(cohort: Cohort, config: Config) -> Cohort:
     cells = cells.iloc[rows].reset_index(drop=True)
     if cohort.data.missing:
         cells = without_missing(cells, cohort.data.missing)
+    differing = [
+        name
+        for name in shared
+        if any(map(contradict, cells[name].fillna(""), cohort.cells[ours[header_key(name)]].fillna("").astype(str)))
+    ]
+    if differing:
+        note = f"The two tables differ in {listing(differing)}. Those of eval.features_table are left out."
+        cohort = cohort.warn(with_private(note, f"To use them, rename those columns in {path}."))
+    cells = cells.drop(columns=shared)
     joined = pd.concat([cohort.cells, cells], axis=1)
     return replace(cohort, cells=joined, joined_columns=tuple(cells), joined_source=str(path))
 

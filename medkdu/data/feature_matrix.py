@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 
 from medkdu.data.cohort import Cohort
+from medkdu.data.people import column_of_people
 from medkdu.data.seen import Seen, SeenHashes
 from medkdu.data.tables.headers import FREESURFER_IDS, ROLES, find_column, header_key
 from medkdu.data.tables.numbers import require_whole_ids
 from medkdu.data.tables.reader import read_cells
-from medkdu.data.tables.spelling import person_key, tidy, value_key, without_missing
+from medkdu.data.tables.spelling import bare_id, person_key, value_key, without_missing
 from medkdu.errors import InputError, listing, with_private
 from medkdu.files import read_tensors, write_tensors
 
@@ -74,6 +75,8 @@ def keys_and_cells(path: Path, cohort: Cohort) -> tuple[pd.DataFrame, pd.DataFra
     }
     found["run"] = find_column(cells, "run")
     if not found["id"] and not found["subject"]:
+        found["subject"] = column_of_people(cells.fillna(""))
+    if not found["id"] and not found["subject"]:
         raise InputError(f"{path}: no column says whose each row is. Call one id or participant_id.")
     parts = {"participant": found["subject"]} | {role: found[role] for role in ("study", "session", "run")}
     if found["id"] and not (found["id"] == found["subject"] and found["session"]):
@@ -94,11 +97,11 @@ def keys_and_cells(path: Path, cohort: Cohort) -> tuple[pd.DataFrame, pd.DataFra
 def join_rows(path: Path, keys: pd.DataFrame, samples: pd.DataFrame) -> tuple[np.ndarray, str]:
     """Return each sample's row in the file or -1, and a hint at why. A participant's row serves all their scans."""
     roles = [role for role in keys if samples[role].any()]
-    if roles == ["id"] and not samples["id"].map(_bare_id).isin(keys["id"].map(_bare_id)).any():
+    if roles == ["id"] and not samples["id"].map(bare_id).isin(keys["id"].map(bare_id)).any():
         keys, roles = keys.rename(columns={"id": "participant"}), ["participant"]
 
     def joined(table: pd.DataFrame) -> pd.Index:
-        parts = [table[role].map(value_key if role == "study" else _bare_id) for role in roles]
+        parts = [table[role].map(value_key if role == "study" else bare_id) for role in roles]
         return pd.Index(["/".join(row) for row in zip(*parts, strict=True)])
 
     have, wanted = joined(keys), joined(samples)
@@ -109,8 +112,3 @@ def join_rows(path: Path, keys: pd.DataFrame, samples: pd.DataFrame) -> tuple[np
     rows = have.get_indexer(wanted)
     near = [(key, name) for name in wanted[rows < 0][:1] for key in have if person_key(key) == person_key(name)]
     return rows, ' Ids are text: "{}" is not "{}".'.format(*near[0]) if near else ""
-
-
-def _bare_id(name: str) -> str:
-    """Return an id without BIDS's prefix, which one tool writes and another does not."""
-    return tidy(name).removeprefix("sub-")

@@ -182,6 +182,43 @@ def test_freesurfers_table_is_joined_as_it_was_written(table, build, tmp_path, k
     np.testing.assert_array_equal(features, table.sort_values("participant_id")[THICKNESSES])
 
 
+@pytest.mark.parametrize("key", ["eval__features_table", "data__join"])
+@pytest.mark.parametrize(
+    ("ours", "our_prefix", "theirs", "their_prefix"),
+    [
+        ("participant_id", "", "participant_id", "sub-"),
+        ("participant_id", "sub-", "sub_id", ""),
+        ("SUB_ID", "", "Subject", "sub-"),
+    ],
+)
+def test_people_are_joined_whatever_their_header_and_prefix(
+    table, build, tmp_path, key, ours, our_prefix, theirs, their_prefix
+):
+    ids = table.pop("participant_id")
+    table[THICKNESSES].assign(**{theirs: their_prefix + ids})[::-1].to_csv(tmp_path / "lh.csv", index=False)
+    people = table.drop(columns=THICKNESSES).assign(**{ours: our_prefix + ids})
+    features = build(people, **{key: tmp_path / "lh.csv"}).data.columns.features
+    np.testing.assert_array_equal(features, table.loc[ids.sort_values().index, THICKNESSES])
+
+
+def test_people_that_each_table_counts_under_its_own_header_are_not_joined_unasked(table, build, tmp_path):
+    table["participant_id"] = range(1, 61)
+    table[["diagnosis"]].assign(pat_no=range(1, 61)).to_csv(tmp_path / "labels.csv", index=False)
+    with pytest.raises(InputError, match="Say which columns match"):
+        build(table.drop(columns="diagnosis"), data__join=tmp_path / "labels.csv")
+
+
+@pytest.mark.parametrize("key", ["eval__features_table", "data__join"])
+def test_a_column_in_both_tables_is_named_only_if_they_differ(table, build, tmp_path, key):
+    def warnings_with(ages):
+        table[["participant_id", *THICKNESSES]].assign(Age=ages).to_csv(tmp_path / "lh.csv", index=False)
+        return build(table.drop(columns=THICKNESSES), eval__features="region*", **{key: tmp_path / "lh.csv"}).warnings
+
+    assert warnings_with(table["age"].map("{:.3f}".format)) == []
+    (warning,) = warnings_with(table["age"] + 1)
+    assert "tables differ in age" in warning
+
+
 def test_a_join_by_row_numbers_alone_must_be_asked_for(table, build, tmp_path):
     table["participant_id"] = range(1, 61)
     table = table.rename(columns={"participant_id": "id"})

@@ -135,9 +135,9 @@ def test_a_clone_that_was_not_fetched_says_so(root, tmp_path, listed, stand_in):
 
 def test_a_join_gives_what_one_table_does(root, clean_root):
     with editing(root) as table:
-        labels = pd.DataFrame({"Person": table["participant_id"], "diagnosis": table.pop("diagnosis")})
+        labels = pd.DataFrame({"Who": table["participant_id"], "diagnosis": table.pop("diagnosis")})
     labels[::-1].to_csv(root / "labels.csv", index=False)
-    join = [{"table": "labels.csv", "by": {"participant_id": "Person"}}]
+    join = [{"table": "labels.csv", "by": {"participant_id": "Who"}}]
     assert fingerprint(build_tiny(root, data__join=join)) == fingerprint(build_tiny(clean_root))
     with pytest.raises(InputError, match="shares no id column"):
         build_tiny(root, data__join="labels.csv")

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from medkdu.data.people import column_of_people
 from medkdu.data.tables.headers import FREESURFER_IDS, ROLES, find_column, header_key, looks_like_an_id, need_column
-from medkdu.data.tables.numbers import require_whole_ids
+from medkdu.data.tables.numbers import contradict, require_whole_ids
 from medkdu.data.tables.reader import Table, read_with_notes
-from medkdu.data.tables.spelling import is_missing, map_cells, meaning_key, person_key, value_key
+from medkdu.data.tables.spelling import bare_id, is_missing, map_cells, meaning_key, person_key, value_key
 from medkdu.errors import InputError, listing, with_private
 from medkdu.recipe.data_keys import Data, Join
 
@@ -78,7 +79,8 @@ def _joined(section: str, data: Data, table: Table, join: Join) -> Table:
     near = {person_key(key): key for key in offered} if not wanted.isin(offered).all() else {}
     for row, key in wanted[~wanted.isin(partners.index)].items():
         hint = f' Ids are text: "{near[person_key(key)]}" is not "{key}".' if person_key(key) in near and key else ""
-        text = f'{other.path} has no row for "{key}".{hint} Add it, or remove this row.'
+        written = "/".join(table.cells.loc[row, list(by)])
+        text = f'{other.path} has no row for "{written}".{hint} Add it, or remove this row.'
         faults.append(table.fault("Joined tables", row, text))
 
     added = partners.reindex(wanted).set_axis(table.cells.index).fillna("")
@@ -98,9 +100,7 @@ def _under_free_names(data: Data, table: Table, other: Table, added: pd.DataFram
         if own is None:
             # The other table's own row numbers must not become the scans' ids.
             names[name] = f"{stem}.{name}" if header_key(name) in ROLES["id"] and name not in stated else name
-        elif (
-            (map_cells(added[name], value_key) != map_cells(table.cells[own], value_key)) & (added[name] != "")
-        ).any():
+        elif any(map(_says_otherwise, added[name], table.cells[own])):
             names[name] = f"{stem}.{name}"
             while header_key(names[name]) in ours:
                 names[name] += "_"
@@ -111,6 +111,10 @@ def _under_free_names(data: Data, table: Table, other: Table, added: pd.DataFram
         renamed = listing(f'"{names[name]}"' for name in differing)
         notes.append(with_private(note, f"Those of {other.path} are called {renamed}."))
     return added[list(names)].rename(columns=names), notes
+
+
+def _says_otherwise(theirs: str, ours: str) -> bool:
+    return contradict(theirs, ours) or (is_missing(ours) and not is_missing(theirs))
 
 
 def _key_columns(section: str, data: Data, table: Table, other: Table, join: Join) -> dict[str, str]:
@@ -128,15 +132,29 @@ def _key_columns(section: str, data: Data, table: Table, other: Table, join: Joi
     by = {
         own: theirs for own, theirs in shared.items() if theirs and (header_key(own) in naming or looks_like_an_id(own))
     }
-    subject = find_column(table.cells, data.columns.subject or "", *ROLES["subject"])
-    if not by and subject and (folders := find_column(other.cells, *FREESURFER_IDS)):
-        by = {subject: folders}
+    if all(header_key(name) in (*_VISIT_HEADERS, *ROLES["study"]) for name in by):
+        by = _subject_columns(data, table, other) | by
     if not by:
         raise InputError(
             f"{other.path}: it shares no id column with {table.path}. Say which columns match, as in "
             f"{key}='[{{table: {other.path.name}, by: {{OURS: THEIRS}}}}]'. Its own are: {listing(other.cells, 40)}."
         )
     return by
+
+
+def _subject_columns(data: Data, table: Table, other: Table) -> dict[str, str]:
+    """Pair the columns that name the people under two headers, as participant_id and sub_id do.
+
+    Where one only counts the rows, the two tables may each number their people in their own way.
+    """
+    headers = (data.columns.subject or "", *ROLES["subject"])
+    ours, theirs = (find_column(cells, *headers) or column_of_people(cells) for cells in (table.cells, other.cells))
+    if ours is None or theirs is None:
+        return {}
+    if folders := find_column(other.cells, *FREESURFER_IDS):
+        return {ours: folders}
+    is_sure = not (_numbers_the_rows(table.cells[ours]) or _numbers_the_rows(other.cells[theirs]))
+    return {ours: theirs} if is_sure and "id" not in map(header_key, (ours, theirs)) else {}
 
 
 def _require_sure_keys(section: str, table: Table, other: Table, by: dict[str, str]) -> None:
@@ -159,7 +177,7 @@ def _numbers_the_rows(column: pd.Series) -> bool:
 
 
 def _keys(columns: pd.DataFrame) -> pd.Series:
-    parts = [map_cells(column, value_key) for _, column in columns.items()]
+    parts = [map_cells(column, lambda text: bare_id(value_key(text))) for _, column in columns.items()]
     return pd.Series(["/".join(row) for row in zip(*parts, strict=True)], columns.index, dtype=object)
 
 
