@@ -189,6 +189,8 @@ def _labels(spec: eval_keys.Target, config: Config, cohort: Cohort) -> tuple[pd.
     text = cohort.text(spec.listed_in or spec.column, "eval.targets")
     keys = map_cells(text, value_key)
     ignored = keys.isin([value_key(value) for value in spec.ignore]) | cohort.unlabelled
+    if not spec.classes:
+        _refuse_disagreement(spec, text[~ignored], cohort)
     if spec.listed_in:
         text = keys = has_finding(text, spec.column)
     is_finding = not spec.classes and spec.kind in ("auto", "binary") and set(keys.dropna()) <= {"1", "0", "-1"}
@@ -196,6 +198,26 @@ def _labels(spec: eval_keys.Target, config: Config, cohort: Cohort) -> tuple[pd.
         text = _apply_policies(keys[~ignored], config.eval, cohort).reindex(keys.index)
         return text, (keys == "-1").to_numpy()
     return text.mask(ignored), None
+
+
+def _refuse_disagreement(spec: eval_keys.Target, text: pd.Series, cohort: Cohort) -> None:
+    """Refuse labels such as `0|1` and `no|yes`, which an image gets where several readers have a row each."""
+
+    def is_contested(cell: str) -> bool:
+        answers = cell.split("|")
+        are_numbers = not spec.listed_in and all(as_number(answer) is not None for answer in answers)
+        has_a_denial = any(meaning_key(answer) in ("n", "negative", "control") for answer in answers)
+        return len(answers) > 1 and (are_numbers or has_a_denial)
+
+    contested = text[text.isin(list(filter(is_contested, text.dropna().unique())))]
+    if len(contested):
+        values = ", ".join(f'"{value}"' for value in sorted(contested.unique())[:5])
+        raise InputError(
+            f'{cohort.samples["where"][contested.index[0]]}: the rows of this image disagree on "{text.name}", as they '
+            f"do for {len(contested)} image(s) in all ({values}). Give each image one label, such as its readers' "
+            f"majority. Or leave those images unlabelled, with eval.targets='[{{column: {text.name}, ignore: "
+            f"[{values}]}}]', which scores only the clear cases."
+        )
 
 
 def check_together(config: Config, cohort: Cohort, targets: list[Target]) -> None:

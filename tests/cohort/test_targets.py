@@ -1,13 +1,15 @@
 """Cells that look like values and are none, one value in several spellings, and targets that are too rare."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import editing, tiny, write_cohort
 
 from medkdu import InputError
 from medkdu.cohort.labelled import CohortReader, load_cohort
 from medkdu.cohort.problems import Problems, refusal
-from medkdu.cohort.targets import check_targets
+from medkdu.cohort.targets import check_targets, read_target, with_listed_findings
+from medkdu.data.cohort_builders import cohort_of_pictures
 
 
 def read_labels(root, **keys):
@@ -161,3 +163,21 @@ def test_rare_findings_share_one_warning(root):
         table["fibrosis"] = table.index.isin([1, 24]).astype(int)
     (warning,) = warnings_of(root, "diagnosis,hernia,fibrosis")
     assert warning.startswith('For "hernia", "fibrosis", there are too few subjects of a class')
+
+
+@pytest.mark.parametrize(("no", "yes"), [("0", "1"), ("no", "yes"), ("control", "patient")])
+def test_readers_who_disagree_are_named_and_their_images_can_be_left_unlabelled(tmp_path, no, yes):
+    votes = {"a": [no, no, no], "b": [yes, yes, yes], "c": [no, yes, yes], "d": [yes, yes, ""]}
+    rows = [{"path": name, "reader": at, "finding": vote} for name in votes for at, vote in enumerate(votes[name])]
+    pd.DataFrame(rows).to_csv(tmp_path / "labels.csv", index=False)
+    for name in votes:
+        (tmp_path / name).touch()
+
+    def labels(**keys):
+        config = tiny(tmp_path, eval__targets=[{"column": "finding", **keys}])
+        cohort = cohort_of_pictures("data", config.data, tmp_path / "labels.csv")
+        return read_target(with_listed_findings(config, cohort).eval.targets[0], config, cohort, []).values
+
+    with pytest.raises(InputError, match=r'row 8: the rows of this image disagree on "finding", as they do for 1 '):
+        labels()
+    np.testing.assert_array_equal(labels(ignore=[f"{no}|{yes}"]), [0, 1, np.nan, 1])
