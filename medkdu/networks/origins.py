@@ -7,6 +7,7 @@ which no file records. Their weights load into one another, and then give wrong 
 import json
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -77,8 +78,21 @@ def as_overrides(settings: dict[str, Any]) -> str:
 
 
 def name_resnets(state: StateDict) -> StateDict:
-    """Give each ResNet's layers their usual names, which it loses in `nn.Sequential(*resnet.children())`."""
-    return name_by_order(state, _RESNET_LAYERS)
+    """Give each ResNet's layers their usual names, which it loses in `nn.Sequential(*resnet.children())`.
+
+    What follows its pooling there, and is no convolution, becomes its classifier.
+    """
+    state = name_by_order(state, _RESNET_LAYERS)
+    tensors = {}
+    for name, tensor in state.tensors.items():
+        for number in re.finditer(r"\b(\d+)\.", name):
+            parent = name[: number.start()]
+            last = state.renamed.get(f"{parent}layer4", "")
+            if last.isdecimal() and int(number[1]) > int(last) + 1 and tensor.ndim <= 2:
+                name = f"{parent}fc.{name.removeprefix(parent)}"
+                break
+        tensors[name] = tensor
+    return replace(state, tensors=tensors)
 
 
 def recognise(state: StateDict, copy: str | None = None) -> Origin:
@@ -87,12 +101,12 @@ def recognise(state: StateDict, copy: str | None = None) -> Origin:
     `copy` is the prefix of the one that is meant, in a file that holds several.
     """
     state = name_resnets(state)
-    found = {}
+    found: dict[str, Callable[[StateDict, str], Origin]] = {}
     for marker, describe in _FAMILIES.items():
         found |= {name.removesuffix(marker): describe for name in state.tensors if f".{name}".endswith(f".{marker}")}
     if not found:
         return Origin()
-    prefix = copy if copy in found else evaluated_copies(list(found))[0]
+    prefix = copy if copy is not None and copy in found else evaluated_copies(list(found))[0]
     return found[prefix](_below(state, prefix), prefix)
 
 

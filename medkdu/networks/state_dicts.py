@@ -112,8 +112,8 @@ def read_torch_file(path: Path, shapes_only: bool = False) -> StateDict:
 def _state_dict_in(content: Any, storages: Storages | None) -> StateDict:
     sections = mapping(content)
     key = next((key for key in _STATE_DICT_KEYS if any(map(_is_tensor, mapping(sections.get(key)).values()))), "")
-    tensors = {}
-    layers = set()
+    tensors: dict[str, Tensor] = {}
+    layers: set[str] = set()
     for prefix, state in _nested(sections[key] if key else content, "", set()):
         tensors |= {f"{prefix}{name}": _tensor(x, storages) for name, x in mapping(state).items() if _is_tensor(x)}
         layers |= {prefix + name for name in _layer_names(state)}
@@ -230,7 +230,7 @@ def name_by_order(state: StateDict, layers: Mapping[str, LayerTest], needs_numbe
     for name, tensor in state.tensors.items():
         for child in re.finditer(r"([^.]+)\.", name):
             modules[name[: child.start()]][child[1]][name[child.end() :]] = tensor
-    paths = {}
+    paths: dict[str, str] = {}
     renamed = dict(state.renamed)
     for parent, children in modules.items():
         is_numbered = all(map(str.isdecimal, children))
@@ -270,6 +270,10 @@ def _shapes(tensors: Mapping[str, Tensor]) -> frozenset[tuple[str, torch.Size]]:
     return frozenset((name, tensor.shape) for name, tensor in tensors.items() if not _is_counter(name))
 
 
+def _shape_counts(tensors: Mapping[str, Tensor]) -> Counter[torch.Size]:
+    return Counter(shape for _, shape in _shapes(tensors))
+
+
 def _is_counter(name: str) -> bool:
     """Say whether it is batch norm's count, which older files lack, and which is read only without a momentum."""
     return name.endswith("num_batches_tracked")
@@ -306,6 +310,9 @@ def load_tensors(network: nn.Module, state: StateDict, source: str, remedy: str,
         ],
     }
     report = [f"{len(names)} {fault} ({listing(names, 3)})" for fault, names in faults.items() if names]
+    has_all_shapes = _shape_counts(wanted) <= _shape_counts(tensors)
+    if 2 * len(faults["missing"]) > len(_shapes(wanted)) and has_all_shapes:
+        report.append("it has all the shapes, but neither their names nor their order say which tensor is which")
     if report:
         raise InputError(f"{source}: its tensors do not fit the encoder: {'; '.join(report)}. {remedy}")
     if before := [name for name in beside if _may_change_the_input(name, tensors[name])]:
@@ -380,9 +387,10 @@ def find_copies(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor], sou
     ]
     evaluated = evaluated_copies(copies + [prefix for prefix in similar if not _is_in_a_head(prefix)])
     chosen, *rivals = [prefix for prefix in evaluated if prefix in copies] or evaluated[:1]
-    shared = [name for name in wanted if chosen + name in tensors and not _is_counter(name)]
+    names = [name for name in wanted if not _is_counter(name)]
+    is_whole = best == 2 * len(names)
     for rival in rivals:  # one module may have been saved under two names
-        if not all(rival + name in tensors and tensors[rival + name].equal(tensors[chosen + name]) for name in shared):
+        if is_whole and not all(tensors[rival + name].equal(tensors[chosen + name]) for name in names):
             raise InputError(
                 f"{source}: it holds the encoder several times, under {listing([chosen, *rivals])} Save the one that "
                 "you mean by itself, with torch.save(encoder.state_dict(), path)."

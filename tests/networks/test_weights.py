@@ -391,15 +391,20 @@ def test_a_moving_average_beside_the_state_dict_is_named(resnet, other, tmp_path
     assert "under model, and not its copy under model_ema" in " ".join(capsys.readouterr().err.split())
 
 
-def test_a_sorted_file_without_counts_loads_by_its_numbers(resnet, tmp_path):
+def test_a_sorted_file_loads_by_its_numbers_without_counts_or_classifier(resnet, tmp_path):
     layers = nn.Sequential(*(nn.Identity() for _ in range(5)), *sequential(resnet))  # so that "10" sorts before "5"
+    layers.extend([nn.Flatten(), nn.Linear(512, 2)])
     save_file({name: x for name, x in layers.state_dict().items() if "num_batches" not in name}, tmp_path / "w.bin")
     assert_gives(tmp_path / "w.bin", resnet)
 
 
 def test_layers_under_other_names_are_found_by_their_order(resnet, tmp_path):
     names = ["stem", "norm", "relu", "pool", "first", "second", "third", "fourth"]
-    assert_gives(saved(states(dict(zip([f"{x}." for x in names], resnet.children(), strict=False))), tmp_path), resnet)
+    state = states(dict(zip([f"{x}." for x in names], resnet.children(), strict=False)))
+    assert_gives(saved(state, tmp_path), resnet)
+    save_file(state, tmp_path / "sorted.safetensors")
+    with pytest.raises(InputError, match="it has all the shapes, but neither their names nor their order"):
+        started(tmp_path / "sorted.safetensors", "natural", model__encoder="resnet18")
 
 
 def test_equal_shapes_are_told_apart_only_by_numbers():
