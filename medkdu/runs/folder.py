@@ -15,9 +15,12 @@ from medkdu import upgrade
 from medkdu.cohort.folds import Design
 from medkdu.data.cache import cache_folder, digest
 from medkdu.data.feature_matrix import Features
+from medkdu.data.file_search import lists_participants
 from medkdu.errors import InputError, listing
 from medkdu.evaluation.records import Results
 from medkdu.files import PARTIAL, read_json, write_json, write_text
+from medkdu.images import pictures
+from medkdu.images.mri import volume_files
 from medkdu.methods import METHODS
 from medkdu.recipe.fields import validate
 from medkdu.recipe.loading import dump_recipe, load_recipe
@@ -34,6 +37,8 @@ VIEWS = "views.safetensors"
 
 _SECONDS_TO_SET_UP = 120
 _ELSEWHERE = "Choose another --out."
+_IMAGE_SUFFIXES = (*volume_files.SUFFIXES, *pictures.SUFFIXES, ".dcm")
+_FEWEST_SCANS = 10  # fewer may be plots, or an atlas
 
 
 class Fingerprint(NamedTuple):
@@ -314,9 +319,27 @@ def check_cache(config: Config) -> None:
 
 
 def require_outside_data(path: Path, config: Config, what: str, remedy: str) -> None:
+    """Refuse a path in a data folder. A study of a table may write beside its table, unless that lies among scans."""
+    place = path.resolve()
     for data in (config.data, config.pretrain_data):
-        if data.given and path.resolve().is_relative_to(data.folder.resolve()):
+        if not data.given or not place.is_relative_to(data.folder.resolve()):
+            continue
+        if config.traits.has_images or data.root or (data.table and _is_among_scans(place, data.table)):
             raise InputError(f"{path}: {what} would be written into the data folder {data.folder}. {remedy}")
+
+
+def _is_among_scans(place: Path, table: Path) -> bool:
+    """Return whether scans lie on the way from a table's folder to a place in it, or beside a participants table."""
+    root = table.parent.resolve()
+    folders = [folder for folder in (place, *place.parents) if folder.is_relative_to(root)]
+    if lists_participants(table):
+        folders += root.glob("*/")
+    return any(sum(map(_is_a_scan, folder.glob("*"))) >= _FEWEST_SCANS for folder in folders)
+
+
+def _is_a_scan(path: Path) -> bool:
+    """BIDS's folder of a subject counts as one."""
+    return path.name.lower().endswith(_IMAGE_SUFFIXES) or (path.name.startswith("sub-") and path.is_dir())
 
 
 def _inputs(config: Config) -> list[Path]:

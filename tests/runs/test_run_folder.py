@@ -1,6 +1,7 @@
 """A folder counts as finished only for the inputs that it was made from."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -78,3 +79,25 @@ def test_an_edit_counts_in_every_module_that_a_part_imports_and_in_no_other(tmp_
     before = digest_in_a_new_process()
     Path(edited).write_text(f"{PACKAGE[edited]}\nEDITED = True")
     assert (digest_in_a_new_process() == before) == (edited == "lab/plots.py")
+
+
+@pytest.mark.parametrize(
+    ("table", "others", "out", "is_allowed"),
+    [
+        ("t.csv", "notes{}.txt", "runs/x", True),
+        ("participants.tsv", "sub-{}_stats.csv", "runs/x", True),
+        ("t.csv", "scans/{}.nii.gz", "runs/x", True),
+        ("t.csv", "scans/{}.nii.gz", "scans/runs/x", False),
+        ("t.csv", "{}.png", "runs/x", False),
+        ("t.csv", "sub-{}/anat/T1w.nii", "runs/x", False),
+        ("participants.tsv", "scans/{}.nii.gz", "runs/x", False),
+        ("t.csv", "notes{}.txt", ".", False),
+    ],
+)
+def test_a_study_of_a_table_is_written_beside_it_but_never_among_scans(tmp_path, table, others, out, is_allowed):
+    for name in (table, "atlas.nii", *map(others.format, range(12))):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    config = load_recipe("table", {"data.table": tmp_path / table, "eval.targets": "age"})
+    with nullcontext() if is_allowed else pytest.raises(InputError, match=r"the data folder|holds other files"):
+        RunFolder(tmp_path / out).check(config)

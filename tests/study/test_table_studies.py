@@ -67,6 +67,14 @@ def test_residualising_on_controls_learns_nothing_from_patients_or_from_the_held
     assert slopes[0].mean() == pytest.approx(-10, abs=2)
 
 
+def test_init_writes_its_recipe_beside_a_lone_table_and_a_run_may_go_there_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cohort().rename(columns={"participant_id": "sub_id"}).to_csv("t.csv", index=False)
+    config = load_recipe(medkdu.init("."))
+    RunFolder(tmp_path / "runs/first").check(config)
+    assert build_study(config).data.columns.features.shape == (300, 12)
+
+
 def test_a_separate_table_is_joined_by_id_whatever_its_order(tmp_path):
     table = cohort(effect=300)
     table.loc[3, "volume_2"] = np.nan

@@ -21,6 +21,7 @@ from medkdu.data.tables.headers import is_age, is_sex
 from medkdu.errors import InputError, listing
 from medkdu.files import require_new
 from medkdu.recipe.schema import Config
+from medkdu.runs.folder import require_outside_data
 from medkdu.training.hardware import choose_hardware
 
 _MOST_PROBLEMS = 3
@@ -55,13 +56,13 @@ class _CheckedTable:
 def init(folder: Path, table: Path | None, out: Path, minutes: float | None = None) -> str:
     """Write recipe.yaml into `out`, and sites.yaml if the table has sites. Return what was found."""
     root = folder.expanduser().resolve()
-    if out.resolve().is_relative_to(root):
-        raise InputError(f"{out}: the recipe would be written into the data folder {root}. Choose an --out outside it.")
     for name in (RECIPE, SITES):
         require_new(out / name, folder=False)
 
     guess = guess_folder(root, table.resolve() if table else None)
     with tempfile.TemporaryDirectory() as scratch:
+        first = RecipeFiles(guess).read_back(Path(scratch), {})
+        require_outside_data(out / RECIPE, first, "the recipe", "Choose an --out outside it.")
         files, checked = _describe_data(guess, Path(scratch))
         sources: list[Source] = list(checked.cohort.sample(SCANS_SAMPLED).sources() if checked.cohort else guess.scans)
         config = files.read_back(Path(scratch), {})
