@@ -1,134 +1,192 @@
-"""The tutorials' commands, as they are printed, on small generated data and with short training."""
+"""The manual's commands and code, as they are printed, on small generated data and with short training."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
 
 import layouts
+import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
-from support import command, editing, save, write_cohort
+import typer
+import yaml
+from support import command, save, table_of, write_cohort
 
-from medkdu.recipe.loading import load_recipe
+from medkdu.cli import app
+from medkdu.data.sites import load_site_file
+from medkdu.recipe.loading import load_recipes, parse_overrides
 
-DOCS = Path(__file__).parents[1] / "docs"
-SHORT = ["prior.epochs=1", "train.batch_size=12", "eval.label_draws=2", "eval.maps=0"]
+ROOT = Path(__file__).parents[1]
+JOBS = ("bipolar.md", "chexpert.md", "natural-images.md", "own-folder.md")
+SHORT = ["train.epochs=1", "prior.epochs=1", "train.batch_size=12", "eval.label_draws=2", "eval.maps=0"]
 SHORT += ["model.encoder=convnet", "model.options.width=4", "model.head_hidden=16"]
 FEWER_BASELINES = "eval.skip=random,prior"
-SMALL_BRAINS = ["image.shape=8", "image.spacing=2", "image.centre=null"]
-SMALL_PICTURES = ["image.shape=32"]
-NO_DOWNLOADS = ["model.weights=null", "model.freeze=null", "prior.kind=pca"]
+# The stacks are too small to be recognised as BHB's, so their orientation is given.
+SMALL_STACKS = [f"{cohort}.{key}" for cohort in ("data", "pretrain_data") for key in ("orientation=LAS", "voxel_mm=2")]
+SMALL_STACKS += ["image.shape=8", "image.spacing=2", "image.centre=null", FEWER_BASELINES]
 CUTS = {
-    "bipolar": ["prior.kind=pca", *SMALL_BRAINS],
-    "ixi-best": [*SMALL_BRAINS, "eval.regions=false", "model.grid=2", "model.head_grid=1"],
-    "chexpert": [*SMALL_PICTURES, "eval.targets=Edema,Cardiomegaly"],
-    "nih-cpu": SMALL_PICTURES,
-    "guangzhou-cpu": [*NO_DOWNLOADS, "image.shape=32", "eval.label_counts=12"],
+    "bipolar": [*SMALL_STACKS, "prior.kind=pca"],
+    "bipolar-stack": [*SMALL_STACKS, "eval.regions=false", "model.grid=2", "model.head_grid=1"],
+    "chexpert": ["image.shape=16", "eval.targets=Edema,Cardiomegaly", FEWER_BASELINES],
+    "cifar10": ["image.shape=16", "prior.kind=pca", "prior.dim=8", FEWER_BASELINES],
+    "randbits-cpu": ["image.shape=16", "eval.report=false", FEWER_BASELINES],
+    "recipe.yaml": [FEWER_BASELINES],
+    "big/recipe.yaml": [],
 }
+# These need a cluster or time the machine, and have tests of their own. Here their arguments are only read.
+NOT_RUN = ("submit", "status", "doctor")
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.S)
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)
+
+
+def commands(page):
+    """The arguments of each medkdu command on a page."""
+    lines = [shlex.split(line) for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()]
+    return [words[words.index("medkdu") + 1 :] for words in lines if "medkdu" in words]
+
+
+def read_arguments(name, *words):
+    given = typer.main.get_command(app).commands[name].make_context(name, list(words)).params
+    if "recipe" in given:
+        assert load_recipes(given["recipe"], parse_overrides(given["overrides"] or []))
 
 
 def follow(page, *cuts):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    assert lines
-    for line in lines:
-        program, *words = shlex.split(line)
-        if words[0] in ("check", "run", "pretrain", "diagnose") and not words[1].endswith("config.yaml"):
-            words += [*SHORT, *CUTS.get(words[1], []), *cuts] + (
-                [] if "train.epochs=0" in words else ["train.epochs=1"]
-            )
-        assert (program, command(*words)) == ("medkdu", 0), line
+    assert commands(page)
+    for words in commands(page):
+        if words[0] in NOT_RUN:
+            read_arguments(*words)
+            continue
+        if words[0] in ("check", "run", "pretrain", "diagnose") and words[1] in CUTS:
+            words += [*SHORT, *CUTS[words[1]], *(cuts if words[0] == "run" else ())]
+        assert command(*words) == 0, shlex.join(words)
 
 
-def write_pneumonia(root):
-    """Other pictures and people than those of `layouts.write_radiographs`."""
-    labels = [at % 3 for at in range(48)]
-    rows = []
-    for at, pixels in enumerate(layouts.pictures(labels, 32)):
-        layouts.put(root / f"images/{at}.png", pixels[..., 0])
-        diagnosis = ["normal", "bacterial", "viral"][labels[at]]
-        rows.append([f"child{at}", diagnosis, "train" if at < 36 else "test", f"images/{at}.png"])
-    table = pd.DataFrame(rows, columns=["participant_id", "diagnosis", "split", "path"])
-    table.to_csv(root / "participants.tsv", sep="\t", index=False)
+def compared(folder):
+    return set(pd.read_csv(Path(folder, "comparison.csv"))["model"])
+
+
+def write_stack(stem, **cohort):
+    """Write a cohort as BHB and BIOBD come: one array, and a table with a row for each scan."""
+    source = write_cohort(Path("unstacked", stem), **cohort)
+    table = table_of(source).replace("patient", "bipolar disorder")
+    Path(stem).parent.mkdir(exist_ok=True)
+    np.save(f"{stem}_gs-raw_data64.npy", [nib.load(source / path).get_fdata()[None] for path in table.pop("path")])
+    table.to_csv(f"{stem}_participants.csv", sep="\t", index=False)
 
 
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Image.effect_noise((40, 50), 60).save("new.png")
 
 
-def test_heads():
-    with editing(write_cohort(Path("HEADS"))) as table:
-        del table["diagnosis"]
-    shutil.copy("HEADS/scans/p000.nii.gz", "new.nii.gz")
-    write_cohort(Path("BIOBD"), seed=1)
-    write_cohort(Path("BHB"), {"far": (14, 0)}, prefix="h", seed=2)
-    follow("tutorials/heads.md", FEWER_BASELINES, "eval.folds=2")
-    assert list(pd.read_csv("predictions.csv")) == ["path", "age", "age_low", "age_high", "sex", "flag"]
-    (occlusion,) = Path("maps").glob("*.nii.gz")  # Grad-CAM cannot follow a stack
-    assert occlusion.name.endswith("age_occlusion.nii.gz")
-
-    follow("diagnose.md", FEWER_BASELINES, "eval.folds=2", "--fold=0", "--views=2")
-    follow("compare.md", FEWER_BASELINES, "eval.folds=2", "eval.targets=age")
-    follow("report.md")
-    assert "simclr, stack, ensemble of 2" in set(pd.read_csv("comparison/comparison.csv")["model"])
-
-    write_cohort(Path("new"), seed=3)
-    exec(blocks("models.md", "python")[0], names := {})
-    assert len(names["scores"]) == 3
+@pytest.fixture(scope="module")
+def first_study(tmp_path_factory):
+    """The folder in which own-folder.md has been followed. The later pages go on from there."""
+    folder = tmp_path_factory.mktemp("manual")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        write_cohort(Path("scans"), {"alpha": (10, 4), "beta": (10, 4)})
+        write_cohort(Path("new"), {"north": (5, 5), "south": (3, 3)}, prefix="n", seed=3)
+        shutil.copy("new/scans/n000.nii.gz", "new.nii.gz")
+        follow("own-folder.md")
+        Path("predictions.csv").rename("first.csv")
+    return folder
 
 
-def test_pretrain_once(capsys):
-    recipe = load_recipe("nih-cpu")
-    layouts.write_radiographs(Path("NIH"), others=recipe.prior.columns[3:])
-    write_pneumonia(Path("GUANGZHOU"))
-    follow("tutorials/pretrain-once.md")
-    assert "the embedding of initial, random" in "".join(capsys.readouterr())
-    assert len(set(pd.read_csv("runs/cause/predictions.csv")["id"])) == 8
-    assert list(pd.read_csv("features.csv"))[:3] == ["path", "participant_id", "feature_0"]
+@pytest.fixture
+def _after_the_first_study(first_study, monkeypatch, _elsewhere):
+    monkeypatch.chdir(first_study)
 
 
-def test_few_labels():
-    write_pneumonia(Path("GUANGZHOU"))
-    layouts.write_chexpert(Path("CheXpert-v1.0-small"), patients=(10, 8))
-    layouts.write_gloria(Path("gloria.ckpt"))
-    layouts.write_radiographs(Path("radiographs"), ["Edema"])
-    follow("tutorials/few-labels.md", FEWER_BASELINES, "image.shape=16")
-    assert "kdu@12" in set(pd.read_csv("comparison/comparison.csv")["model"])
-    assert "kdu-finetuned" in set(pd.read_csv("runs/own/predictions.csv")["model"])
-    assert "The saved model is another one" in Path("runs/own/report.html").read_text()
-    assert [path.name for path in Path("overlays").glob("*.png")] == ["001_new_Edema_occlusion.png"]
+def test_the_readme_repeats_the_commands_of_the_job_pages():
+    printed = [words for page in (*JOBS, "index.md") for words in commands(page)]
+    assert [words for words in commands("../README.md") if words not in printed] == []
 
 
-def test_new_hospital(capsys):
-    page = "tutorials/new-hospital.md"
-    write_cohort(Path("IXI"), {"Guys": (24, 0), "HH": (24, 0), "IOP": (24, 0)})
-    exec("\n".join(blocks(page, "python")), {})
-    follow(page, FEWER_BASELINES)
-    assert set(pd.read_csv("runs/new/predictions.csv")["site"]) == {"IOP"}
-    _, _, *words = shlex.split(blocks(page, "console")[0].splitlines()[0])
-    assert command(*words) == 2
-    assert "copies of images that the model was trained on" in capsys.readouterr().err
+def test_bipolar():
+    write_stack("BIOBD/biobd_t1mri_mwp1", sites=dict.fromkeys(("creteil", "galway"), (7, 7)))
+    write_stack("BHB/first_t1mri_mwp1", sites={"far": (14, 0)}, prefix="h", seed=2)
+    follow("bipolar.md")
+    assert Path("runs/bipolar/report.html").exists()
+    assert "kdu" in set(pd.read_csv("runs/bipolar/scores.csv").dropna(subset="fold_mean")["model"])
+    assert {"kdu", "simclr"} <= compared("bipolar-comparison")
 
 
-def test_benchmark():
-    layouts.write_npz(Path("CIFAR"))
-    for at, pixels in enumerate(layouts.pictures(labels := layouts.labels_of(36), 32)):
-        layouts.put(Path("pictures", "train" if at < 24 else "val", f"class{labels[at]}", f"{at}.png"), pixels)
-    layouts.put(Path("new.png"), layouts.pictures([0], 32, seed=1)[0])
-    follow("tutorials/benchmark.md", FEWER_BASELINES, "image.shape=16")
-    assert {"simclr", "kdu"} <= set(pd.read_csv("comparison/comparison.csv")["model"])
-    assert pd.read_csv("predictions.csv")["label"][0].startswith("class")
+def test_chexpert():
+    layouts.write_chexpert(Path(), patients=(8, 6))
+    layouts.write_gloria(Path("chexpert_resnet18.ckpt"))
+    follow("chexpert.md")
+    assert Path("exported/encoder.safetensors").exists()
+    assert {"kdu", "simclr"} <= compared("chexpert-comparison")
+    read_arguments("run", "chexpert", *blocks("chexpert.md", "text")[-1].split(), "--out", "run")
 
 
-def test_pytorch():
+def test_natural_images():
+    layouts.write_cifar(Path("CIFAR"), "cifar10")
+    follow("natural-images.md")
+    assert Path("runs/cifar10/method=kdu/report.html").exists()
+    assert {"kdu", "simclr"} <= compared("cifar10-comparison")
+
+
+def test_own_folder(first_study):
+    assert list(pd.read_csv(first_study / "first.csv")) == ["path", "diagnosis", "flag"]
+
+
+@pytest.mark.usefixtures("_after_the_first_study")
+class TestAfterTheFirstStudy:
+    def test_data(self):
+        follow("data.md")
+        assert Path("prepared/overlays.html").exists()
+        joins, sites = blocks("data.md", "yaml")
+        assert load_recipes("recipe.yaml", yaml.safe_load(joins))
+        Path("example-sites.yaml").write_text(sites)
+        assert load_site_file("example-sites.yaml")
+
+    def test_training(self):
+        follow("training.md", "eval.report=false")
+        assert Path("runs/diagnosis/diagnosis.html").exists()
+        for recipe in blocks("training.md", "yaml"):
+            assert load_recipes(yaml.safe_load(recipe))
+
+    def test_experiments(self):
+        table_of(Path("scans")).drop(columns="path").to_csv("measures.csv", index=False)
+        follow("experiments.md", "eval.report=false")
+        assert any("ensemble of 2" in model for model in compared("comparison"))
+        assert Path("runs/age/brain_age.csv").exists()
+        assert load_recipes(yaml.safe_load(*blocks("experiments.md", "yaml")))
+
+    def test_hardware(self):
+        for words in commands("hardware.md"):
+            read_arguments(*words)
+        assert load_recipes(yaml.safe_load(*blocks("hardware.md", "yaml")))
+
+    def test_report(self):
+        follow("report.md")
+        assert Path("paper/methods.md").exists()
+
+    def test_models(self):
+        table_of(Path("new")).query("site == 'north'").to_csv("new/local.tsv", sep="\t", index=False)
+        follow("models.md")
+        assert set(pd.read_csv("runs/validation/predictions.csv")["site"]) == {"north", "south"}
+        assert list(Path("maps").glob("*.nii.gz"))
+
+    def test_encoders(self):
+        write_cohort(Path("pool"), {"far": (14, 0)}, prefix="u", seed=4)
+        Path("pool/participants.tsv").unlink()
+        Path("frozen.yaml").write_text(*blocks("encoders.md", "yaml"))
+        follow("encoders.md")
+        assert list(pd.read_csv("features.csv"))[:3] == ["path", "id", "feature_0"]
+        exec("\n".join(blocks("encoders.md", "python")), names := {})
+        assert (len(names["features"]), len(names["scores"])) == (1, 2)
+
+
+def test_the_segmentation_example():
     random = np.random.default_rng(0)
     for folder in ("images", "masks"):
         Path("HEADS", folder).mkdir(parents=True)
@@ -137,7 +195,20 @@ def test_pytorch():
         brain, affine = distances < random.uniform(5, 7), np.diag([12.0, 12, 12, 1])
         save(f"HEADS/images/h{number:02d}_T1w.nii.gz", np.float32(5 * brain + random.random(brain.shape)), affine)
         save(f"HEADS/masks/h{number:02d}_mask.nii.gz", np.uint8(brain), affine)
-    code = "\n".join(blocks("tutorials/pytorch.md", "python"))
-    exec(code.replace("48, 30, 150", "16, 1, 100").replace("range(3)", "range(1)"), names := {})
-    assert set(names["tested"]).isdisjoint(names["unlabelled"])
-    assert min(names["dice"].values()) > 0.6
+    main = runpy.run_path(ROOT / "examples/segmentation.py")["main"]
+    assert main(Path("HEADS"), side=16, epochs=1, steps=100, seeds=1).min(axis=None) > 0.6
+
+
+def test_the_loss_alone():
+    exec(*blocks("method.md", "python"), names := {})
+    assert names["z"].grad.abs().sum() > 0
+
+
+def test_the_commands_behind_the_results_are_valid():
+    for words in commands("results.md"):
+        read_arguments(*words)
+
+
+def test_every_page_is_in_the_navigation():
+    listed = re.findall(r"[\w/-]+\.md", (ROOT / "mkdocs.yml").read_text())
+    assert sorted(listed) == sorted(path.relative_to(ROOT / "docs").as_posix() for path in ROOT.glob("docs/**/*.md"))
