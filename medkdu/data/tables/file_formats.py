@@ -218,7 +218,8 @@ def _fill_merged_xlsx(path: Path, sheets: dict[str, Sheet]) -> None:
             if not filled:
                 continue
             check_cells(path, filled[-1] * max(len(rows[number - 1]) for number in filled))  # calamine holds them all
-            for (top, left), (bottom, _) in book.get_sheet_by_name(name).merged_cell_ranges or ():
+            merged = book.get_sheet_by_name(name, load_merged_cells=True).merged_cell_ranges
+            for (top, left), (bottom, _) in merged or ():
                 _fill_down(rows, top, bottom + 1, left)
 
 
@@ -272,7 +273,7 @@ def _other_sheets(path: Path) -> dict[str, Sheet]:
         for about in book.sheets_metadata:
             if about.visible != SheetVisibleEnum.Visible:
                 continue
-            sheet = book.get_sheet_by_name(about.name)
+            sheet = book.get_sheet_by_name(about.name, load_merged_cells=False)
             cells += (sheet.total_height + 1) * (sheet.total_width + _CELLS_A_SHEET_ROW_COSTS)
             check_cells(path, cells)
             sheets[about.name] = [list(map(_as_text, row)) for row in sheet.to_python(skip_empty_area=False)]
