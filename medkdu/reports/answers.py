@@ -25,7 +25,7 @@ _MOST_NAMED = 3
 _WHERE = {
     "sites": "at a new hospital",
     "subjects": "in new people from the same source",
-    "split": "on the test split",
+    "split": "on the held-out split",
     "external": "in this new cohort",
 }
 

@@ -308,10 +308,7 @@ def _statistical_frame(path: Path) -> pd.DataFrame:
 
 
 def _parquet_frame(path: Path) -> pd.DataFrame:
-    try:
-        from pyarrow.parquet import read_metadata
-    except ImportError as error:
-        raise InputError(f"{path}: Parquet needs pyarrow. Run pip install pyarrow, or export it as CSV.") from error
+    from pyarrow.parquet import read_metadata
 
     about = read_metadata(path)
     check_cells(path, about.num_rows * about.num_columns)
