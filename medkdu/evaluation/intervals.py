@@ -1,6 +1,6 @@
 """Averages scores over sites, targets, seeds and draws, and gives them 95% intervals and p-values.
 
-Those hold in small samples, and are None where there are too few subjects to tell. docs/intervals.md explains the
+Those hold in small samples, and are None where there are too few subjects to tell. docs/method.md explains the
 method, and benchmarks/coverage.py measures how often it covers.
 """
 

@@ -1,6 +1,6 @@
 """Fits a model's outputs to one new site from a few labelled people there, and gives a value its interval.
 
-Every array has one row for each person. docs/calibrating.md says what each correction promises.
+Every array has one row for each person. docs/models.md says what each correction promises.
 """
 
 import math

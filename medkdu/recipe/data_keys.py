@@ -28,7 +28,7 @@ class Columns(Section):
     """Names the person, who is never in training and test at once."""
     family: str | None = None
     """Names the family, or any other group that no fold may part. Columns, ids and paths that show
-    [one person or family](data.md#who-is-who) are followed too, unless this is `none`."""
+    [one person or family](data.md#people-and-families) are followed too, unless this is `none`."""
     session: str | None = None
     """Names the visit."""
     study: str | None = None
@@ -86,7 +86,7 @@ class Data(Section):
     extract: Annotated[dict[str, Extract], BeforeValidator(lambda value: value or {})] = Field(default_factory=dict)
     """New columns, each cut from a `column` by a `pattern`."""
     layout: Layout = "auto"
-    """Pictures: how the [folder is laid out](pictures.md)."""
+    """Pictures: how the [folder is laid out](data.md#other-pictures)."""
     download: bool = False
     """Natural: without a root, download the layout's data set into the cache."""
     classes: Names = ()
@@ -96,14 +96,14 @@ class Data(Section):
     sites: str | None = None
     """A site file: a path, a shipped name, or `auto` for the shipped one that knows most of the table's sites."""
     site_from_dicom: bool = False
-    """MRI: where the table gives no site, take it from [DICOM tags](anatomy.md#the-steps)."""
+    """MRI: where the table gives no site, take it from [DICOM tags](data.md#raw-heads)."""
     columns: Columns = Columns()
     """The column that has each role, where it has no [usual header](data.md#tables). `none` turns a role off."""
     missing: Names = ()
     """Further values that mean "not recorded", such as `-9999`."""
     unchecked: Names = ()
     """Columns, or patterns, whose numbers are all true: none counts as a
-    [code or failed measurement](clinical.md#failed-measurements)."""
+    [code or failed measurement](data.md#failed-measurements)."""
     pattern: str | None = None
     """A glob under the root that chooses files, where there is no path column. It may hold `{channel}`."""
     stack: Path | None = None
@@ -117,13 +117,13 @@ class Data(Section):
     simulated: bool = False
     """Marks every output as simulated. So does a `simulated` column that holds `yes`."""
     skip_bad: bool = False
-    """Leave out [bad rows](checking.md), and list them in `check.html`."""
+    """Leave out [bad rows](data.md#bad-rows), and list them in `check.html`."""
     allow_near_copies: bool = False
-    """Take [near-copies](checking.md#copies) for different images. Identical ones are still found."""
+    """Take [near-copies](data.md#copies) for different images. Identical ones are still found."""
     allow_mixed_processing: bool = False
-    """MRI: score scans that were [processed differently](checking.md#scans-that-were-processed-differently)."""
+    """MRI: score scans that were [processed differently](data.md#scans-that-were-processed-differently)."""
     allow_shared_ids: bool = False
-    """Only warn of ids that [a stored encoder or model has seen](reuse.md#the-leak-audit)."""
+    """Only warn of ids that [a stored encoder or model has seen](encoders.md#the-leak-audit)."""
 
     @property
     def given(self) -> bool:
@@ -145,11 +145,11 @@ class Image(Section):
     """The world position, in mm, of voxel `shape // 2`. Set it for registered scans. By default, each scan's middle, or
     the template's."""
     normalise: Literal["zscore", "equalise", "none"] = "zscore"
-    """`zscore` over all of one scan's voxels, [`equalise`](robustness.md#intensities), or `none`."""
+    """`zscore` over all of one scan's voxels, [`equalise`](data.md#brain-mri), or `none`."""
     flatten_mm: PositiveFloat | None = None
     """The width at which the bias field is divided out."""
     brain_mask: bool = False
-    """MRI: [strip the skull](anatomy.md#the-steps)."""
+    """MRI: [strip the skull](data.md#raw-heads)."""
     trim_halo: bool = True
     """MRI: leave out of a stripped brain's mask the faint halo that resampling puts around it."""
     n4: bool = False
@@ -169,7 +169,7 @@ class Image(Section):
     std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(as_list)] = ()
     """Pictures: what they are then divided by."""
     bits: Annotated[int, Field(ge=0, le=64)] = 0
-    """Pictures: [RandBits](pictures.md#randbits)."""
+    """Pictures: [RandBits](natural-images.md#a-small-benchmark-on-a-cpu)."""
 
     @property
     def stored(self) -> tuple[int, ...]:

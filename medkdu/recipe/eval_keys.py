@@ -44,7 +44,7 @@ class Eval(Section):
     targets: Annotated[tuple[Target, ...], BeforeValidator(as_list)] = ()
     """What to predict: columns' names, or entries with the keys below. `null` is for pretraining alone."""
     protocol: Literal["auto", "sites", "subjects", "split"] = "auto"
-    """[What is held out](evaluation.md#protocols)."""
+    """[What is held out](method.md#what-is-held-out)."""
     test: Names = ()
     """The split or splits to score. By default `test`, else `valid`."""
     uncertain: Literal["ignore", "positive", "negative"] | None = None
@@ -61,7 +61,7 @@ class Eval(Section):
     """Let the pretraining cohort, or `model.weights`, have seen other people's scans from a scored site. Scores are
     marked."""
     label_shares: Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], BeforeValidator(as_list)] = ()
-    """Also score with [these shares](models.md#fine-tuning-and-fewer-labels) of the labels, as in `0.01,0.1`."""
+    """Also score with [these shares](experiments.md#fewer-labels-and-fine-tuning) of the labels, as in `0.01,0.1`."""
     label_counts: Annotated[tuple[AtLeastTwo, ...], BeforeValidator(as_list)] = ()
     """Or with so many labelled scans, as in `44,440`."""
     label_draws: Annotated[AtLeastTwo | Literal["auto"], expecting('a number from 2 up, or "auto"')] = "auto"
@@ -69,40 +69,40 @@ class Eval(Section):
     standardise: bool = True
     """Whether a probe scales each of an encoder's features to one variance."""
     harmonise: Literal["none", "centre", "combat"] = "none"
-    """How the sites' features are [harmonised](robustness.md#harmonising-features)."""
+    """How the sites' features are [harmonised](experiments.md#remove-the-differences-between-sites)."""
     adapt: bool = False
     """Add scores that adapt to the new site's unlabelled scans."""
     mirror_raw: bool = False
     """MRI: `raw` gets the mean of a scan and its mirror image."""
     standardise_raw: bool = False
-    """MRI: `raw` divides each voxel by its [spread in the training scans](evaluation.md#probes-and-baselines)."""
+    """MRI: `raw` divides each voxel by its [spread in the training scans](method.md#probes-and-baselines)."""
     skip: Annotated[tuple[Baseline, ...], BeforeValidator(as_list)] = ()
     """Baselines to leave out. The report says so."""
     regions: bool = False
-    """MRI: add the baseline of [regional volumes](robustness.md#regional-volumes)."""
+    """MRI: add the baseline of [regional volumes](experiments.md#regional-volumes)."""
     atlas: Path | None = None
     """Their atlas. By default, a built-in one."""
     features: Names = ()
-    """[Columns](clinical.md#a-table-of-features) to score as the model `features`."""
+    """[Columns](experiments.md#measurements-from-a-table) to score as the model `features`."""
     features_table: Path | None = None
     """Another table that holds them."""
     probe: PartName = "linear"
-    """`linear`, [`svm` or a scikit-learn estimator](choosing.md#probes)."""
+    """`linear`, [`svm` or a scikit-learn estimator](experiments.md#other-probes)."""
     probe_options: Options = Field(default_factory=dict)
     """That estimator's arguments."""
     probe_views: NonNegativeInt = 0
     """Augmented views of each training scan that the encoders' probes are fitted on too."""
     stack: Annotated[bool | Names | None, expecting("true, false or a list of models")] = None
-    """Also score the [stack](choosing.md#the-stack), or a list of its members. By default, if it is saved."""
+    """Also score the [stack](experiments.md#the-stack), or a list of its members. By default, if it is saved."""
     save: str | None = None
-    """The [model that is saved](choosing.md#the-saved-model), such as `encoder` or `stack`. By default, the one that
+    """The [model that is saved](experiments.md#the-saved-model), such as `encoder` or `stack`. By default, the one that
     the training scans show to be best."""
     trial_epochs: NonNegativeInt = 0
-    """After so many epochs, stop all [candidates](choosing.md#selecting) but the finalists."""
+    """After so many epochs, stop all [candidates](experiments.md#let-each-fold-choose) but the finalists."""
     finalists: PositiveInt = 2
     """How many go on."""
     with_covariates: bool = False
-    """Test whether the model [adds anything](clinical.md#does-the-image-add-anything) to the covariates."""
+    """Test whether the model [adds anything](experiments.md#does-the-image-add-anything) to the covariates."""
     residualise: Names = ()
     """Covariates to regress out of the features."""
     harmonise_keep: Names = ()
@@ -110,13 +110,13 @@ class Eval(Section):
     controls: Annotated[dict[str, Names], BeforeValidator(lambda value: value or {})] = Field(default_factory=dict)
     """A column and the values that mean a control, for residualising and brain age."""
     brain_age: bool = False
-    """Fit age on the controls, and [compare the groups' gaps](clinical.md#brain-age)."""
+    """Fit age on the controls, and [compare the groups' gaps](experiments.md#brain-age)."""
     finetune_epochs: NonNegativeInt = 0
-    """Also [fine-tune](models.md#fine-tuning-and-fewer-labels), for so many epochs."""
+    """Also [fine-tune](experiments.md#fewer-labels-and-fine-tuning), for so many epochs."""
     finetune_lr: PositiveFloat = 1e-4
     """The learning rate for that."""
     maps: Annotated[NonNegativeInt | Literal["auto"], expecting('a number of scans, or "auto"')] = "auto"
-    """Scans in the report's [mean map](models.md#explain). 0 turns it off."""
+    """Scans in the report's [mean map](models.md#see-where-a-prediction-comes-from). 0 turns it off."""
     report: bool = True
     """Write the report and its maps. Without it there are only the scores and the model, and `medkdu report` makes the
     report later."""

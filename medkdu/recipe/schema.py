@@ -128,7 +128,7 @@ class Config(Section):
     format: Format = FORMAT
     """The version of the recipe format."""
     modality: Literal["mri", "xray", "natural", "table"] = "mri"
-    """The kind of image, or `table` for [no images](clinical.md#a-table-of-features)."""
+    """The kind of image, or `table` for [no images](experiments.md#measurements-from-a-table)."""
     method: str = "kdu"
     """Kernel Decoupled Uniformity, one of the [baselines](training.md#methods), or [your
     own](extending.md#a-method)."""
@@ -143,21 +143,21 @@ class Config(Section):
     image: Image = Image()
     """How a scan is prepared for the encoder."""
     augment: tuple[dict[str, dict[str, Any]], ...] = ()
-    """Transforms with their arguments, applied in order. See [Augmentation](augmentation.md)."""
+    """Transforms with their arguments, applied in order. See [Augmentation](training.md#augmentation)."""
     model: Model = Model()
     """The encoder, and its projection head."""
     loss: Loss = Loss()
-    """The loss and its kernel. See [Training](training.md)."""
+    """The loss and its kernel. See [Training](training.md#the-kernels-strength)."""
     prior: Prior = Prior()
-    """What tells the kernel which scans are alike. See [Priors](priors.md)."""
+    """What tells the kernel which scans are alike. See [Priors](training.md#priors)."""
     train: Train = Train()
     """The optimiser, the batches and the hardware."""
     eval: Eval = Eval()
-    """What is predicted, and how it is scored. See [How scores are made](evaluation.md)."""
+    """What is predicted, and how it is scored. See [How scores are made](method.md#scores)."""
     cluster: Cluster = Cluster()
-    """What [`medkdu submit`](cluster.md) asks Slurm for."""
+    """What [`medkdu submit`](hardware.md#slurm) asks Slurm for."""
     select: Annotated[dict[str, tuple[Any, ...]], BeforeValidator(guess_types)] = Field(default_factory=dict)
-    """[Candidates](choosing.md#selecting), of which one is chosen inside each fold."""
+    """[Candidates](experiments.md#let-each-fold-choose), of which one is chosen inside each fold."""
 
     @property
     def traits(self) -> Traits:

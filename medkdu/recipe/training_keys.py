@@ -40,18 +40,18 @@ PRIOR_SOURCES = {
 
 class Model(Section):
     encoder: PartName = "densenet121"
-    """[The network](encoders.md): built in, timm's, MONAI's or your own."""
+    """[The network](encoders.md#choose-a-network): built in, timm's, MONAI's or your own."""
     options: Options = Field(default_factory=dict)
     """Arguments for that network."""
     weights: str | None = None
-    """Where the encoder starts: [a pretraining or run](reuse.md#modelweights), [a hub's model or a weights
-    file](encoders.md)."""
+    """Where the encoder starts: [a pretraining or run](encoders.md#pretrain-once), [a hub's model or a weights
+    file](encoders.md#start-from-published-weights)."""
     freeze: str | None = None
     """The last layer that training leaves as it is."""
     stem: Literal["large", "small"] = "large"
     """`small` is a 3×3 first layer that keeps the resolution, for 32 px."""
     layers: Annotated[tuple[PositiveInt, ...], BeforeValidator(as_list)] = ()
-    """The resolutions that the probes' [read-out](robustness.md#read-outs-that-keep-location) is taken from. By
+    """The resolutions that the probes' [read-out](training.md#features-that-keep-their-location) is taken from. By
     default, the last."""
     grid: Cells = (1,)
     """The cells that each is pooled to."""
@@ -81,7 +81,7 @@ class Loss(Section):
     """The bandwidth, in the prior's units."""
     share: Annotated[_Share | Literal["auto"], expecting('a number between 0 and 1, or "auto"')] = USUAL_SHARE
     """The share of degrees of freedom that σ is solved for. Lower is a stronger kernel. With `auto`, [short
-    trials](choosing.md#the-kernels-strength) choose it, or no kernel."""
+    trials](training.md#the-kernels-strength) choose it, or no kernel."""
     t: PositiveFloat = 2.0
     """The scale of squared distances between centroids."""
     ridge: PositiveFloat | None = None
@@ -104,7 +104,7 @@ class Loss(Section):
 
 class Prior(Section):
     kind: PartName = "vae"
-    """One of the [priors](priors.md), [your own](extending.md#a-prior), or `none`."""
+    """One of the [priors](training.md#priors), [your own](extending.md#a-prior), or `none`."""
     options: Options = Field(default_factory=dict)
     """Arguments for a prior of your own."""
     columns: Names = ()
@@ -117,7 +117,7 @@ class Prior(Section):
     """The side in pixels that whole pictures are squeezed to for it. By default the model's own, or for `frozen` the
     encoder's."""
     paper_input: bool = False
-    """Give [GLoRIA](priors.md#gloria) the input that the paper's code gives it, not its own."""
+    """Give [GLoRIA](paper.md#where-medkdu-differs) the input that the paper's code gives it, not its own."""
     network: Literal["convnet", "resnet18"] = "convnet"
     """The VAE's network."""
     dim: PositiveInt = 64
@@ -181,7 +181,7 @@ class Train(Section):
     views: PositiveInt = 2
     """Views of each sample."""
     pair_sites: bool = False
-    """Batch each scan with a like one from [another site](robustness.md#priors-and-batches)."""
+    """Batch each scan with a like one from another site."""
     optimizer: Literal["adam", "adamw", "sgd", "lars"] = "adam"
     """`adamw` and `lars` do not decay biases and norms."""
     lr: PositiveFloat = 1e-4
@@ -199,7 +199,7 @@ class Train(Section):
     step_factor: PositiveFloat = 0.9
     """For `step`: what the rate is multiplied by."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` takes [what the device has](hardware.md#precision)."""
+    """`auto` takes [what the device has](hardware.md#speed)."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     """`auto` is CUDA, then MPS, then the CPU. Or `cpu`, `mps`, `cuda`, `cuda:N`."""
     workers: NonNegativeInt | None = None

@@ -19,7 +19,7 @@ from medkdu.study.build import build_study
 from medkdu.study.keys import fingerprint
 
 NARROW = {"model.encoder": "convnet", "model.options.width": 4}
-DOCS = Path(__file__).parents[2] / "docs/archives.md"
+DOCS = Path(__file__).parents[2] / "docs/data.md"
 # Its name in the docs -> its writer, scans, subjects, sites, and each target's positive scans.
 ARCHIVES = {
     "BIDS": (archives.bids, 48, 24, 3, {"diagnosis": 12}),

@@ -205,7 +205,7 @@ def test_bipolar_against_controls_by_scanner_needs_only_a_recipe(real_data, tmp_
     table = real_data / "tables/ds000030_participants.tsv"
     as_bids(tmp_path / "ds000030", pd.read_csv(table, sep="\t").dropna(subset="T1w")["participant_id"])
     shutil.copy(table, tmp_path / "ds000030/participants.tsv")
-    text = (Path(__file__).parents[2] / "docs/tutorials/heads.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/bipolar.md").read_text()
     (tmp_path / "recipe.yaml").write_text(re.search(r"```yaml\n(.*?)```", text, re.S)[1])
     assert load_recipe(tmp_path / "recipe.yaml").image == load_recipe("t1-raw").image
     # The generated scans are no heads, so the table's side of the recipe is tried without the anatomical steps.

@@ -1,4 +1,4 @@
-"""The rules by which `medkdu init` chooses a recipe. docs/defaults.md has the evidence for them.
+"""The rules by which `medkdu init` chooses a recipe. docs/results.md has the evidence for them.
 
 A rule holds in some situations, and then sets keys, each with its reason. A later rule overrules an earlier one.
 """
