@@ -24,6 +24,29 @@ ROOT = Path(__file__).parents[1]
 NOTICE = "<!-- Written by `make reference` from the code. Change it there. -->"
 # The methods that a user calls or overrides.
 METHODS = {"Embedder": ("fit", "transform"), "LeaveSiteOut": ("split",), "Method": ("from_loss",)}
+# The keys that most users need, each with a value to try. The key reference starts with them.
+COMMON_KEYS = {
+    "data.root=scans": "The folder of the scans that are scored.",
+    "data.table=labels.csv": "Their [table](data.md#tables), if it is not the only one in that folder.",
+    "data.columns.site=hospital": "The column that names each scan's hospital, if it is not called `site`.",
+    "data.skip_bad=true": "Leave out the [rows that `check` refuses](data.md#bad-rows), and go on.",
+    "pretrain_data.root=BHB": "The folder of a separate cohort to pretrain on.",
+    "eval.targets=diagnosis,age": "The columns to predict. With `null`, the encoder is only pretrained.",
+    "eval.folds=5": "Group the sites into this many folds. Without it, each site is held out by itself.",
+    "eval.label_shares=0.01,0.1": "Also score with [fewer labels](experiments.md#fewer-labels-and-fine-tuning).",
+    "eval.save=stack": "The [model to save](experiments.md#the-saved-model). Without it, the training scans decide.",
+    "method=simclr": "The [loss to pretrain with](training.md#methods). The paper's is `kdu`.",
+    "prior.kind=pca": "The [prior](training.md#priors), which tells the loss which images are alike.",
+    "loss.share=auto": "The [kernel's strength](training.md#the-kernels-strength). With `auto`, trials choose it.",
+    "model.encoder=resnet50": "The [network](encoders.md#choose-a-network).",
+    "model.weights=runs/first": "The [weights to start from](encoders.md): a run, a file or a published model.",
+    "image.shape=96": "The size of the network's input. For MRI, set `image.spacing` too, so that the brain fits.",
+    "train.epochs=100": "The length of the pretraining. With 0, `model.weights` are scored as they are.",
+    "train.batch_size=128": "The number of images in a batch, over all GPUs together.",
+    "train.lr=1e-3": "The learning rate.",
+    "train.micro_batch=auto": "Encode the batch [in chunks](hardware.md#memory), if it does not fit on the GPU.",
+    "seed=1": "The seed for the initial weights, the order of the images and the augmentation.",
+}
 
 
 def generated() -> dict[Path, str]:
@@ -39,7 +62,8 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def commands() -> Iterator[str]:
-    every = {command.name or command.callback.__name__: command for command in app.registered_commands}
+    listed = (command for command in app.registered_commands if not command.hidden)
+    every = {command.name or command.callback.__name__: command for command in listed}
     summaries = {name: command.help or command.callback.__doc__ for name, command in every.items()}
     yield "# Commands"
     yield table(["Command", "Does"], [[f"[`{name}`](#{name})", summary] for name, summary in summaries.items()])
@@ -74,7 +98,15 @@ def keys() -> Iterator[str]:
     header = ["Key", "Default", "Meaning"]
     by_modality = {name: Config(modality=name).model_dump(mode="json") for name in TRAITS if TRAITS[name].has_images}
     yield "# Recipe keys"
-    yield "A default applies where a [recipe](../recipes.md) is silent. A key of another modality is refused."
+    yield (
+        "Set a key in a [recipe](../training.md#recipes), or add it to a command as `key=value`. The defaults on this "
+        "page apply where the recipe does not set the key."
+    )
+    yield "## The keys that most users need"
+    common = [[f"`{example}`", from_the_reference(text)] for example, text in COMMON_KEYS.items()]
+    yield table(["For example", "Meaning"], common)
+    yield "To run several values of any key, put `sweep.` before it, as in `sweep.seed=0,1,2`."
+    yield "## General keys"
     sections = {name: field for name, field in Config.model_fields.items() if isinstance(field.default, BaseModel)}
     yield table(header, [row(name, Config, by_modality) for name in Config.model_fields if name not in sections])
     for name, field in sections.items():
@@ -127,10 +159,13 @@ def from_the_reference(description: str) -> str:
 
 def recipes() -> Iterator[str]:
     yield "# Shipped recipes"
-    yield "Give one's name as `RECIPE`, or after `extends:`."
-    about = {path.stem: path.read_text("utf-8").partition("\n")[0] for path in sorted(ROOT.glob("configs/*.yaml"))}
-    lines = [[f"[`{name}`](../../configs/{name}.yaml)", text.removeprefix("# ")] for name, text in about.items()]
-    yield table(["Recipe", "Is"], lines)
+    yield "Give a recipe's name to a command, or write it after `extends:` in a recipe of your own."
+    texts = dict(sorted((path.stem, path.read_text("utf-8")) for path in ROOT.glob("configs/*.yaml")))
+    lines = [[f"[`{name}`](#{name})", text.partition("\n")[0].removeprefix("# ")] for name, text in texts.items()]
+    yield table(["Recipe", "What it is for"], lines)
+    for name, text in texts.items():
+        yield f"## {name}"
+        yield f"```yaml\n{text}```"
 
 
 def python() -> Iterator[str]:

@@ -13,6 +13,7 @@ import yaml
 from support import command
 
 from medkdu import completion
+from medkdu.recipe.loading import load_recipe, parse_overrides
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,11 @@ def validator():
 def test_what_is_committed_is_what_the_code_gives():
     stale = [path.name for path, text in reference.generated().items() if path.read_text("utf-8") != text]
     assert stale == [], "Run: make reference"
+
+
+@pytest.mark.parametrize("example", reference.COMMON_KEYS)
+def test_the_example_of_a_common_key_changes_a_recipe(example):
+    assert load_recipe("ixi-cpu", parse_overrides([example])) != load_recipe("ixi-cpu")
 
 
 def test_the_schema_accepts_shipped_written_and_stored_recipes(validator, finished, clean_root, tmp_path):
