@@ -391,6 +391,7 @@ def _outcome(out: Path, stop_after: "Step", fold: str | None) -> str:
 def _findings(folder: Path) -> str:
     from medkdu.files import read_json
     from medkdu.reports.answers import summary
+    from medkdu.reports.findings import counted, data_warnings
     from medkdu.runs.folder import RunFolder
 
     run = RunFolder(folder)
@@ -398,7 +399,7 @@ def _findings(folder: Path) -> str:
     what, where = ("Report", run.report) if run.report.exists() else ("Scores", run.results)
     about_the_model = run.model / "model.json"
     saved = read_json(about_the_model).get("model") if about_the_model.exists() else None
-    return f"{summary(results, saved)}\n\n{what}, with {len(results['warnings'])} warning(s): {where}"
+    return f"{summary(results, saved)}\n\n{what}, with {counted(len(data_warnings(results)), 'warning')}: {where}"
 
 
 def main() -> None:

@@ -108,8 +108,29 @@ def list_class_folders(root: Path, is_image: _IsImage, classes: Sequence[str], n
 
 
 def split_in_name(path: str) -> str:
-    """Return the split that a word in a path stands for, as in `data/my_train_files`, or nothing."""
-    return next((SPLIT_NAMES[word] for word in re.split(r"[-._ 0-9/]+", path.lower()) if word in SPLIT_NAMES), "")
+    """Return the split that a path stands for, as `data/my_train_files` does, or nothing."""
+    return _split_and_part(path)[0]
+
+
+def splits_of(paths: Sequence[str]) -> list[str]:
+    """Return the split of each of a data set's paths. Beside `test`, a `test_external` is a split of its own."""
+    found = {path: _split_and_part(path) for path in set(paths)}
+    named_exactly = {split for split, part in found.values() if part in SPLIT_NAMES}
+    splits = {
+        path: part if split in named_exactly and part not in SPLIT_NAMES else split
+        for path, (split, part) in found.items()
+    }
+    return [splits[path] for path in paths]
+
+
+def _split_and_part(path: str) -> tuple[str, str]:
+    """A part that is a split's name comes before one that holds such a word. A `train_test` says nothing."""
+    parts = path.lower().split("/")
+    for part in sorted(parts, key=lambda part: part not in SPLIT_NAMES):
+        splits = {SPLIT_NAMES[word] for word in re.split(r"[-._ 0-9]+", part) if word in SPLIT_NAMES}
+        if len(splits) == 1:
+            return splits.pop(), part
+    return "", ""
 
 
 def _split_folders(folders: Sequence[Path]) -> dict[Path, str]:

@@ -33,8 +33,8 @@ from medkdu.data.tables.reader import Table, read_with_notes
 from medkdu.data.tables.spelling import is_missing, value_key
 from medkdu.errors import InputError, listing, with_private
 from medkdu.files import require_fetched
-from medkdu.images.class_folders import SPLIT_NAMES, split_in_name
-from medkdu.images.pictures import read_picture
+from medkdu.images.class_folders import SPLIT_NAMES, split_in_name, splits_of
+from medkdu.images.pictures import SUFFIXES, read_picture
 from medkdu.recipe.data_keys import Data
 from medkdu.recipe.schema import Config
 
@@ -47,7 +47,7 @@ _LOCK = threading.Lock()
 def find_files(data: Data) -> list[Path]:
     """Return the Parquet files of pictures, or else the metadata files, or nothing if the folder has neither.
 
-    A table that the recipe names, or one in the root that has a path column, comes before both.
+    A table that the recipe names, or one in the root that lists the pictures, comes before both.
     """
     if data.table or data.layout != "auto" or site_settings(data)[2].path:
         return []
@@ -58,7 +58,16 @@ def find_files(data: Data) -> list[Path]:
     metadata = [path for folder in folders for path in sorted(folder.glob("metadata.*")) if path.name in _METADATA]
     found = shards or [path for path in metadata if _name_column(_headers(path))]
     tables = [path for path in tables_in(data.folder) if found and path not in shards]
-    return [] if any(find_column(_headers(path), "path") for path in tables) else found
+    return [] if any(_lists_pictures(path, is_metadata=path in found) for path in tables) else found
+
+
+def _lists_pictures(path: Path, is_metadata: bool) -> bool:
+    """Return whether a table has a path column. Unless it is metadata, any column of pictures' names counts."""
+    with _unless_unrelated(path):
+        cells = _read_table(path).cells
+        names_a_picture = any(cell.lower().endswith(SUFFIXES) for cell in map(str, cells.head(1).to_numpy().ravel()))
+        return bool(find_column(cells, "path")) or (names_a_picture and not is_metadata)
+    return False
 
 
 def _headers(path: Path) -> list[str]:
@@ -69,7 +78,7 @@ def _headers(path: Path) -> list[str]:
 
 def _unless_unrelated(path: Path) -> AbstractContextManager[None]:
     """Pass over a file that cannot be read, unless it is named for a split and so belongs to the data set."""
-    return nullcontext() if _split_of_shard(Path(*path.parts[-2:])) else suppress(InputError)
+    return nullcontext() if any(_splits_of_shards([Path(*path.parts[-2:])])) else suppress(InputError)
 
 
 def load_cohort(section: str, config: Config) -> Cohort | None:
@@ -107,16 +116,19 @@ def read_tables(root: Path, files: Sequence[Path]) -> list[Table]:
     """Return a table for each file, with a path column that names each picture, and a split column if there are any."""
     if holds_pictures(files[0]):
         _require_one_version(root, files)
-        named = {path: _split_of_shard(path.relative_to(root)) for path in files}
+        named = dict(zip(files, _splits_of_shards([path.relative_to(root) for path in files]), strict=True))
         tables = [_shard_table(path, split) for path, split in named.items()]
         splits = [[named[table.path]] * len(table.cells) for table in tables]
         notes = _absent_shards(files)
     else:
         tables = [_metadata_table(root, path) for path in files]
         folders = [[path.rpartition("/")[0] for path in table.cells["path"]] for table in tables]
-        splits = [list(map(split_in_name, each)) for each in folders]
+        distinct = sorted({folder for each in folders for folder in each})
+        split_of = dict(zip(distinct, splits_of(distinct), strict=True))
+        splits = [[split_of[folder] for folder in each] for each in folders]
         notes = _unlisted_splits(root, tables)
-    if len({split for each in splits for split in each} - {""}) > 1:
+    found = {split for each in splits for split in each}
+    if len(found - {""}) > 1 or found == {"train", ""}:  # a part of another name is never trained on unasked
         tables = [_with_split(table, each) for table, each in zip(tables, splits, strict=True)]
     return [tables[0].changed(tables[0].cells, notes), *tables[1:]]
 
@@ -266,12 +278,14 @@ def _shard_table(path: Path, split: str) -> Table:
     return Table(path, cells)
 
 
-def _split_of_shard(relative: Path) -> str:
-    """Return the split that a file's name or folder gives. A numbered shard's may have any name."""
-    shard = _SHARD.match(relative.stem)
-    if shard:
-        return SPLIT_NAMES.get(shard["split"], shard["split"])
-    return split_in_name(relative.with_suffix("").as_posix())
+def _splits_of_shards(files: Sequence[Path]) -> list[str]:
+    """Return the split that each file's name or folder gives. A numbered shard's may have any name."""
+    by_words = splits_of([file.with_suffix("").as_posix() for file in files])
+    shards = [_SHARD.match(file.stem) for file in files]
+    return [
+        SPLIT_NAMES.get(shard["split"], shard["split"]) if shard else split
+        for shard, split in zip(shards, by_words, strict=True)
+    ]
 
 
 def _require_one_version(root: Path, files: Sequence[Path]) -> None:

@@ -48,7 +48,7 @@ _EVALUATED_COPIES = (
     r"\bbackbone\b",  # lightly and mmselfsup, whatever the method
     r"\bteacher\b",  # DINO
     r"\bonline",  # BYOL
-    r"\btarget_encoder\b",  # I-JEPA
+    r"\btarget_encoder\b",  # beside a context_encoder, as in ports of I-JEPA
     r"\b(encoder_q|base_encoder)\b",  # MoCo
     r"^(?!.*(\b|_)(student|momentum|ema|key|target)(\b|_))",
 )

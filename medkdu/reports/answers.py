@@ -3,16 +3,30 @@
 from collections.abc import Iterator, Sequence
 
 from medkdu.data.seen import NO_SITE
-from medkdu.data.tables.headers import is_age
+from medkdu.data.tables.headers import is_age, words_of
 from medkdu.evaluation.metrics import LOWER_IS_BETTER
-from medkdu.evaluation.model_ids import INITIAL, PRIOR, RANDOM, RAW, REGIONS, ModelId
+from medkdu.evaluation.model_ids import (
+    BEST,
+    DEMOGRAPHICS,
+    INITIAL,
+    PRIOR,
+    RANDOM,
+    RAW,
+    REGIONS,
+    SELECTED,
+    STACK,
+    ModelId,
+    Variant,
+)
 from medkdu.evaluation.records import Alert, Results, Score
 from medkdu.reports.findings import (
+    METRIC_NAMES,
     against_chance,
     as_one_warning,
     comparisons_of,
     counted,
     data_warnings,
+    has_covariates,
     joined,
     number,
     own_alerts,
@@ -22,6 +36,7 @@ from medkdu.reports.names import describe, in_brackets
 
 _MOST_ACTIONS = 3
 _MOST_NAMED = 3
+_BESIDE_AN_AGE = {"at", "scan", "mri", "visit", "baseline", "patient", "subject", "in", "y", "yrs", "year", "years"}
 _WHERE = {
     "sites": "at a new hospital",
     "subjects": "in new people from the same source",
@@ -37,10 +52,9 @@ def answers(results: Results, saved: str | None = None) -> dict[str, str]:
     """
     scored = dict.fromkeys(score["target"] for score in results["scores"])
     in_order = sorted(scored, key=lambda target: target in results["targets"])
-    model = scored_as(results, saved)
     texts = {}
     for target in in_order:
-        parts = [_did_pretraining_help(results, target), _how_well(results, target, model)]
+        parts = [_did_pretraining_help(results, target), _how_well(results, target, saved)]
         texts[target] = " ".join(filter(None, parts))
     return texts
 
@@ -52,9 +66,13 @@ def scored_as(results: Results, saved: str | None) -> str:
 
 
 def main_score(results: Results, target: str, model: str) -> Score | None:
-    """Return the score that answers for a target: its error if it is a value, and else its first metric."""
+    """Return the score that answers for a target: its error if it is a value, and else its first metric.
+
+    A mean over targets is not answered by its error, since they may have different units.
+    """
     own = _scores(results, target, model)
-    return next((score for score in own if score["metric"] == "mae"), own[0] if own else None)
+    errors = [score for score in own if score["metric"] == "mae" and target in results["targets"]]
+    return next(iter(errors + own), None)
 
 
 def _scores(results: Results, target: str, model: str) -> list[Score]:
@@ -63,13 +81,14 @@ def _scores(results: Results, target: str, model: str) -> list[Score]:
 
 def _did_pretraining_help(results: Results, target: str) -> str:
     """Hold the encoder against what it was before its training, and then against the best of the simple baselines."""
-    if not any(fit["scans"] for fit in results["provenance"]["fits"]):
-        return ""
     budget = ModelId.parse(results["headline"]).budget
-    score = main_score(results, target, str(ModelId(results["method"], budget=budget)))
-    assert score is not None, "the method is scored for every target"
+    encoder = SELECTED if "choices" in results else ModelId(results["method"])
+    score = main_score(results, target, str(encoder.with_budget(budget)))
+    if score is None:
+        return ""
     against = {ModelId.parse(name): each for name, each in comparisons_of(results, score).items()}
-    start = INITIAL if results["provenance"]["start"] else RANDOM
+    is_frozen = results["method"] == str(INITIAL)  # and so was pretrained before this study
+    start = INITIAL if results["provenance"]["start"] and not is_frozen else RANDOM
     before = against.get(start.with_budget(budget))
     if before is None:
         return ""
@@ -94,33 +113,60 @@ def _did_pretraining_help(results: Results, target: str) -> str:
     return f"{pretraining} improved the encoder, but not clearly beyond {name}."
 
 
-def _how_well(results: Results, target: str, model: str) -> str:
+def _how_well(results: Results, target: str, saved: str | None) -> str:
+    model = scored_as(results, saved)
     score = main_score(results, target, model)
     assert score is not None, "the saved model is scored for every target"
     subject = "On simulated data, the saved model" if results["simulated"] else "The saved model"
+    if (saved or model) not in (results["method"], str(BEST)):
+        subject += f", {_what_it_is(saved or model, results)},"
     what = target if target in results["targets"] else f"the {len(results['targets'])} targets"
     if "brain_age" in results and is_age(target):
         what = f"controls' {target}"
-    text = f"{subject}{in_brackets(score['marks'])} predicts {what} {_WHERE[results['protocol']]}"
-    text += f" {_measure(score, is_mean=target not in results['targets'])}"
+    text = f"{subject} predicts {what} {_WHERE[results['protocol']]}"
+    text += f" {_measure(score, is_mean=target not in results['targets'])}{in_brackets(score['marks'])}"
     if score["ci95"] is None:
         return f"{text}, but the people are too few for an interval."
     low, high = (_rounded(limit, score["metric"]) for limit in score["ci95"])
     text += f" (95% interval {low} to {high})"
-    if any(against_chance(each) not in (None, "above") for each in _scores(results, target, model)):
-        return f"{text}, which is not clearly better than guessing."
-    return f"{text}."
+    return f"{text}{_doubt(results, score)}."
+
+
+def _doubt(results: Results, score: Score) -> str:
+    """Say so if a score could be had without the model: by guessing, or from the covariates alone."""
+    plain = DEMOGRAPHICS.with_budget(ModelId.parse(score["model"]).budget)
+    comparison = comparisons_of(results, score).get(str(plain))
+    standing = verdict(comparison) if comparison else None
+    is_unbeaten = standing not in (None, "better than")
+    own = _scores(results, score["target"], score["model"])
+    is_near_chance = any(against_chance(each) not in (None, "above") for each in own)
+    # Without covariates, `demographics` gives everyone the commonest class or the mean.
+    if is_near_chance or (is_unbeaten and not has_covariates(results, score["target"])):
+        return ", which is not clearly better than guessing"
+    if is_unbeaten:
+        return f", which is {'worse' if standing == 'worse than' else 'not clearly better'} than demographics alone"
+    return ""
+
+
+def _what_it_is(model: str, results: Results) -> str:
+    if model == str(STACK):
+        return "a combination of several"
+    return "the fine-tuned encoder" if ModelId.parse(model).variant == Variant.FINETUNED else describe(model, results)
 
 
 def _measure(score: Score, is_mean: bool) -> str:
     value = _rounded(score["value"], score["metric"])
     if score["metric"] == "mae":
-        if is_age(score["target"]):
+        if _is_in_years(score["target"]):
             return f"to within {value} years on average"
         return f"to within {value} of its own units on average"
-    if score["metric"] == "accuracy":
-        return f"with {'a mean' if is_mean else 'an'} accuracy of {value}"
-    return f"with {'a mean' if is_mean else 'an'} AUC of {value}"
+    article = "a" if score["metric"] == "r" else "an"
+    return f"with {'a mean' if is_mean else article} {METRIC_NAMES[score['metric']]} of {value}"
+
+
+def _is_in_years(header: str) -> bool:
+    """Say whether a column is a plain age. A `log_age` is not."""
+    return is_age(header) and all(is_age(word) or word in _BESIDE_AN_AGE for word in words_of(header))
 
 
 def _rounded(value: float, metric: str) -> str:

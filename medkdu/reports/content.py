@@ -23,6 +23,7 @@ from medkdu.files import escape_formula, read_json, read_tensors
 from medkdu.model.info import ModelInfo, read_info
 from medkdu.priors import PRIORS
 from medkdu.recipe.schema import TRAITS, Config
+from medkdu.reports.answers import answers
 from medkdu.reports.augmentations import uses_torchio
 from medkdu.reports.cohorts import CohortFacts, read_cohorts, table_rows
 from medkdu.reports.findings import has_covariates
@@ -82,6 +83,7 @@ class Content:
     Attributes:
         pretraining: The cohort of `pretrain_data`.
         start: What `model.weights` were trained on, where all of that is on record.
+        answers: The short answer for each target.
         config, recipe: The run's recipe, and its text.
         saved: What its model.json holds.
         curves: A panel's title and unit -> fit -> epoch -> a loss, or a measure of the features.
@@ -94,6 +96,7 @@ class Content:
     cohort: CohortFacts
     pretraining: CohortFacts | None = None
     start: CohortFacts | None = None
+    answers: dict[str, str] = field(default_factory=dict)
     config: Config | None = None
     recipe: str = ""
     saved: ModelInfo | None = None
@@ -233,18 +236,20 @@ def as_shown(results: Results) -> Results:
 
 def read_content(run: RunFolder, held_out: HeldOut | None = None) -> Content:
     """Read a folder that has its results. The predictions are read too, unless the caller still has them."""
-    results = as_shown(run.read_results())
+    stored = run.read_results()
+    results = as_shown(stored)
     held_out = held_out or _stored_held_out(run, results)
     cohorts = read_cohorts(run.path, results, held_out.table_rows)
     content = Content(
         run.path.name, results, held_out, cohorts["scored"], cohorts.get("pretraining"), cohorts.get("start")
     )
     if results["protocol"] == "external":
-        return content
+        return replace(content, answers=answers(stored))
     config = run.stored_config()
     saved = read_info(run.model) if (run.model / "model.json").exists() else None
     return replace(
         content,
+        answers=answers(stored, saved.model if isinstance(saved, ModelInfo) else None),
         config=config,
         recipe=run.recipe.read_text("utf-8") if run.recipe.exists() else "",
         saved=saved if isinstance(saved, ModelInfo) else None,

@@ -10,7 +10,7 @@ from medkdu.evaluation.scores import MEAN
 from medkdu.files import write_bytes, write_csv, write_text
 from medkdu.recipe.schema import TRAITS
 from medkdu.reports import diagnosis, templates
-from medkdu.reports.answers import actions, answers, main_score
+from medkdu.reports.answers import actions, main_score
 from medkdu.reports.content import Content
 from medkdu.reports.manuscript import manuscript_texts
 from medkdu.reports.privacy import shared_content
@@ -50,7 +50,7 @@ def write_report(content: Content, folder: Path) -> None:
         diagnosis=diagnosis.section(content.diagnosis) if content.diagnosis else Markup(),
         MEAN=MEAN,
         has_many_targets=content.has_many_targets,
-        answers=answers(results, content.saved_model),
+        answers=content.answers,
         actions=actions(results),
         first_figures=_first_figures(content, figures),
     )

@@ -15,7 +15,8 @@ from support import build_tiny, small, tiny
 from medkdu import InputError
 from medkdu.cohort.labelled import load_cohort
 from medkdu.commands.init.guess_folder import guess_folder
-from medkdu.images.hugging_face import picture_at
+from medkdu.images.hugging_face import find_files, picture_at, read_tables
+from medkdu.recipe.data_keys import Data
 
 CLASSES = ["ship", "cat", "tench, Tinca tinca"]
 
@@ -85,6 +86,29 @@ def test_captions_do_not_hide_class_folders_and_a_named_table_comes_first(tmp_pa
     assert guess_folder(tmp_path, None).layout == "folders"
     write_metadata(tmp_path / "labels.csv", [{"path": f"train/{name}", "label": "c"} for name in names[:2]])
     assert counts(cohort_of(tmp_path)) == {("", "c"): 2}
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        (("train_test/train", "train_test/test", "val"), ["train", "test", "validation"]),
+        (("train", "test", "test_external"), ["train", "test", "test_external"]),
+        (("train", "not_for_training"), ["train", "not_for_training"]),
+        (("train", "holdout"), ["train", "other"]),
+    ],
+)
+def test_no_other_part_is_taken_for_the_training_or_the_test_split(tmp_path, folders, expected):
+    write_metadata(tmp_path / "metadata.csv", [{"file_name": f"{name}/a.png", "label": "cat"} for name in folders])
+    (table,) = read_tables(tmp_path, [tmp_path / "metadata.csv"])
+    assert table.cells["split"].tolist() == expected
+
+
+def test_the_users_own_list_of_pictures_is_not_passed_over_for_a_nested_metadata_file(tmp_path):
+    put(tmp_path / "images/a.png", pictures([0], 8)[0])
+    write_metadata(tmp_path / "images/metadata.csv", [{"file_name": "a.png", "label": "cat"}])
+    assert find_files(Data(root=tmp_path))
+    write_metadata(tmp_path / "labels.csv", [{"filename": "images/a.png", "label": "ship"}])
+    assert not find_files(Data(root=tmp_path))
 
 
 def test_a_split_without_metadata_is_named(tmp_path):

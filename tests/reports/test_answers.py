@@ -26,6 +26,7 @@ def results_of(differences, metric="auc", value=0.8, ci95=(0.7, 0.9), target="di
         "scores": scores,
         "comparisons": comparisons,
         "provenance": {"fits": [{"scans": 40}], "start": start, "winners": {}},
+        "confounds": [],
         "rules": Rules(),
         "alerts": [],
         "warnings": [],
@@ -61,7 +62,8 @@ def test_a_lower_error_is_a_gain_and_only_an_age_is_in_years():
         "Pretraining helped here. The saved model predicts age at a new hospital to within 5.8 years on average "
         "(95% interval 5.3 to 6.4)."
     )
-    assert "years" not in answers(results_of({}, target="age_months", **error))["age_months"]
+    for name, is_in_years in {"age_months": False, "log_age": False, "Age at scan (y)": True}.items():
+        assert ("years" in answers(results_of({}, target=name, **error))[name]) == is_in_years
 
 
 def test_the_answer_carries_its_doubts():
@@ -72,6 +74,23 @@ def test_the_answer_carries_its_doubts():
     assert answer(ci95=None).endswith("the people are too few for an interval.")
     assert answer(simulated=True).startswith("On simulated data")
     assert "hospital" not in answer(protocol="subjects") + answer(protocol="split")
+
+
+def test_a_score_that_can_be_had_without_the_model_says_so():
+    accuracy = results_of({"demographics": (-0.05, 0.05)}, metric="accuracy", value=0.9, ci95=(0.82, 0.95))
+    assert answers(accuracy)["diagnosis"].endswith("82.0% to 95.0%), which is not clearly better than guessing.")
+    by_age = results_of({"demographics": BELOW}, confounds=[{"target": "diagnosis", "by": "age"}])
+    assert answers(by_age)["diagnosis"].endswith("which is worse than demographics alone.")
+
+
+def test_a_saved_baseline_is_named_and_frozen_weights_are_held_against_random_ones():
+    assert (
+        "The saved model, a linear model on voxels, predicts" in answers(results_of({"raw": BELOW}), "raw")["diagnosis"]
+    )
+    frozen = results_of({"random": ABOVE}, method="initial", headline="initial")
+    frozen["provenance"]["start"] = {"gaps": []}
+    frozen["scores"][0]["model"] = frozen["comparisons"][0]["model"] = "initial"
+    assert answers(frozen)["diagnosis"].startswith("Pretraining helped here.")
 
 
 def test_the_answer_is_the_saved_models_unless_each_fold_chose_its_own():

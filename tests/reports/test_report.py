@@ -60,7 +60,7 @@ def test_the_page_gives_the_finding_then_every_part(finished):
     page, results = (finished / "report.html").read_text(), RunFolder(finished).read_results()
     first = results["scores"][0]
     assert f"AUC of {first['value']:.3f} (95% interval {first['ci95'][0]:.3f} to" in sentences(results)[0]
-    parts = [html.escape(answers(results)["diagnosis"]), "<img", "<h2>Contents", "What went wrong</h2>"]
+    parts = [html.escape(answers(results, "kdu")["diagnosis"]), "<img", "<h2>Contents", "What went wrong</h2>"]
     parts += [html.escape(sentences(results)[0]), ">Cohort</h2>", "7 control, 5 patient"]
     parts += [
         ">Training</h2>",

@@ -145,7 +145,7 @@ def _key_columns(section: str, data: Data, table: Table, other: Table, join: Joi
 def _subject_columns(data: Data, table: Table, other: Table) -> dict[str, str]:
     """Pair the columns that name the people under two headers, as participant_id and sub_id do.
 
-    Where one only counts the rows, the two tables may each number their people in their own way.
+    Where one only counts them, the two tables may each number their people in their own way.
     """
     headers = (data.columns.subject or "", *ROLES["subject"])
     ours, theirs = (find_column(cells, *headers) or column_of_people(cells) for cells in (table.cells, other.cells))
@@ -153,7 +153,7 @@ def _subject_columns(data: Data, table: Table, other: Table) -> dict[str, str]:
         return {}
     if folders := find_column(other.cells, *FREESURFER_IDS):
         return {ours: folders}
-    is_sure = not (_numbers_the_rows(table.cells[ours]) or _numbers_the_rows(other.cells[theirs]))
+    is_sure = not (_counts_people(table.cells[ours]) or _counts_people(other.cells[theirs]))
     return {ours: theirs} if is_sure and "id" not in map(header_key, (ours, theirs)) else {}
 
 
@@ -170,6 +170,12 @@ def _require_sure_keys(section: str, table: Table, other: Table, by: dict[str, s
             f'{other.path}: joined by {listing(by)}, every "{our_visits[0]}" would get the same row, whatever its '
             f'"{their_visits[0]}" is. {remedy}'
         )
+
+
+def _counts_people(column: pd.Series) -> bool:
+    """Return whether ids are small numbers, such as sub-01 to sub-30, in any order and with dropouts."""
+    ids = [bare_id(text) for text in column.unique() if not is_missing(text)]
+    return all(text.isdecimal() and int(text) <= 3 * len(ids) for text in ids)
 
 
 def _numbers_the_rows(column: pd.Series) -> bool:

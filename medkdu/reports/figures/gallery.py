@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from medkdu.evaluation.metrics import Target
-from medkdu.evaluation.model_ids import ModelId
+from medkdu.evaluation.model_ids import BEST, ModelId
 from medkdu.evaluation.records import Score
 from medkdu.evaluation.scores import MEAN
 from medkdu.files import safe_name
@@ -115,8 +115,11 @@ def _of_scores(content: Content, target: str, subject: str) -> Iterator[_Plot]:
         kind = "Held-out"
         if findings.within_sites(content.results):
             kind = "Weighted mean within-site" if content.results["rules"].weights_sites else "Mean within-site"
-        caption = f"{kind} {METRIC_NAMES[metric]} for {subject}, with 95% intervals. The saved model is in bold."
-        figure = forest_plots.by_model(own, scored_as(content.results, content.saved_model))
+        caption = f"{kind} {METRIC_NAMES[metric]} for {subject}, with 95% intervals."
+        saved = scored_as(content.results, content.saved_model)
+        in_bold = "each fold's choice, made as for the saved model" if saved == str(BEST) else "the saved model"
+        caption += f" In bold is {in_bold}."
+        figure = forest_plots.by_model(own, saved)
         yield _Plot(figure_name("scores", target, metric), caption, figure, own)
         sites = len(own[0]["by_site"])
         if sites > 1:
