@@ -32,7 +32,7 @@ from medkdu.reports.findings import (
     own_alerts,
     verdict,
 )
-from medkdu.reports.names import describe, in_brackets
+from medkdu.reports.names import MARKS, describe, in_brackets
 
 _MOST_ACTIONS = 3
 _MOST_NAMED = 3
@@ -124,11 +124,12 @@ def _how_well(results: Results, target: str, saved: str | None) -> str:
     if "brain_age" in results and is_age(target):
         what = f"controls' {target}"
     text = f"{subject} predicts {what} {_WHERE[results['protocol']]}"
-    text += f" {_measure(score, is_mean=target not in results['targets'])}{in_brackets(score['marks'])}"
+    text += f" {_measure(score, is_mean=target not in results['targets'])}"
     if score["ci95"] is None:
-        return f"{text}, but the people are too few for an interval."
+        return f"{text}{in_brackets(score['marks'])}, but the people are too few for an interval."
     low, high = (_rounded(limit, score["metric"]) for limit in score["ci95"])
-    text += f" (95% interval {low} to {high})"
+    notes = [f"95% interval {low} to {high}", *(MARKS[mark] for mark in score["marks"])]
+    text += f" ({'; '.join(notes)})"
     return f"{text}{_doubt(results, score)}."
 
 
@@ -174,7 +175,7 @@ def _rounded(value: float, metric: str) -> str:
         return f"{value:.1%}"
     if metric == "mae":
         return f"{value:.1f}" if 1 <= value < 99.5 else number(value, metric)
-    return f"{value:.2f}" if value < 0.99 else f"{value:.3f}"
+    return f"{value:.3f}" if 0.99 < value < 1 else f"{value:.2f}"
 
 
 def actions(results: Results) -> list[str]:

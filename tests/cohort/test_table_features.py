@@ -201,9 +201,11 @@ def test_people_are_joined_whatever_their_header_and_prefix(
     np.testing.assert_array_equal(features, table.loc[ids.sort_values().index, THICKNESSES])
 
 
-def test_people_that_each_table_counts_under_its_own_header_are_not_joined_unasked(table, build, tmp_path):
-    table["participant_id"] = range(1, 61)
-    table[["diagnosis"]].assign(pat_no=range(1, 61)).to_csv(tmp_path / "labels.csv", index=False)
+@pytest.mark.parametrize(("ours", "theirs"), [("{}", "{}"), ("sub-{:02d}", "{:02d}")])
+def test_people_that_each_table_counts_in_its_own_way_are_not_joined_unasked(table, build, tmp_path, ours, theirs):
+    table["participant_id"] = [ours.format(number) for number in range(1, 61)]
+    numbers = [theirs.format(number) for number in range(60, 0, -1)]
+    table[["diagnosis"]].assign(pat_no=numbers).to_csv(tmp_path / "labels.csv", index=False)
     with pytest.raises(InputError, match="Say which columns match"):
         build(table.drop(columns="diagnosis"), data__join=tmp_path / "labels.csv")
 
