@@ -41,7 +41,7 @@ def project(tmp_path, monkeypatch):
 def test_the_commands_train_an_outside_method_prior_and_encoder(project, capsys):
     run, predict = (shlex.split(line)[1:] for line in blocks("sh")[0].replace("\\\n", "").splitlines())
     assert command(*run) == 0
-    assert "the soft encoder predicts diagnosis" in capsys.readouterr().out
+    assert "The saved model predicts diagnosis" in capsys.readouterr().out
     results = read_json(project / "runs/soft/results.json")
     assert {x["model"] for x in results["scores"]} == {"soft", "random", "prior", "raw", "demographics"}
     assert score(results, "prior", "age", "r")["value"] > 0.3

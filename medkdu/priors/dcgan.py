@@ -100,7 +100,9 @@ class DCGANPrior(LearnedPrior):
 
     def learn(self, train: Scans, folder: Path) -> Transform:
         gan, _ = self.as_network(train, folder)
-        return lambda scans: embed(gan, scans, self.config.train, f"Encoding {len(scans)} scans with the DCGAN")
+        return lambda scans: embed(
+            gan, scans, self.config.train, f"Encoding {len(scans)} scans with the DCGAN", is_a_prior=True
+        )
 
     def as_network(self, train: Scans, folder: Path) -> tuple[nn.Module, dict[str, Any]]:
         settings = training_settings(self.config, lr=2e-4, momentum=0.5)

@@ -166,7 +166,9 @@ class FrozenPrior(PretrainedPrior):
 
     def encode(self, cohort: Cohort, modality: Modality) -> np.ndarray:
         scans = prepare(cohort, modality, self.config)
-        features = embed(self.network, scans, self.config.train, f"Encoding {len(cohort)} scans with the prior")
+        features = embed(
+            self.network, scans, self.config.train, f"Encoding {len(cohort)} scans with the prior", is_a_prior=True
+        )
         self.network.cpu()
         return features
 

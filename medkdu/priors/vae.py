@@ -53,7 +53,9 @@ class VAEPrior(LearnedPrior):
 
     def learn(self, train: Scans, folder: Path) -> Transform:
         vae = train_vae(self.config, train, folder)
-        return lambda scans: embed(vae, scans, self.config.train, f"Encoding {len(scans)} scans with the VAE")
+        return lambda scans: embed(
+            vae, scans, self.config.train, f"Encoding {len(scans)} scans with the VAE", is_a_prior=True
+        )
 
     def as_network(self, train: Scans, folder: Path) -> tuple[nn.Module, dict[str, Any]]:
         return train_vae(self.config, train, folder), self.config.prior.model_dump(include={"dim", "network"})

@@ -1,6 +1,7 @@
 """Runs a network over a cohort's scans, to get their features."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -19,15 +20,22 @@ _VOXELS_AT_ONCE = 2**22
 
 
 def embed(
-    module: nn.Module, scans: Scans, settings: Train, title: str, view: Callable[[list[int]], Tensor] | None = None
+    module: nn.Module,
+    scans: Scans,
+    settings: Train,
+    title: str,
+    view: Callable[[list[int]], Tensor] | None = None,
+    is_a_prior: bool = False,
 ) -> np.ndarray:
     """Return one row for each scan, in eval mode and fp32, so that a row depends on its own scan alone.
 
-    `view` gives the images of some rows, if they are to be augmented.
+    `view` gives the images of some rows, if they are to be augmented. A prior's batch norm is not folded: a training
+    would grow the change in its rounding into another encoder, and a stored run would no longer resume to its own.
     """
     hardware = choose_hardware(settings.model_copy(update={"precision": "fp32"}))
     hardware.place(module.eval())
-    with progress(title, len(_own_batches(scans))) as advance, reusing_memory():
+    faster = nullcontext() if is_a_prior else hardware.inference(module)
+    with progress(title, len(_own_batches(scans))) as advance, reusing_memory(), faster:
         features = features_of(module, scans, hardware, view, partial(advance, ""))
     if not np.isfinite(features).all():
         raise TrainingError(f"{title}: the features are not finite. Lower the learning rate, with a new --out.")
@@ -44,12 +52,11 @@ def features_of(
 ) -> np.ndarray:
     """Return what a module that lies on this hardware already gives for each scan. Every process calls this."""
     parts = []
-    with hardware.inference(module):
-        for rows in _own_batches(scans):
-            images = view(rows.tolist()).to(hardware.device) if view else scans.plain(rows.numpy(), hardware.device)
-            with hardware.autocast():
-                parts.append(module(images).float().cpu())
-            after_batch()
+    for rows in _own_batches(scans):
+        images = view(rows.tolist()).to(hardware.device) if view else scans.plain(rows.numpy(), hardware.device)
+        with hardware.autocast():
+            parts.append(module(images).float().cpu())
+        after_batch()
     return distributed.all_gather_batches(parts).numpy()
 
 
