@@ -399,7 +399,9 @@ def _findings(folder: Path) -> str:
     what, where = ("Report", run.report) if run.report.exists() else ("Scores", run.results)
     about_the_model = run.model / "model.json"
     saved = read_json(about_the_model).get("model") if about_the_model.exists() else None
-    return f"{summary(results, saved)}\n\n{what}, with {counted(len(data_warnings(results)), 'warning')}: {where}"
+    if warnings := data_warnings(results):
+        what += f", with {counted(len(warnings), 'warning')}"
+    return f"{summary(results, saved)}\n\n{what}: {where}"
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ def validate(model, new, **keys):
 def test_scores_are_those_of_predict_within_each_site(finished, new, tmp_path, capsys):
     before = snapshot(finished) | snapshot(new)
     assert command("validate", finished, new / "participants.tsv", "--out", tmp_path / "out") == 0
-    assert "On a new cohort at 2 sites, the kernel-pretrained encoder predicts diagnosis" in capsys.readouterr().out
+    assert "The saved model predicts diagnosis in this new cohort" in capsys.readouterr().out
     assert snapshot(finished) | snapshot(new) == before
 
     results, table = read_json(tmp_path / "out/results.json"), pd.read_csv(tmp_path / "out/predictions.csv")

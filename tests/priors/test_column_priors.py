@@ -42,7 +42,7 @@ def test_supervision_and_shared_sites_are_marked_wherever_the_score_is(clean_roo
     assert score(results, "prior", "diagnosis", "auc")["marks"] == ["shared_sites"]
     assert score(results, "raw", "age", "r")["marks"] == []
     assert not [s for s in results["scores"] if (s["model"], s["target"]) == ("prior", "age")]
-    assert "kdu (pretrained with this label) (saw scans of held-out sites)" in (out / "report.html").read_text()
+    assert "encoder (pretrained with this label) (saw scans of held-out sites)" in (out / "report.html").read_text()
     assert json.loads((out / "model/model.json").read_text())["estimated_by"][-1]["marks"]
 
 

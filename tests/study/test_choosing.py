@@ -50,7 +50,7 @@ def test_only_the_choice_is_scored_and_candidates_share_their_trainings(chosen, 
     assert set(results["choices"].values()) <= set(candidates_of(tiny(clean_root, **CHOOSING)))
     assert list(results["stack_weights"]["diagnosis"]["0"]) == ["raw", "selected", "random"]
     assert (results["method"], results["headline"]) == ("kdu", "stack")
-    assert "the stack predicts diagnosis" in (out / "report.html").read_text()
+    assert "the combined model predicts diagnosis" in (out / "report.html").read_text()
     first, second, third = (out / f"candidates/{number}/fits/fold-0/kdu/metrics.csv" for number in (1, 2, 3))
     assert first.read_bytes() == second.read_bytes() != third.read_bytes()
     assert medkdu.run(out / "config.yaml", out) == results

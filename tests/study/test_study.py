@@ -115,7 +115,7 @@ def test_the_steps_one_at_a_time_equal_one_run(clean_root, finished, tmp_path, c
         assert command(step, *words) == 0
         assert [(tmp_path / name).exists() for name in [*made, "report.html"]] == [at < count for at in range(4)]
     assert (tmp_path / "predictions.csv").read_text() == (finished / "predictions.csv").read_text()
-    assert "On 3 held-out sites, the kernel-pretrained encoder predicts diagnosis" in capsys.readouterr().out
+    assert "The saved model predicts diagnosis at a new hospital" in capsys.readouterr().out
 
 
 def test_a_killed_run_resumes_to_the_same_result(clean_root, finished, tmp_path):

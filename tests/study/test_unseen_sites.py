@@ -133,7 +133,7 @@ def test_adapting_is_marked_and_alone_sees_a_new_sites_scans_but_never_its_targe
     results = read_json(adapted / "results.json")
     assert all(("adapted" in x["marks"]) == x["model"].endswith("-adapted") for x in results["scores"])
     assert [x["marks"] for x in results["site_probes"]] == [[], ["adapted"]] * 2
-    assert "kdu-adapted (used the held-out site" in (adapted / "report.html").read_text()
+    assert "Kernel-pretrained encoder, adapted (used the held-out site" in (adapted / "report.html").read_text()
     before = pd.read_csv(adapted / "predictions.csv")
     for change in ("targets", "scan"):
         with editing(root := shutil.copytree(clean_root, tmp_path / change)) as table:
