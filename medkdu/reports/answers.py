@@ -54,7 +54,7 @@ def answers(results: Results, saved: str | None = None) -> dict[str, str]:
     in_order = sorted(scored, key=lambda target: target in results["targets"])
     texts = {}
     for target in in_order:
-        parts = [_did_pretraining_help(results, target), _how_well(results, target, saved)]
+        parts = [_did_pretraining_help(results, target), _how_well(results, target, saved, is_first=not texts)]
         texts[target] = " ".join(filter(None, parts))
     return texts
 
@@ -113,12 +113,13 @@ def _did_pretraining_help(results: Results, target: str) -> str:
     return f"{pretraining} improved the encoder, but not clearly beyond {name}."
 
 
-def _how_well(results: Results, target: str, saved: str | None) -> str:
+def _how_well(results: Results, target: str, saved: str | None, is_first: bool) -> str:
+    """Only the first answer says which model was saved."""
     model = scored_as(results, saved)
     score = main_score(results, target, model)
     assert score is not None, "the saved model is scored for every target"
     subject = "On simulated data, the saved model" if results["simulated"] else "The saved model"
-    if (saved or model) not in (results["method"], str(BEST)):
+    if is_first and (saved or model) not in (results["method"], str(BEST)):
         subject += f", {_what_it_is(saved or model, results)},"
     what = target if target in results["targets"] else f"the {len(results['targets'])} targets"
     if "brain_age" in results and is_age(target):

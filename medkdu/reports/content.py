@@ -312,16 +312,17 @@ def _curves(run: RunFolder, results: Results) -> dict[tuple[str, str], dict[str,
             if folder.name.startswith("finetune"):
                 continue
             for row in read_log(folder):
-                for panel, value in _plotted(folder.name, row).items():
+                for panel, value in _plotted(folder.name, row, results).items():
                     curves.setdefault(panel, {}).setdefault(fit["name"], {})[row["epoch"]] = value
     return curves
 
 
-def _plotted(objective: str, row: dict[str, float]) -> dict[tuple[str, str], float]:
+def _plotted(objective: str, row: dict[str, float], results: Results) -> dict[tuple[str, str], float]:
     """Return an epoch's value for each panel. The neighbours' scores are averaged over the targets of one metric."""
     values = {}
+    title = objective.upper() if objective in PRIORS else name_of(results["method"], results)
     for column in PRIORS[objective].curves if objective in PRIORS else ("loss",):
-        values[objective if column == "loss" else f"{objective} {column}", "training loss"] = row[column]
+        values[title if column == "loss" else f"{title} {column}", "training loss"] = row[column]
     if EFFECTIVE_RANK in row:
         values["Dimensions that the features use", "effective rank"] = row[EFFECTIVE_RANK]
     for metric, label in _NEIGHBOUR_METRICS.items():

@@ -127,7 +127,7 @@ def test_every_figure_is_one_column_wide_in_both_formats_with_legible_text(finis
 
 
 def test_figures_and_printed_tables_use_the_readers_names_and_files_keep_the_ids(finished):
-    shown = [*map(words_of, finished.glob("figures/[!t]*.svg")), *map(Path.read_text, finished.glob("tables/*.tex"))]
+    shown = [*map(words_of, finished.glob("figures/*.svg")), *map(Path.read_text, finished.glob("tables/*.tex"))]
     shown += re.findall(r"<t[dh][ >].*?</t[dh]>", (finished / "report.html").read_text())
     assert re.findall(r"\b(?:kdu|raw|random)\b", " ".join(shown)) == []
     assert "Untrained encoder" in words_of(finished / "figures/scores-age-mae.svg")
