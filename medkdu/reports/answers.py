@@ -52,7 +52,7 @@ def answers(results: Results, saved: str | None = None) -> dict[str, str]:
     """
     scored = dict.fromkeys(score["target"] for score in results["scores"])
     in_order = sorted(scored, key=lambda target: target in results["targets"])
-    texts = {}
+    texts: dict[str, str] = {}
     for target in in_order:
         parts = [_did_pretraining_help(results, target), _how_well(results, target, saved, is_first=not texts)]
         texts[target] = " ".join(filter(None, parts))
