@@ -30,6 +30,7 @@ from medkdu.reports.findings import (
     joined,
     number,
     own_alerts,
+    scores_of,
     verdict,
 )
 from medkdu.reports.names import MARKS, describe, in_brackets
@@ -51,9 +52,9 @@ def answers(results: Results, saved: str | None = None) -> dict[str, str]:
     `saved` is the id of the model that the run saved.
     """
     scored = dict.fromkeys(score["target"] for score in results["scores"])
-    in_order = sorted(scored, key=lambda target: target in results["targets"])
+    mean_first = sorted(scored, key=lambda target: target in results["targets"])
     texts: dict[str, str] = {}
-    for target in in_order:
+    for target in mean_first:
         parts = [_did_pretraining_help(results, target), _how_well(results, target, saved, is_first=not texts)]
         texts[target] = " ".join(filter(None, parts))
     return texts
@@ -70,13 +71,10 @@ def main_score(results: Results, target: str, model: str) -> Score | None:
 
     A mean over targets is not answered by its error, since they may have different units.
     """
-    own = _scores(results, target, model)
-    errors = [score for score in own if score["metric"] == "mae" and target in results["targets"]]
-    return next(iter(errors + own), None)
-
-
-def _scores(results: Results, target: str, model: str) -> list[Score]:
-    return [score for score in results["scores"] if (score["target"], score["model"]) == (target, model)]
+    by_metric = {score["metric"]: score for score in scores_of(results, target, model)}
+    if "mae" in by_metric and target in results["targets"]:
+        return by_metric["mae"]
+    return next(iter(by_metric.values()), None)
 
 
 def _did_pretraining_help(results: Results, target: str) -> str:
@@ -100,9 +98,11 @@ def _did_pretraining_help(results: Results, target: str) -> str:
     if verdict(before) == "worse than":
         return f"{pretraining} did not help here: it made the encoder worse."
     if verdict(before) != "better than":
-        return f"{pretraining} did not {'clearly ' if sign * before['difference'] > 0 else ''}help here."
+        is_ahead = sign * before["difference"] > 0
+        return f"{pretraining} did not clearly help here." if is_ahead else f"{pretraining} did not help here."
 
-    simple = [against[model] for model in (x.with_budget(budget) for x in (RAW, REGIONS, PRIOR)) if model in against]
+    baselines = [model.with_budget(budget) for model in (RAW, REGIONS, PRIOR)]
+    simple = [against[model] for model in baselines if model in against]
     not_beaten = [each for each in simple if verdict(each) != "better than"]
     if not not_beaten:
         return f"{pretraining} helped here."
@@ -140,7 +140,7 @@ def _doubt(results: Results, score: Score) -> str:
     comparison = comparisons_of(results, score).get(str(plain))
     standing = verdict(comparison) if comparison else None
     is_unbeaten = standing not in (None, "better than")
-    own = _scores(results, score["target"], score["model"])
+    own = scores_of(results, score["target"], score["model"])
     is_near_chance = any(against_chance(each) not in (None, "above") for each in own)
     # Without covariates, `demographics` gives everyone the commonest class or the mean.
     if is_near_chance or (is_unbeaten and not has_covariates(results, score["target"])):
@@ -197,7 +197,8 @@ def _all_actions(results: Results) -> Iterator[str]:
         yield f"Do not call {sites} unseen: the model has seen other people's scans from there."
     if misfits := _of_kind(alerts, "level", "saturated", "range"):
         yield _remedy_for_misfits(misfits)
-    yield from (alert["text"] for alert in _of_kind(alerts, "untested")[:1])
+    if untested := _of_kind(alerts, "untested"):
+        yield untested[0]["text"]
     if count := sum(map(len, results["skipped"].values())):
         yield f"Look at the rows that were left out for {counted(count, 'problem')}. check.html names them."
     start = results["provenance"]["start"]

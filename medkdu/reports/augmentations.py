@@ -1,7 +1,7 @@
 """A recipe's augmentations in words, for the methods of a paper."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from medkdu.data.augmentation import Transform
@@ -36,7 +36,17 @@ _WORDS: dict[str, Callable[[Any], str]] = {
 
 def transforms_in_words(config: Config) -> list[str]:
     """Return a phrase for each transform, in their order. One of another library or the user's goes by its name."""
-    return list(_phrases(config))
+    phrases = []
+    for entry in config.augment:
+        ((name, options),) = entry.items()
+        if is_own(name):
+            phrases.append(f"the transform {with_options(name, options)}")
+        elif _is_torchios(name, config):
+            phrases.append(f"TorchIO's {with_options(name, options)}")
+        else:
+            alone = config.model_copy(update={"augment": (entry,)})
+            phrases += map(_in_words, modality_named(config.modality).augmentation(alone).batched)
+    return phrases
 
 
 def uses_torchio(config: Config) -> bool:
@@ -47,18 +57,6 @@ def uses_torchio(config: Config) -> bool:
 def _is_torchios(name: str, config: Config) -> bool:
     """A recipe for volumes can name TorchIO's transforms as it does medkdu's."""
     return config.traits.is_volume and not is_own(name) and name.casefold() not in map(str.casefold, _WORDS)
-
-
-def _phrases(config: Config) -> Iterator[str]:
-    for entry in config.augment:
-        ((name, options),) = entry.items()
-        if is_own(name):
-            yield f"the transform {with_options(name, options)}"
-        elif _is_torchios(name, config):
-            yield f"TorchIO's {with_options(name, options)}"
-        else:
-            alone = config.model_copy(update={"augment": (entry,)})
-            yield from map(_in_words, modality_named(config.modality).augmentation(alone).batched)
 
 
 def _in_words(transform: Transform) -> str:

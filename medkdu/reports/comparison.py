@@ -8,7 +8,7 @@ from markupsafe import Markup
 from medkdu.evaluation.scores import Record
 from medkdu.reports import templates
 from medkdu.reports.findings import METRIC_NAMES, POOLED_NAMES, SWEEP_CAUTION, aligned, number, span
-from medkdu.reports.names import MARKS, in_brackets
+from medkdu.reports.names import in_brackets
 from medkdu.reports.tables import latex_row
 from medkdu.reports.thumbnails import data_uri
 
@@ -88,9 +88,7 @@ def as_figures(content: Record) -> dict[str, bytes]:
 
     with canvas.styled(canvas.FOR_A_FILE):
         figure = forest_plots.of_comparison(_groups(content))
-        marks = dict.fromkeys(mark for row in content["rows"] for mark in row["marks"])
-        notes = [f"* {MARKS[mark]}" for mark in marks] + ["Simulated data"] * content["simulated"]
-        canvas.add_notes(figure, notes)
+        canvas.add_notes(figure, content["rows"], "*", content["simulated"])
         return {kind: canvas.saved(figure, kind, dpi=300) for kind in ("svg", "pdf")}
 
 

@@ -246,13 +246,14 @@ def read_content(run: RunFolder, held_out: HeldOut | None = None) -> Content:
     if results["protocol"] == "external":
         return replace(content, answers=answers(stored))
     config = run.stored_config()
-    saved = read_info(run.model) if (run.model / "model.json").exists() else None
+    info = read_info(run.model) if (run.model / "model.json").exists() else None
+    saved = info if isinstance(info, ModelInfo) else None
     return replace(
         content,
-        answers=answers(stored, saved.model if isinstance(saved, ModelInfo) else None),
+        answers=answers(stored, saved.model if saved else None),
         config=config,
         recipe=run.recipe.read_text("utf-8") if run.recipe.exists() else "",
-        saved=saved if isinstance(saved, ModelInfo) else None,
+        saved=saved,
         curves=_curves(run, results),
         maps=_maps(run, config.colours),
         embedding=_embedding(run, results, held_out),

@@ -115,7 +115,7 @@ def sentences_about(results: Results, target: str) -> list[str]:
 
 def _finding(results: Results, target: str, model: str) -> str:
     """Say how well a model predicts a target, by each of its metrics."""
-    first, *others = [score for score in results["scores"] if (score["target"], score["model"]) == (target, model)]
+    first, *others = scores_of(results, target, model)
     is_mean = target not in results["targets"]
     name = f"the {len(results['targets'])} targets" if is_mean else target
     if "brain_age" in results and target.casefold() == "age":
@@ -174,6 +174,11 @@ def _with_verdicts(results: Results, score: Score) -> str:
         clauses.insert(0, f"{against_chance(score)} chance")
     text = f"{value} (95% interval {span(score['ci95'], metric)})"
     return f"{text}: {'; '.join(clauses)}." if clauses else f"{text}."
+
+
+def scores_of(results: Results, target: str, model: str) -> list[Score]:
+    """Return a model's scores for a target, one for each metric."""
+    return [score for score in results["scores"] if (score["target"], score["model"]) == (target, model)]
 
 
 def comparisons_of(results: Results, score: Score) -> dict[str, Comparison]:

@@ -46,10 +46,12 @@ class Hardware:
         if self.device.type == "cuda" and distributed.world_size() > 1:
             use_sync_batch_norm(module)
         module.to(self.device)
-        if self.device.type == "cpu" and not self.cpu_patches:
+        if self.cpu_patches:
+            return speed_up(module, self.device, self.precision, without=self.slow_patches)
+        if self.device.type == "cpu":
             return []
-        rewrites = [name for name in PATCHES if name != "channels-last"]
-        return speed_up(module, self.device, self.precision, self.slow_patches if self.cpu_patches else rewrites)
+        all_but_channels_last = [name for name in PATCHES if name != "channels-last"]
+        return speed_up(module, self.device, self.precision, without=all_but_channels_last)
 
     def inference(self, module: nn.Module) -> AbstractContextManager[None]:
         """Return a context in which a placed module embeds faster. It must not train there, nor take gradients."""

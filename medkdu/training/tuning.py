@@ -35,6 +35,7 @@ _PASSES_IN_A_LONG_TRAINING = 1000
 # Compiling can take several minutes, once for the trial and once for each fold.
 _SECONDS_WORTH_COMPILING = 2 * 3600
 _ROUNDS = 3
+_FEWEST_SAMPLES_IN_A_TRIAL = 2
 # A smaller gain cannot be told from the noise of a shared machine.
 _CLEAR_GAIN = 1.03
 # A trial that grew with the free memory would not find its timings again.
@@ -48,8 +49,10 @@ def tune(objective: Objective, batches: Batches, settings: Train, hardware: Hard
     share = math.ceil(batch_size / distributed.world_size())
     samples = settings.epochs * batches.steps * share
     values = samples * batches.views * math.prod(batches.scans.shape)
-    is_short = values < _VALUES_IN_A_LONG_TRAINING or samples < 2 * _PASSES_IN_A_LONG_TRAINING
-    if is_short or hardware.device.type not in _MOST_BYTES_IN_A_TRIAL:
+    most_passes = samples / _FEWEST_SAMPLES_IN_A_TRIAL
+    is_short = values < _VALUES_IN_A_LONG_TRAINING or most_passes < _PASSES_IN_A_LONG_TRAINING
+    can_be_tuned = hardware.device.type in _MOST_BYTES_IN_A_TRIAL  # not MPS
+    if is_short or not can_be_tuned:
         return hardware, compiles
 
     slow_patches: tuple[str, ...] = ()
@@ -88,7 +91,8 @@ class _Trials:
         two_samples = batches.draw(0, [0, len(batches.scans) - 1]).to(hardware.device)
         room = min(_MOST_BYTES_IN_A_TRIAL[hardware.device.type], activation_budget(hardware.device))
         fitting = room / bytes_per_sample(patched, two_samples, hardware)
-        self.views = batches.draw(0, list(range(min(chunk, max(2, int(fitting)))))).to(hardware.device)
+        samples = min(chunk, max(_FEWEST_SAMPLES_IN_A_TRIAL, int(fitting)))
+        self.views = batches.draw(0, list(range(samples))).to(hardware.device)
 
         machine = [device_name(hardware.device), torch.get_num_threads(), torch.__version__, hardware.precision]
         weights = [(name, each.shape, each.requires_grad) for name, each in objective.named_parameters()]

@@ -4,7 +4,7 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from matplotlib.rcsetup import cycler
 
 from medkdu.evaluation.model_ids import ModelId, Variant
 from medkdu.evaluation.records import Score
+from medkdu.reports.names import MARKS
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Their yellow is too pale for a line.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#000000")
@@ -98,8 +99,15 @@ def make_taller(figure: Figure, lines: int) -> None:
     figure.set_figheight(figure.get_figheight() + INCHES_A_LINE * max(0, lines))
 
 
-def add_notes(figure: Figure, notes: Sequence[str]) -> None:
-    """Write what a reader must know into the figure itself, which travels without its caption."""
+def add_notes(figure: Figure, scores: Iterable[Mapping[str, Any]], sign: str, is_simulated: bool) -> None:
+    """Write what a reader must know into the figure itself, which travels without its caption.
+
+    That is each mark of the `scores`, after the `sign` that points to it, and whether the data are simulated.
+    """
+    marks = dict.fromkeys(mark for score in scores for mark in score["marks"])
+    notes = [f"{sign} {MARKS[mark]}" for mark in marks]
+    if is_simulated:
+        notes.append("Simulated data")
     if notes:
         figure.supxlabel("\n".join(notes), x=0.99, ha="right", style="italic")
         make_taller(figure, len(notes))

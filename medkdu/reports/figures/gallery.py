@@ -19,7 +19,6 @@ from medkdu.reports.figures import canvas, encoder_plots, forest_plots, predicti
 from medkdu.reports.figures.canvas import DAGGER
 from medkdu.reports.figures.flow_diagram import diagram, flow_boxes
 from medkdu.reports.findings import METRIC_NAMES
-from medkdu.reports.names import MARKS
 from medkdu.reports.thumbnails import data_uri
 
 _MOST_PANELS = 24
@@ -62,11 +61,7 @@ def draw_all(content: Content) -> dict[str, Drawing]:
 
 def _rendered(plot: _Plot, content: Content) -> Drawing:
     """Render a plot, with the notes on its scores."""
-    marks = dict.fromkeys(MARKS[mark] for score in plot.scores for mark in score["marks"])
-    notes = [f"{DAGGER} {mark}" for mark in marks]
-    if content.results["simulated"]:
-        notes.append("Simulated data")
-    canvas.add_notes(plot.figure, notes)
+    canvas.add_notes(plot.figure, plot.scores, DAGGER, content.results["simulated"])
     svg, pdf = (canvas.saved(plot.figure, kind, _DOTS_AN_INCH) for kind in ("svg", "pdf"))
     return Drawing(plot.name, plot.caption, svg, pdf)
 
