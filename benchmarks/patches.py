@@ -21,9 +21,10 @@ from medkdu.networks.encoders import build_encoder
 from medkdu.networks.heads import projection_head
 from medkdu.networks.layout import layout_of
 from medkdu.recipe.training_keys import Model, Train
+from medkdu.training.activations import bytes_per_sample
 from medkdu.training.gradients import backpropagate
 from medkdu.training.hardware import choose_hardware, cpu_has_bf16
-from medkdu.training.memory import bytes_per_sample, reusing_memory
+from medkdu.training.memory import reusing_memory
 from medkdu.training.stepper import build_optimiser
 from medkdu.training.tuning import compile_encoder
 

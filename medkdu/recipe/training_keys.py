@@ -169,7 +169,7 @@ class Train(Section):
     micro_batch: Annotated[AtLeastTwo | Literal["auto"] | None, expecting('a number from 2 up, or "auto"')] = None
     """Samples that one process encodes at once, or `auto`. See [Hardware](hardware.md#memory)."""
     checkpointing: bool = False
-    """Recompute activations in the backward pass."""
+    """Always recompute activations in the backward pass. `micro_batch=auto` does so where it helps."""
     compile: Annotated[bool | Literal["auto", "cudagraphs"], expecting('true, false, "auto" or "cudagraphs"')] = "auto"
     """Use `torch.compile`. With `auto`, a training of two hours or more does if that is [faster](hardware.md#speed)."""
     cpu_patches: bool = True

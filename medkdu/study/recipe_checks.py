@@ -26,8 +26,8 @@ from medkdu.recipe.schema import Config
 from medkdu.study.initial_weights import initial_network
 from medkdu.study.study import Study, learned_labels_elsewhere
 from medkdu.training import distributed
+from medkdu.training.activations import bytes_per_sample, recompute_activations
 from medkdu.training.hardware import Hardware, choose_hardware
-from medkdu.training.memory import bytes_per_sample, recompute_activations
 from medkdu.training.objectives import Objective, each_view
 
 _FEWEST_CONTROLS = 10
@@ -98,13 +98,12 @@ def require_gpu_memory(config: Config, method: Method, hardware: Hardware) -> No
 
 
 def activation_bytes(config: Config, method: Method, hardware: Hardware) -> float:
-    """Return what the encoder keeps of one sample's views until the backward pass."""
+    """Return the most that the encoder needs for one sample's views in a training step."""
     objective = _EncoderAlone(method.parts(config, initial_network(config, None)).encoder)
     if config.train.checkpointing:
         recompute_activations(objective)
-    with (
-        distributed.single_process()
-    ):  # the processes check one after another, so no batch norm may wait for the others
+    # The processes check one after another, so no batch norm may wait for the others.
+    with distributed.single_process():
         hardware.place(objective.train())
     views = torch.zeros(2, method.views or config.train.views, *config.input_shape, device=hardware.device)
     return bytes_per_sample(objective, views, hardware)

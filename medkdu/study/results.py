@@ -166,8 +166,7 @@ def _chunk_warnings(study: Study, run: RunFolder) -> Iterator[str]:
         yield (
             f"A batch of {train.batch_size} did not fit in memory, so batch norm saw at most {listing(sorted(sizes))} "
             "samples at a time in each process, and another machine gives another encoder. To repeat it, set "
-            "train.micro_batch to that number. A handful at a time gives a worse encoder: for more, set "
-            "train.checkpointing=true."
+            "train.micro_batch to that number. A handful at a time gives a worse encoder, so use a larger GPU then."
         )
 
 

@@ -54,6 +54,11 @@ class Batches(Dataset[tuple[Tensor, Key]]):
         return max(1, len(self.scans) // self.batch_size)
 
     @property
+    def shard_size(self) -> int:
+        """The most samples that one process gets of a batch."""
+        return math.ceil(min(self.batch_size, len(self.scans)) / distributed.world_size())
+
+    @property
     def loaded_bytes(self) -> int:
         """The size of one batch, as the loaders of all processes hand it over."""
         if self.augmentation.first is None:
@@ -103,6 +108,10 @@ class Batches(Dataset[tuple[Tensor, Key]]):
     def draw(self, epoch: int, rows: list[int]) -> Tensor:
         """Return the views of these rows, made on the host and without a loader."""
         return self.augment(*self[epoch, rows])
+
+    def two_samples(self) -> Tensor:
+        """Return the views of the smallest batch that a network can be tried on."""
+        return self.draw(0, [0, len(self.scans) - 1])
 
     def _keys(self, steps: range) -> Iterator[Key]:
         """Yield each step's epoch and rows."""

@@ -10,23 +10,24 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from medkdu.console import say
+from medkdu.console import log, say
 from medkdu.networks.layout import own_layers
 from medkdu.networks.patches import is_faulty_in_bf16
 from medkdu.recipe.training_keys import Train
 from medkdu.seeds import seeded, seeded_on
 from medkdu.training import distributed
+from medkdu.training.activations import (
+    MOST_FOR_ACTIVATIONS,
+    bytes_per_sample,
+    choose_micro_batch,
+    recompute_activations,
+    recomputing_pays,
+)
 from medkdu.training.batches import Batches
 from medkdu.training.checkpoints import TrainState
 from medkdu.training.gradients import backpropagate, number_of_chunks
 from medkdu.training.hardware import Hardware, choose_hardware, warn_of_slow_3d_convolutions
-from medkdu.training.memory import (
-    MOST_FOR_ACTIVATIONS,
-    bytes_per_sample,
-    choose_micro_batch,
-    free_gpu_memory,
-    recompute_activations,
-)
+from medkdu.training.memory import free_gpu_memory
 from medkdu.training.objectives import Objective
 from medkdu.training.tuning import compile_encoder, tune
 
@@ -54,16 +55,17 @@ class Stepper:
         self.settings = settings
         self.guidance = guidance
         self.hardware = choose_hardware(settings)
-        if settings.checkpointing:
-            recompute_activations(objective)
         if self.hardware.device.type == "cuda":
             torch.backends.cudnn.benchmark = True  # every step has the same shapes, so timing the algorithms pays
             if len(batches.scans.image.shape) == 3:
                 warn_of_slow_3d_convolutions(self.hardware)
         objective.train()
+        recomputes = settings.checkpointing or (not is_finished and self._should_recompute())
+        if recomputes:
+            recompute_activations(objective)
         self.compile = False
         if not is_finished:
-            self.hardware, self.compile = tune(objective, batches, settings, self.hardware)
+            self.hardware, self.compile = tune(objective, batches, settings, self.hardware, recomputes)
         self.hardware.place(objective)
         if _has_faulty_bf16_convolution(objective, batches, self.hardware):
             self.hardware = replace(self.hardware, precision="fp32")
@@ -75,6 +77,17 @@ class Stepper:
         self.total = settings.epochs * batches.steps
         self.has_measured = False
 
+    def _should_recompute(self) -> bool:
+        """Say whether `micro_batch=auto` should recompute activations, which changes no result, as chunks do."""
+        if self.settings.micro_batch != "auto":
+            return False
+        with seeded_on(self.hardware.device, "trial"):
+            views = self.batches.two_samples().to(self.hardware.device)
+            pays = recomputing_pays(self.objective, views, self.batches.shard_size, self.hardware)
+        if pays:
+            log("  Activations are recomputed in the backward pass, so that more of the batch fits at once")
+        return pays
+
     def load(self, steps: range) -> Generator[tuple[Tensor, list[int]], None, None]:
         """Yield each step's views and rows."""
         return self.batches.load(steps, self.hardware, self._spare_bytes())
@@ -83,13 +96,12 @@ class Stepper:
         """Return the memory of the GPU that no step needs."""
         if self.hardware.device.type != "cuda":
             return 0
-        batches = self.batches
         free = free_gpu_memory(self.hardware.device)
-        samples = math.ceil(min(batches.batch_size, len(batches.scans)) / distributed.world_size())
+        samples = self.batches.shard_size
         if isinstance(self.settings.micro_batch, int):
             samples = min(samples, self.settings.micro_batch)
         with seeded_on(self.hardware.device, "trial"):
-            views = batches.draw(0, [0, len(batches.scans) - 1]).to(self.hardware.device)
+            views = self.batches.two_samples().to(self.hardware.device)
             activations = samples * bytes_per_sample(self.objective, views, self.hardware)
         will_be_split = self.settings.micro_batch == "auto" and activations > MOST_FOR_ACTIVATIONS * free
         return _MOST_FOR_A_COHORT * free if will_be_split else min(_MOST_FOR_A_COHORT * free, free - 2 * activations)
@@ -100,7 +112,9 @@ class Stepper:
         if settings.micro_batch != "auto":
             state.micro_batch = settings.micro_batch
         elif not self.has_measured:
-            state.micro_batch = choose_micro_batch(objective, views, self.hardware, state.micro_batch)
+            sample_bytes = bytes_per_sample(objective, views, self.hardware)
+            device = self.hardware.device
+            state.micro_batch = choose_micro_batch(sample_bytes, self.batches.shard_size, device, state.micro_batch)
             self.has_measured = True
         if self.compile and "encode" not in vars(objective):  # only now, since measuring a chunk copies it
             self._compile(is_chunked=number_of_chunks(len(rows), state.micro_batch) > 1)
@@ -228,7 +242,7 @@ def _has_faulty_bf16_convolution(objective: Objective, batches: Batches, hardwar
     if hardware.cpu_patches and set(own_layers(objective)) == set(objective.modules()):
         return False
     trial = copy.deepcopy(objective)
-    views = batches.draw(0, [0, len(batches.scans) - 1])
+    views = batches.two_samples()
     finder = _FaultyConvolutionFinder()
     with seeded("trial"), torch.no_grad(), hardware.autocast(), finder:
         trial.encode(views)

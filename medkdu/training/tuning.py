@@ -24,9 +24,10 @@ from medkdu.networks.patches import PATCHES, SAVES_MEMORY
 from medkdu.recipe.training_keys import Train
 from medkdu.seeds import seeded_on
 from medkdu.training import distributed
+from medkdu.training.activations import activation_budget, bytes_per_sample
 from medkdu.training.batches import Batches
 from medkdu.training.hardware import Hardware, device_name
-from medkdu.training.memory import activation_budget, bytes_per_sample, reusing_memory
+from medkdu.training.memory import reusing_memory
 from medkdu.training.objectives import Objective
 
 # A training is long if it takes so many values, and so many passes of a trial's size. Trials take 48 passes at most.
@@ -42,11 +43,12 @@ _CLEAR_GAIN = 1.03
 _MOST_BYTES_IN_A_TRIAL = {"cpu": 2**31, "cuda": 2**33}
 
 
-def tune(objective: Objective, batches: Batches, settings: Train, hardware: Hardware) -> tuple[Hardware, bool]:
+def tune(
+    objective: Objective, batches: Batches, settings: Train, hardware: Hardware, recomputes: bool = False
+) -> tuple[Hardware, bool]:
     """Return the hardware without the patches that lose on it, and whether to compile. Every process calls this."""
     compiles = settings.compile not in (False, "auto")
-    batch_size = min(batches.batch_size, len(batches.scans))
-    share = math.ceil(batch_size / distributed.world_size())
+    share = batches.shard_size
     samples = settings.epochs * batches.steps * share
     values = samples * batches.views * math.prod(batches.scans.shape)
     most_passes = samples / _FEWEST_SAMPLES_IN_A_TRIAL
@@ -61,7 +63,7 @@ def tune(objective: Objective, batches: Batches, settings: Train, hardware: Hard
         may_compile = settings.compile == "auto" and distributed.world_size() == 1
         chunk = min(share, settings.micro_batch) if isinstance(settings.micro_batch, int) else share
         with distributed.single_process(), reusing_memory(), seeded_on(hardware.device, "tuning"):
-            trials = _Trials(objective, batches, chunk, hardware, settings.checkpointing)
+            trials = _Trials(objective, batches, chunk, hardware, recomputes)
             passes = samples / len(trials.views)
             if passes >= _PASSES_IN_A_LONG_TRAINING:
                 with trials.locked():
@@ -81,14 +83,14 @@ class _Trials:
     """Times forward and backward passes of copies of an objective, on part of a chunk."""
 
     def __init__(
-        self, objective: Objective, batches: Batches, chunk: int, hardware: Hardware, checkpointing: bool
+        self, objective: Objective, batches: Batches, chunk: int, hardware: Hardware, recomputes: bool
     ) -> None:
         self.objective = objective
         self.chunk = chunk
         self.hardware = hardware
         patched = copy.deepcopy(objective)
         self.patches = hardware.place(patched)
-        two_samples = batches.draw(0, [0, len(batches.scans) - 1]).to(hardware.device)
+        two_samples = batches.two_samples().to(hardware.device)
         room = min(_MOST_BYTES_IN_A_TRIAL[hardware.device.type], activation_budget(hardware.device))
         fitting = room / bytes_per_sample(patched, two_samples, hardware)
         samples = min(chunk, max(_FEWEST_SAMPLES_IN_A_TRIAL, int(fitting)))
@@ -96,7 +98,7 @@ class _Trials:
 
         machine = [device_name(hardware.device), torch.get_num_threads(), torch.__version__, hardware.precision]
         weights = [(name, each.shape, each.requires_grad) for name, each in objective.named_parameters()]
-        work = [type(objective).__name__, weights, self.patches, self.views.shape, checkpointing]
+        work = [type(objective).__name__, weights, self.patches, self.views.shape, recomputes]
         self.key = cache_key(version("medkdu"), machine, work)
         self.cache = Path(batches.scans.files[0]).parent / "timings"
 

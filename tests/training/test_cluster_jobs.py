@@ -12,7 +12,7 @@ from support import TINY, command, run_bare, same_tensors
 from toy_objectives import CHECKPOINT
 
 import medkdu
-from medkdu.training import distributed, memory
+from medkdu.training import activations, distributed
 
 TESTS = Path(__file__).parents[1]
 
@@ -75,7 +75,7 @@ def test_a_run_says_when_memory_has_split_its_batch(clean_root, tmp_path, monkey
         return " ".join(run_bare(clean_root, tmp_path / name, train__micro_batch="auto")["warnings"])
 
     assert "batch norm" not in warnings("whole")
-    monkeypatch.setattr(memory, "activation_budget", lambda device: 1)
+    monkeypatch.setattr(activations, "activation_budget", lambda device: 1)
     assert "batch norm saw at most 2 samples" in warnings("split")
 
 

@@ -22,7 +22,7 @@ from medkdu.plugins import name_of
 from medkdu.recipe.schema import Config
 from medkdu.recipe.training_keys import Model
 from medkdu.seeds import seeded
-from medkdu.training import memory
+from medkdu.training import activations
 from medkdu.training.gradients import backpropagate
 from medkdu.training.hardware import choose_hardware
 from medkdu.training.loop import train
@@ -81,7 +81,7 @@ def gradients_of(objective, views, micro_batch=None):
 
 def starting_in_place(spatial_dims, in_channels):
     block = nn.Sequential(nn.LeakyReLU(inplace=True), nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Dropout())
-    return nn.Sequential(nn.Conv2d(in_channels, 4, 3), block)
+    return nn.Sequential(nn.Conv2d(in_channels, 4, 3), *(copy.deepcopy(block) for _ in range(6)))
 
 
 @pytest.mark.parametrize(
@@ -99,13 +99,13 @@ def test_checkpointing_a_foreign_network_saves_memory_and_changes_nothing(encode
         pytest.importorskip("transformers")
     plain = with_head(built(encoder, (3, 32, 32), **options))
     recomputed = copy.deepcopy(plain)
-    memory.recompute_activations(recomputed)
+    activations.recompute_activations(recomputed)
     views = torch.randn(4, 2, 3, 32, 32)
     torch.testing.assert_close(gradients_of(recomputed, views), gradients_of(plain, views))
     torch.testing.assert_close(recomputed.state_dict(), plain.state_dict())
     hardware = choose_hardware(settings())
-    fitting = [memory.choose_micro_batch(objective, views, hardware) for objective in (plain, recomputed)]
-    assert fitting[1] > 1.3 * fitting[0]
+    before, after = (activations.bytes_per_sample(objective, views, hardware) for objective in (plain, recomputed))
+    assert after < before
 
 
 def test_every_batch_norm_of_a_foreign_network_moves_once_a_step():

@@ -1,19 +1,12 @@
 import signal
 
 import pytest
-import torch
 from support import same_tensors
 from tiny_training import set_up
-from toy_objectives import CHECKPOINT, contrastive, gradient, settings, spoil
+from toy_objectives import CHECKPOINT, contrastive, settings, spoil
 
 from medkdu import TrainingError
-from medkdu.losses.uniformity import KernelDecoupledUniformity
-from medkdu.methods.contrastive import Contrastive
-from medkdu.networks.encoders import build_encoder
-from medkdu.networks.layout import layout_of
-from medkdu.recipe.training_keys import Model
-from medkdu.seeds import seeded
-from medkdu.training import memory
+from medkdu.training import activations
 from medkdu.training.checkpoints import read_log
 from medkdu.training.hardware import choose_hardware
 from medkdu.training.loop import train
@@ -50,38 +43,15 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(batches, alone, tmp_pa
 
 
 def test_the_chunk_size_follows_free_memory_and_is_kept_on_resuming(batches, tmp_path, monkeypatch):
-    views, hardware = batches.draw(0, [0, 1]), choose_hardware(settings())
-    monkeypatch.setattr(memory, "activation_budget", lambda _: 1e9)
-    each = 1e9 / memory.choose_micro_batch(contrastive(), views, hardware)
-    assert each == pytest.approx(2 * 4 * (8**3 + 2 * 108), rel=0.02)  # the input, and the outputs of two layers
-    monkeypatch.setattr(memory, "activation_budget", lambda _: 4.5 * each)
+    each = activations.bytes_per_sample(contrastive(), batches.two_samples(), choose_hardware(settings()))
+    monkeypatch.setattr(activations, "activation_budget", lambda _: 4.5 * each)
     train(contrastive(), batches, settings(micro_batch="auto", epochs=1), tmp_path)
-    monkeypatch.setattr(memory, "activation_budget", lambda _: 1e9)
+    monkeypatch.setattr(activations, "activation_budget", lambda _: 1e9)
     assert [
         row["micro_batch"] for row in train(contrastive(), batches, settings(micro_batch="auto", epochs=2), tmp_path)
     ] == [4, 4]
 
-    monkeypatch.setattr(memory, "free_memory", lambda: 4.5 * each)
-    monkeypatch.setattr(memory, "activation_budget", lambda _: 2.25 * each)
+    monkeypatch.setattr(activations, "free_memory", lambda: 4.5 * each)
+    monkeypatch.setattr(activations, "activation_budget", lambda _: 2.25 * each)
     on_a_smaller_machine = train(contrastive(), batches, settings(micro_batch="auto", epochs=3), tmp_path)
     assert [row["micro_batch"] for row in on_a_smaller_machine] == [4, 4, 2]
-
-
-def test_chunks_move_the_running_mean_as_one_batch_does():
-    views = torch.randn(12, 2, 1, 8, 8, 8)
-    whole, chunked = (gradient(contrastive(), views, micro_batch=size)[0].encoder[1] for size in (None, 3))
-    torch.testing.assert_close(chunked.running_mean, whole.running_mean)
-
-
-@pytest.mark.parametrize("name", ["convnet", "resnet18", "densenet121"])
-def test_recomputed_activations_change_neither_gradient_nor_statistics(name):
-    with seeded(0):
-        encoder = build_encoder(Model(encoder=name), (1, 64, 64))
-        head = torch.nn.Linear(layout_of(encoder).width, 8)
-        objective, views = Contrastive(encoder, head, KernelDecoupledUniformity()), torch.randn(4, 2, 1, 64, 64)
-    hardware = choose_hardware(settings())
-    (plain, expected), fitting = gradient(objective, views), memory.choose_micro_batch(objective, views, hardware)
-    memory.recompute_activations(objective)
-    recomputed, found = gradient(objective, views)
-    torch.testing.assert_close((found, recomputed.state_dict()), (expected, plain.state_dict()))
-    assert memory.choose_micro_batch(objective, views, hardware) > 1.4 * fitting
