@@ -158,15 +158,19 @@ def _chunk_warnings(study: Study, run: RunFolder) -> Iterator[str]:
     if study.pretraining is None or train.micro_batch != "auto":
         return
     sizes = set()
+    recomputed = False
     for fit in study.fits:
         for row in read_log(run.fit(fit.name).path / study.pretraining.method.folder_name(config)):
             if 0 < row.get("micro_batch", 0) * row.get("processes", 1) < min(train.batch_size, len(fit.train)):
                 sizes.add(int(row["micro_batch"]))
+                recomputed |= bool(row.get("checkpointing"))
     if sizes:
+        further = ", with train.checkpointing=true" if recomputed else ""
         yield (
             f"A batch of {train.batch_size} did not fit in memory, so batch norm saw at most {listing(sorted(sizes))} "
             "samples at a time in each process, and another machine gives another encoder. To repeat it, set "
-            "train.micro_batch to that number. A handful at a time gives a worse encoder, so use a larger GPU then."
+            f"train.micro_batch to that number{further}. A handful at a time gives a worse encoder than a larger "
+            "GPU would."
         )
 
 

@@ -29,13 +29,17 @@ _GROWTH_WORTH_RECOMPUTING = 1.5
 
 
 def bytes_per_sample(objective: Objective, views: Tensor, hardware: Hardware) -> float:
-    """Return what a sample takes at the peak of a forward and a backward pass, measured on two of `views`."""
+    """Return what a sample takes at the peak of a forward and a backward pass, measured on two of `views`.
+
+    For small images it is too much, by the working space that a pass needs whatever its batch.
+    """
     trial = copy.deepcopy(objective)
     with _PeakMemory(trial) as memory:
         with hardware.autocast():
             rows = trial.encode(views[:2].clone())
         if rows.requires_grad:  # not so where the whole encoder is frozen
             rows.sum().backward()
+    trial.zero_grad()  # since the copy may outlive this call
     return max(1, memory.peak / 2)
 
 
@@ -100,22 +104,23 @@ def recomputing_pays(objective: Objective, views: Tensor, samples: int, hardware
     """
     if foreign_networks(objective):
         return False
-    plain_bytes = _bytes_once_placed(copy.deepcopy(objective), views, hardware)
+    plain_bytes = _bytes_once_placed(objective, views, hardware, recomputes=False)
     chunk = choose_micro_batch(plain_bytes, samples, hardware.device)
     if chunk >= samples:
         return False
-    recomputed = copy.deepcopy(objective)
-    recompute_activations(recomputed)
-    recomputed_bytes = _bytes_once_placed(recomputed, views, hardware)
+    recomputed_bytes = _bytes_once_placed(objective, views, hardware, recomputes=True)
     if choose_micro_batch(recomputed_bytes, samples, hardware.device) >= samples:
         return True
     return chunk < _ENOUGH_FOR_BATCH_NORM and plain_bytes >= _GROWTH_WORTH_RECOMPUTING * recomputed_bytes
 
 
-def _bytes_once_placed(objective: Objective, views: Tensor, hardware: Hardware) -> int:
-    """Place an objective, and return the most that a sample takes in any process."""
-    hardware.place(objective)
-    return distributed.all_reduce_max(round(bytes_per_sample(objective, views, hardware)))
+def _bytes_once_placed(objective: Objective, views: Tensor, hardware: Hardware, recomputes: bool) -> int:
+    """Return the most that a sample would take in any process, with an objective that is not yet on its device."""
+    placed = copy.deepcopy(objective)
+    if recomputes:
+        recompute_activations(placed)
+    hardware.place(placed)
+    return distributed.all_reduce_max(round(bytes_per_sample(placed, views, hardware)))
 
 
 def recompute_activations(module: nn.Module) -> None:

@@ -24,8 +24,9 @@ History = list[dict[str, float]]
 EFFECTIVE_RANK = "effective_rank"
 NEIGHBOURS = "knn"
 
-# Newest first. The first exists only for an instant.
-_NAMES = ("checkpoint.next.safetensors", "checkpoint.safetensors", "checkpoint.previous.safetensors")
+_NEXT = "checkpoint.next.safetensors"  # which exists only for an instant
+_CURRENT = "checkpoint.safetensors"
+_PREVIOUS = "checkpoint.previous.safetensors"
 # Short epochs are written no more often than this, and no more often than so many times what a write takes.
 _LEAST_SECONDS_APART = 5
 _LEAST_WRITES_APART = 20
@@ -43,6 +44,7 @@ class TrainState:
 
     step: int = 0
     micro_batch: Any = None
+    checkpointing: bool = False
     history: History = field(default_factory=list)
     losses: History = field(default_factory=list)
     seconds: float = 0.0
@@ -53,6 +55,7 @@ class TrainState:
         rest = {
             "lr": rate,
             "micro_batch": self.micro_batch or 0,
+            "checkpointing": int(self.checkpointing),
             "processes": distributed.world_size(),
             "seconds": round(self.seconds, 2),
         }
@@ -76,7 +79,6 @@ class Checkpoints:
         self.module = module
         self.optimiser = optimiser
         self.scaler = scaler
-        self.paths = [folder / name for name in _NAMES]
         self.step = 0
         self._writer = ThreadPoolExecutor(1)
         self._under_way: Future[None] | None = None
@@ -128,20 +130,17 @@ class Checkpoints:
 
     def _write(self, tensors: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
         started = time.monotonic()
-        write_tensors(self.paths[0], tensors, header)
-        self._rotate()
+        write_tensors(self.folder / _NEXT, tensors, header)
+        _rotate(self.folder)
         self._write_log(header["state"]["history"])
         seconds = time.monotonic() - started
         self._not_before = started + max(_LEAST_SECONDS_APART, _LEAST_WRITES_APART * seconds)
 
-    def load(self) -> TrainState:
-        """Restore the module, optimiser and scaler from the newest whole checkpoint, if there is one."""
-        if distributed.is_main_process():
-            self._set_damaged_aside()
-        _, current, _ = self.paths
-        if not distributed.broadcast(current.exists()):
-            return TrainState()
-        tensors, header = _load(current)
+    def restore(self, state: TrainState) -> None:
+        """Restore the module, optimiser and scaler from the checkpoint that `load_state` gave this `state` of."""
+        if not state.step:
+            return
+        tensors, header = _load(self.folder / _CURRENT)
         parameters = [parameter for group in self.optimiser.param_groups for parameter in group["params"]]
         weights = {}
         moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
@@ -158,38 +157,51 @@ class Checkpoints:
         self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": dict(moments)})
         if header["scaler"]:
             self.scaler.load_state_dict(header["scaler"])
-        state = TrainState(**header["state"])
         if distributed.is_main_process():  # it may have stopped between a checkpoint and its log
             self._write_log(state.history)
         self.step = state.step
-        return state
-
-    def _rotate(self) -> None:
-        newest, current, previous = self.paths
-        if current.exists():
-            current.replace(previous)
-        newest.replace(current)
-
-    def _set_damaged_aside(self) -> None:
-        """Make the newest whole checkpoint the current one, and rename any damaged one that is newer."""
-        newest, current, previous = self.paths
-        for path in filter(Path.exists, self.paths):
-            try:
-                read_tensors(path)
-            except DamagedFileError:
-                say(f"Warning: {path} is damaged, so training goes on from before it.", style="yellow")
-                path.replace(path.with_suffix(".damaged"))
-                continue
-            if path == newest:
-                self._rotate()
-            elif path == previous:
-                path.replace(current)
-            return
 
     def _write_log(self, history: History) -> None:
         if history:
             columns = list(dict.fromkeys(name for row in history for name in row))
             write_csv(self.folder / "metrics.csv", columns, [[row.get(name) for name in columns] for row in history])
+
+
+def load_state(folder: Path) -> TrainState:
+    """Return how far the newest whole checkpoint in `folder` has come, if there is one. Every process calls this."""
+    if distributed.is_main_process():
+        _set_damaged_aside(folder)
+    current = folder / _CURRENT
+    if not distributed.broadcast(current.exists()):
+        return TrainState()
+    distributed.wait_for_files(current.exists)  # it may have been copied here a moment ago
+    _, header = read_tensors(current)
+    return TrainState(**header["state"])
+
+
+def _rotate(folder: Path) -> None:
+    if (folder / _CURRENT).exists():
+        (folder / _CURRENT).replace(folder / _PREVIOUS)
+    (folder / _NEXT).replace(folder / _CURRENT)
+
+
+def _set_damaged_aside(folder: Path) -> None:
+    """Make the newest whole checkpoint the current one, and rename any damaged one that is newer."""
+    for name in (_NEXT, _CURRENT, _PREVIOUS):
+        path = folder / name
+        if not path.exists():
+            continue
+        try:
+            read_tensors(path)
+        except DamagedFileError:
+            say(f"Warning: {path} is damaged, so training goes on from before it.", style="yellow")
+            path.replace(path.with_suffix(".damaged"))
+            continue
+        if name == _NEXT:
+            _rotate(folder)
+        elif name == _PREVIOUS:
+            path.replace(folder / _CURRENT)
+        return
 
 
 def read_log(folder: Path) -> History:

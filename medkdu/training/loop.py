@@ -18,7 +18,7 @@ from medkdu.errors import InputError, TrainingError
 from medkdu.recipe.training_keys import Train
 from medkdu.training import distributed
 from medkdu.training.batches import STOP_SIGNALS, Batches
-from medkdu.training.checkpoints import Checkpoints, History, TrainState, read_log
+from medkdu.training.checkpoints import Checkpoints, History, TrainState, load_state
 from medkdu.training.hardware import Hardware
 from medkdu.training.memory import reusing_memory
 from medkdu.training.objectives import Objective
@@ -60,12 +60,10 @@ def train(
     A finished checkpoint is continued if `settings.epochs` is now higher. That equals one longer training, unless the
     schedule or the objective follows the number of epochs.
     """
-    is_finished = distributed.broadcast(len(read_log(folder)) >= settings.epochs)
-    stepper = Stepper(objective, batches, settings, guidance, is_finished)
+    state = load_state(folder)
+    stepper = Stepper(objective, batches, settings, guidance, state)
     checkpoints = Checkpoints(folder, objective, stepper.optimiser, stepper.scaler)
-    if distributed.broadcast(checkpoints.paths[0].exists()):  # it may have been copied here a moment ago
-        distributed.wait_for_files(checkpoints.paths[0].exists)
-    state = checkpoints.load()
+    checkpoints.restore(state)
     if state.step > stepper.total:
         raise InputError(
             f"{folder}: its checkpoint is past epoch {settings.epochs}, and training cannot be undone. "

@@ -1,6 +1,7 @@
 """The machine's memory: what is free on the host, on a GPU and for the loaders, and how it is reused."""
 
 import ctypes
+import gc
 import platform
 import shutil
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ _BATCHES_PER_WORKER = 2
 
 
 def free_gpu_memory(device: torch.device) -> int:
+    """Return the bytes of a GPU's memory that this process could still take."""
+    gc.collect()  # a patched network refers to itself, so its copies wait for the collector
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from medkdu.console import log, say
+from medkdu.console import say
 from medkdu.networks.layout import own_layers
 from medkdu.networks.patches import is_faulty_in_bf16
 from medkdu.recipe.training_keys import Train
@@ -39,7 +39,7 @@ class Stepper:
     """Takes one optimisation step each time that it is called.
 
     It places `objective` on its device. `guidance` has a row for each scan: its prior, or its labels.
-    A training that `is_finished` is only loaded, so nothing is timed for it.
+    `resumed` is how far the training had come. If that is its end, nothing is measured or timed.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Stepper:
         batches: Batches,
         settings: Train,
         guidance: Tensor | None,
-        is_finished: bool = False,
+        resumed: TrainState | None = None,
     ) -> None:
         self.objective = objective
         self.batches = batches
@@ -60,12 +60,18 @@ class Stepper:
             if len(batches.scans.image.shape) == 3:
                 warn_of_slow_3d_convolutions(self.hardware)
         objective.train()
-        recomputes = settings.checkpointing or (not is_finished and self._should_recompute())
-        if recomputes:
+        self.total = settings.epochs * batches.steps
+        resumed = resumed or TrainState()
+        is_finished = resumed.step >= self.total
+        # The chunks of before a resume may fit only with recomputing.
+        self.recomputes = settings.checkpointing or resumed.checkpointing
+        if settings.micro_batch == "auto" and not self.recomputes and not is_finished:
+            self.recomputes = self._recomputing_pays()
+        if self.recomputes:
             recompute_activations(objective)
         self.compile = False
         if not is_finished:
-            self.hardware, self.compile = tune(objective, batches, settings, self.hardware, recomputes)
+            self.hardware, self.compile = tune(objective, batches, settings, self.hardware, self.recomputes)
         self.hardware.place(objective)
         if _has_faulty_bf16_convolution(objective, batches, self.hardware):
             self.hardware = replace(self.hardware, precision="fp32")
@@ -74,19 +80,12 @@ class Stepper:
         self.optimiser = build_optimiser(objective, settings, self.hardware.device)
         self.scaler = torch.GradScaler(self.hardware.device.type, enabled=self.hardware.precision == "fp16")
         self.monitor = LossMonitor(objective, batches)
-        self.total = settings.epochs * batches.steps
         self.has_measured = False
 
-    def _should_recompute(self) -> bool:
-        """Say whether `micro_batch=auto` should recompute activations, which changes no result, as chunks do."""
-        if self.settings.micro_batch != "auto":
-            return False
+    def _recomputing_pays(self) -> bool:
         with seeded_on(self.hardware.device, "trial"):
             views = self.batches.two_samples().to(self.hardware.device)
-            pays = recomputing_pays(self.objective, views, self.batches.shard_size, self.hardware)
-        if pays:
-            log("  Activations are recomputed in the backward pass, so that more of the batch fits at once")
-        return pays
+            return recomputing_pays(self.objective, views, self.batches.shard_size, self.hardware)
 
     def load(self, steps: range) -> Generator[tuple[Tensor, list[int]], None, None]:
         """Yield each step's views and rows."""
@@ -109,6 +108,7 @@ class Stepper:
     def __call__(self, state: TrainState, views: Tensor, rows: list[int]) -> None:
         objective = self.objective
         settings = self.settings
+        state.checkpointing = self.recomputes
         if settings.micro_batch != "auto":
             state.micro_batch = settings.micro_batch
         elif not self.has_measured:

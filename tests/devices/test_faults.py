@@ -144,5 +144,6 @@ def test_short_epochs_are_written_by_the_clock_and_the_last_always(tmp_path, mon
     with stored.writing():
         for step in range(1, 6):
             stored.save(checkpoints.TrainState(step), can_wait=True)
-    steps = [files.read_tensors(path)[1]["state"]["step"] for path in stored.paths[1:]]
+    paths = [tmp_path / "checkpoint.safetensors", tmp_path / "checkpoint.previous.safetensors"]
+    steps = [files.read_tensors(path)[1]["state"]["step"] for path in paths]
     assert steps == [5, 1]

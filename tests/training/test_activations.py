@@ -118,3 +118,16 @@ def test_a_smaller_machine_trains_the_same_encoder(clean_root, tmp_path, monkeyp
     monkeypatch.setattr(activations, "activation_budget", lambda _: 8 * each)
     train(deep(), batches, settings(epochs=1, micro_batch="auto"), tmp_path / "small")
     assert same_tensors(tmp_path / "small" / CHECKPOINT, tmp_path / "large" / CHECKPOINT)
+
+
+def test_a_resumed_training_keeps_recomputing_for_its_chunks(clean_root, tmp_path, monkeypatch):
+    batches = set_up(clean_root).batches(12)
+    each = bytes_per_sample(deep(), batches.two_samples(), HARDWARE)
+    monkeypatch.setattr(activations, "_ENOUGH_FOR_BATCH_NORM", 4)
+    for epochs, fitting in [(1, 3.9), (2, 4.1)]:  # a new training would not recompute with the second
+        monkeypatch.setattr(activations, "activation_budget", lambda _, fitting=fitting: fitting * each)
+        monkeypatch.setattr(activations, "free_memory", lambda fitting=fitting: 2 * fitting * each)
+        history = train(deep(), batches, settings(epochs=epochs, micro_batch="auto"), tmp_path)
+    first, last = history
+    assert first["checkpointing"] == last["checkpointing"] == 1
+    assert 6 < first["micro_batch"] == last["micro_batch"] < 12
