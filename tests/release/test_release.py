@@ -27,6 +27,8 @@ from medkdu.runs.folder import RunFolder
 
 COMMITS = {"first": "87928a6", "second": "f0a5c1f"}
 EARLIER_SCORING = "These scores were made by an earlier medkdu"
+# The releases did not fold batch norm into the convolutions, and a probe magnifies the features' last digit.
+ROUNDING = 1e-4
 
 
 def written_by(release, home):
@@ -173,7 +175,8 @@ def test_a_sweep_takes_another_seed_and_is_compared(released, copy_of, tmp_path)
 @pytest.mark.parametrize("model", ["finished", "sweep"])
 def test_a_saved_model_predicts_what_it_did(released, tmp_path, capsys, model):
     assert command("predict", released / model, released / "data/participants.tsv", "--out", tmp_path / "new.csv") == 0
-    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "new.csv"), pd.read_csv(released / f"{model}.csv"))
+    now, then = pd.read_csv(tmp_path / "new.csv"), pd.read_csv(released / f"{model}.csv")
+    pd.testing.assert_frame_equal(now, then, rtol=ROUNDING)
     assert EARLIER_SCORING in capsys.readouterr().out
 
 
@@ -232,7 +235,7 @@ def test_a_run_of_the_second_release_opens_as_it_is_and_its_model_predicts_what_
     model = shutil.move(run / "model", tmp_path / "shared")
     assert command("predict", model, second / "new/participants.tsv", "--out", tmp_path / "new.csv") == 0
     now, then = (pd.read_csv(path).drop(columns="flag") for path in (tmp_path / "new.csv", second / f"{name}.csv"))
-    pd.testing.assert_frame_equal(now, then)
+    pd.testing.assert_frame_equal(now, then, rtol=ROUNDING)
 
 
 @pytest.mark.parametrize(
