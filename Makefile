@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+# A third process uses the cores while a test waits for Slurm or a disk.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 .PHONY: install demo test test-slow lint docs reference
 
@@ -16,7 +17,9 @@ $(VENV)/installed: pyproject.toml setup.py
 demo: install
 	$(BIN)/medkdu demo
 
+# Many tests start Python anew. Where it may write no bytecode, each of them would compile the package again.
 test: install
+	$(BIN)/python -m compileall -q medkdu
 	$(PYTEST) -m "not slow"
 
 test-slow: install

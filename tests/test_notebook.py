@@ -4,12 +4,14 @@ from pathlib import Path
 
 import nbformat
 import pandas as pd
+import pytest
 from nbclient import NotebookClient
 
 # As conftest.py sets them in its own process.
 FEW_PENALTIES = "from medkdu.evaluation import probes; probes.PENALTIES = probes.PENALTIES[::4]"
 
 
+@pytest.mark.slow
 def test_the_notebook_finds_the_simulated_effect_and_shows_a_figure(tmp_path):
     notebook = nbformat.read(Path(__file__).parents[1] / "examples/notebook.ipynb", as_version=4)
     (cell,) = [cell for cell in notebook.cells if '"convnet"' in cell.source]

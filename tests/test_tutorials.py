@@ -186,6 +186,7 @@ class TestAfterTheFirstStudy:
         assert (len(names["features"]), len(names["scores"])) == (1, 2)
 
 
+@pytest.mark.slow
 def test_the_segmentation_example():
     random = np.random.default_rng(0)
     for folder in ("images", "masks"):

@@ -77,6 +77,7 @@ def test_a_faster_layer_that_is_wrong_fails(monkeypatch):
     assert doctor.check_patches("cpu").status == "failed"
 
 
+@pytest.mark.slow
 def test_two_processes_that_keep_their_own_batch_statistics_fail(monkeypatch):
     """As those on a CPU do."""
     monkeypatch.undo()  # the two processes build the network at its own size

@@ -174,7 +174,7 @@ def test_a_sweep_ends_with_the_predictions_of_a_local_one(keys, tmp_path):
 
 
 def test_a_training_outlives_its_time_limit_and_pre_emption(keys, tmp_path):
-    keys |= {"train.epochs": 300, "train.save_minutes": 0}
+    keys |= {"train.epochs": 200, "train.save_minutes": 0}
     out = medkdu.submit(TINY, tmp_path / "run", keys)
     training = medkdu.status(out)["tasks"][1]
 

@@ -260,6 +260,7 @@ def test_steps_that_do_not_go_together_are_refused(keys):
 
 
 @pytest.mark.parametrize("name", ["IXI012", "IXI093"])
+@pytest.mark.slow
 def test_a_real_heads_mask_agrees_with_the_given_one(real_data, name):
     image = Image(brain_mask=True)
     scan = MRI.load(real_data / f"heads/images/{name}_T1w.nii.gz", -1, Data(), image)
@@ -267,6 +268,7 @@ def test_a_real_heads_mask_agrees_with_the_given_one(real_data, name):
     assert heads.dice(apply_steps(native_space_steps(image), scan, image).mask.values, given) > 0.95
 
 
+@pytest.mark.slow
 def test_a_real_head_that_is_tilted_forward_keeps_its_mask(real_data, tmp_path):
     head = nib.load(real_data / "heads/images/IXI072_T1w.nii.gz")
     tilted = nib.Nifti1Image(head.get_fdata(dtype=np.float32), heads.turn((-30, 0, 0)) @ head.affine)
