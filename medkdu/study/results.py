@@ -165,12 +165,12 @@ def _chunk_warnings(study: Study, run: RunFolder) -> Iterator[str]:
                 sizes.add(int(row["micro_batch"]))
                 recomputed |= bool(row.get("checkpointing"))
     if sizes:
-        further = ", with train.checkpointing=true" if recomputed else ""
+        with_checkpointing = ", with train.checkpointing=true" if recomputed else ""
         yield (
             f"A batch of {train.batch_size} did not fit in memory, so batch norm saw at most {listing(sorted(sizes))} "
             "samples at a time in each process, and another machine gives another encoder. To repeat it, set "
-            f"train.micro_batch to that number{further}. A handful at a time gives a worse encoder than a larger "
-            "GPU would."
+            f"train.micro_batch to that number{with_checkpointing}. A handful at a time gives a worse encoder than a "
+            "larger GPU would."
         )
 
 

@@ -52,6 +52,7 @@ class _PeakMemory(TorchDispatchMode):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
+        # Sorted, so that a transposed weight is recognised too.
         self.weight_shapes = [sorted(weight.shape) for weight in module.parameters()]
         self.held = 0
         self.peak = 0
@@ -104,20 +105,20 @@ def recomputing_pays(objective: Objective, views: Tensor, samples: int, hardware
     """
     if foreign_networks(objective):
         return False
-    plain_bytes = _bytes_once_placed(objective, views, hardware, recomputes=False)
+    plain_bytes = _bytes_once_placed(objective, views, hardware, checkpointing=False)
     chunk = choose_micro_batch(plain_bytes, samples, hardware.device)
     if chunk >= samples:
         return False
-    recomputed_bytes = _bytes_once_placed(objective, views, hardware, recomputes=True)
+    recomputed_bytes = _bytes_once_placed(objective, views, hardware, checkpointing=True)
     if choose_micro_batch(recomputed_bytes, samples, hardware.device) >= samples:
         return True
     return chunk < _ENOUGH_FOR_BATCH_NORM and plain_bytes >= _GROWTH_WORTH_RECOMPUTING * recomputed_bytes
 
 
-def _bytes_once_placed(objective: Objective, views: Tensor, hardware: Hardware, recomputes: bool) -> int:
+def _bytes_once_placed(objective: Objective, views: Tensor, hardware: Hardware, checkpointing: bool) -> int:
     """Return the most that a sample would take in any process, with an objective that is not yet on its device."""
     placed = copy.deepcopy(objective)
-    if recomputes:
+    if checkpointing:
         recompute_activations(placed)
     hardware.place(placed)
     return distributed.all_reduce_max(round(bytes_per_sample(placed, views, hardware)))

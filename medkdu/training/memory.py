@@ -31,7 +31,7 @@ def free_gpu_memory(device: torch.device) -> int:
 
 def free_memory() -> float:
     """Return the bytes of the host's memory that this process could still take."""
-    gc.collect()
+    gc.collect()  # as for a GPU
     return min(psutil.virtual_memory().available, _job_limit() - psutil.Process().memory_info().rss)
 
 

@@ -63,15 +63,15 @@ class Stepper:
         self.total = settings.epochs * batches.steps
         resumed = resumed or TrainState()
         is_finished = resumed.step >= self.total
-        # The chunks of before a resume may fit only with recomputing.
-        self.recomputes = settings.checkpointing or resumed.checkpointing
-        if settings.micro_batch == "auto" and not self.recomputes and not is_finished:
-            self.recomputes = self._recomputing_pays()
-        if self.recomputes:
+        # A resumed training keeps its chunk size, which may fit only with checkpointing.
+        self.checkpointing = settings.checkpointing or resumed.checkpointing
+        if settings.micro_batch == "auto" and not self.checkpointing and not is_finished:
+            self.checkpointing = self._recomputing_pays()
+        if self.checkpointing:
             recompute_activations(objective)
         self.compile = False
         if not is_finished:
-            self.hardware, self.compile = tune(objective, batches, settings, self.hardware, self.recomputes)
+            self.hardware, self.compile = tune(objective, batches, settings, self.hardware, self.checkpointing)
         self.hardware.place(objective)
         if _has_faulty_bf16_convolution(objective, batches, self.hardware):
             self.hardware = replace(self.hardware, precision="fp32")
@@ -108,7 +108,7 @@ class Stepper:
     def __call__(self, state: TrainState, views: Tensor, rows: list[int]) -> None:
         objective = self.objective
         settings = self.settings
-        state.checkpointing = self.recomputes
+        state.checkpointing = self.checkpointing
         if settings.micro_batch != "auto":
             state.micro_batch = settings.micro_batch
         elif not self.has_measured:

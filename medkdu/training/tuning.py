@@ -44,12 +44,12 @@ _MOST_BYTES_IN_A_TRIAL = {"cpu": 2**31, "cuda": 2**33}
 
 
 def tune(
-    objective: Objective, batches: Batches, settings: Train, hardware: Hardware, recomputes: bool = False
+    objective: Objective, batches: Batches, settings: Train, hardware: Hardware, checkpointing: bool
 ) -> tuple[Hardware, bool]:
     """Return the hardware without the patches that lose on it, and whether to compile. Every process calls this."""
     compiles = settings.compile not in (False, "auto")
-    share = batches.shard_size
-    samples = settings.epochs * batches.steps * share
+    shard_size = batches.shard_size
+    samples = settings.epochs * batches.steps * shard_size
     values = samples * batches.views * math.prod(batches.scans.shape)
     most_passes = samples / _FEWEST_SAMPLES_IN_A_TRIAL
     is_short = values < _VALUES_IN_A_LONG_TRAINING or most_passes < _PASSES_IN_A_LONG_TRAINING
@@ -61,9 +61,9 @@ def tune(
     if distributed.is_main_process():
         # A trial is of one process, and so says nothing of a compiled SyncBatchNorm.
         may_compile = settings.compile == "auto" and distributed.world_size() == 1
-        chunk = min(share, settings.micro_batch) if isinstance(settings.micro_batch, int) else share
+        chunk = min(shard_size, settings.micro_batch) if isinstance(settings.micro_batch, int) else shard_size
         with distributed.single_process(), reusing_memory(), seeded_on(hardware.device, "tuning"):
-            trials = _Trials(objective, batches, chunk, hardware, recomputes)
+            trials = _Trials(objective, batches, chunk, hardware, checkpointing)
             passes = samples / len(trials.views)
             if passes >= _PASSES_IN_A_LONG_TRAINING:
                 with trials.locked():
@@ -83,7 +83,7 @@ class _Trials:
     """Times forward and backward passes of copies of an objective, on part of a chunk."""
 
     def __init__(
-        self, objective: Objective, batches: Batches, chunk: int, hardware: Hardware, recomputes: bool
+        self, objective: Objective, batches: Batches, chunk: int, hardware: Hardware, checkpointing: bool
     ) -> None:
         self.objective = objective
         self.chunk = chunk
@@ -98,7 +98,7 @@ class _Trials:
 
         machine = [device_name(hardware.device), torch.get_num_threads(), torch.__version__, hardware.precision]
         weights = [(name, each.shape, each.requires_grad) for name, each in objective.named_parameters()]
-        work = [type(objective).__name__, weights, self.patches, self.views.shape, recomputes]
+        work = [type(objective).__name__, weights, self.patches, self.views.shape, checkpointing]
         self.key = cache_key(version("medkdu"), machine, work)
         self.cache = Path(batches.scans.files[0]).parent / "timings"
 
