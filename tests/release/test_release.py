@@ -235,7 +235,7 @@ def test_a_run_of_the_second_release_opens_as_it_is_and_its_model_predicts_what_
     model = shutil.move(run / "model", tmp_path / "shared")
     assert command("predict", model, second / "new/participants.tsv", "--out", tmp_path / "new.csv") == 0
     now, then = (pd.read_csv(path).drop(columns="flag") for path in (tmp_path / "new.csv", second / f"{name}.csv"))
-    pd.testing.assert_frame_equal(now, then, rtol=ROUNDING)
+    pd.testing.assert_frame_equal(now, then)
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,8 @@ HARDWARE = choose_hardware(settings())
 
 
 def with_encoder(name, shape):
-    with seeded(0):
-        encoder = build_encoder(Model(encoder=name), shape)
-        return Contrastive(encoder, nn.Linear(layout_of(encoder).width, 8), KernelDecoupledUniformity())
+    encoder = build_encoder(Model(encoder=name), shape)
+    return Contrastive(encoder, nn.Linear(layout_of(encoder).width, 8), KernelDecoupledUniformity())
 
 
 def deep(depth=6, foreign=False):
@@ -58,10 +57,10 @@ def allocated_at_the_peak(objective, views):
     return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
 
 
-@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("depth", [1, 6])
-def test_a_sample_takes_what_the_allocator_shows(depth, recomputes):
-    objective = recomputed(deep(depth)) if recomputes else deep(depth)
+def test_a_sample_takes_what_the_allocator_shows(depth, checkpointing):
+    objective = recomputed(deep(depth)) if checkpointing else deep(depth)
     views = torch.randn(8, 2, 1, 16, 16, 16)
     growth = (allocated_at_the_peak(objective, views) - allocated_at_the_peak(objective, views[:4])) / 4
     assert bytes_per_sample(objective, views, HARDWARE) == pytest.approx(growth, rel=0.35)
@@ -85,12 +84,19 @@ def test_chunks_move_the_running_mean_as_one_batch_does():
 
 @pytest.mark.parametrize("name", ["convnet", "resnet18", "densenet121"])
 def test_recomputed_activations_change_neither_gradient_nor_statistics(name):
-    objective = with_encoder(name, (1, 64, 64))
-    views = torch.randn(4, 2, 1, 64, 64)
-    patched = name != "densenet121"  # whose recomputed layers go without the dense block's patch, and round otherwise
-    plain, expected = gradient(objective, views, cpu_patches=patched)
-    again, found = gradient(recomputed(objective), views, cpu_patches=patched)
+    with seeded(0):
+        objective = with_encoder(name, (1, 64, 64))
+        views = torch.randn(4, 2, 1, 64, 64)
+    plain, expected = gradient(objective, views)
+    again, found = gradient(recomputed(objective), views)
     torch.testing.assert_close((found, again.state_dict()), (expected, plain.state_dict()))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "densenet121"])  # the small CNN's peak lies within its first block
+def test_recomputed_activations_take_less_memory(name):
+    objective = with_encoder(name, (1, 64, 64))
+    views = torch.zeros(2, 2, 1, 64, 64)
+    assert bytes_per_sample(objective, views, HARDWARE) > 1.4 * bytes_per_sample(recomputed(objective), views, HARDWARE)
 
 
 @pytest.mark.parametrize(

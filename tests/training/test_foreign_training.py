@@ -91,7 +91,7 @@ def starting_in_place(spatial_dims, in_channels):
         ("timm/test_efficientnet", {"drop_path_rate": 0.3}),
         ("transformers/vit", {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}),
         (starting_in_place, {}),
-        (lambda spatial_dims, in_channels: torchvision.models.DenseNet(4, (2, 2), 8, drop_rate=0.2), {}),
+        (lambda spatial_dims, in_channels: torchvision.models.DenseNet(4, (12, 12), 8, drop_rate=0.2), {}),
     ],
 )
 def test_checkpointing_a_foreign_network_saves_memory_and_changes_nothing(encoder, options):
@@ -105,7 +105,7 @@ def test_checkpointing_a_foreign_network_saves_memory_and_changes_nothing(encode
     torch.testing.assert_close(recomputed.state_dict(), plain.state_dict())
     hardware = choose_hardware(settings())
     before, after = (activations.bytes_per_sample(objective, views, hardware) for objective in (plain, recomputed))
-    assert after < before
+    assert before > 1.3 * after
 
 
 def test_every_batch_norm_of_a_foreign_network_moves_once_a_step():
